@@ -1,0 +1,1 @@
+"""Calls to C, Python, JSON and the explanation."""

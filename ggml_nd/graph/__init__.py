@@ -1,0 +1,1 @@
+"""ggml calls as frozen data, and ggml's rules for them."""

@@ -1,0 +1,88 @@
+"""One ggml call and the tensor that it gives. Running, printing and checking all read lists of these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ggml_nd.shapes.dtypes import DType
+from ggml_nd.shapes.layout import dense_factors
+from ggml_nd.shapes.size import Shape, Size, is_known, product
+
+VIEWS = frozenset({"reshape", "permute", "view"})
+COPIES = frozenset({"cont", "nd_permute", "repeat"})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """`nb`, `room` and the strides and offset of a view count elements, so that one list serves every type."""
+
+    op: str  # "leaf" for a tensor that exists already
+    sources: tuple[Node, ...]
+    args: tuple[Any, ...]
+    dtype: DType
+    ne: Shape
+    nb: Shape
+    room: Size  # from the first element to the end of the tensor that owns the memory
+
+    @cached_property
+    def count(self) -> Size:
+        return product(self.ne)
+
+    @cached_property
+    def is_known(self) -> bool:
+        return is_known((*self.ne, *self.nb, self.room))
+
+    @property
+    def is_contiguous(self) -> bool:
+        """As ggml_is_contiguous, which ignores the strides of dims of size 1."""
+        return all(size == 1 or actual == dense for size, actual, dense in zip(self.ne, self.nb, dense_nb(self.ne)))
+
+    @property
+    def owner(self) -> Node:
+        node = self
+        while node.op in VIEWS:
+            node = node.sources[0]
+        return node
+
+
+def dense_nb(ne: Sequence[Size]) -> Shape:
+    return tuple(factor.stride for factor in reversed(dense_factors(ne[::-1])))
+
+
+def leaf(dtype: DType, ne: Sequence[Size], nb: Sequence[Size] | None = None) -> Node:
+    if nb is None:
+        return Node("leaf", (), (), dtype, tuple(ne), dense_nb(ne), product(ne))
+    return Node("leaf", (), (), dtype, tuple(ne), tuple(nb), span(ne, nb))
+
+
+def span(sizes: Sequence[Size], strides: Sequence[Size]) -> Size:
+    """The number of elements from the first to just past the last."""
+    return 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
+
+
+def in_order(outputs: Iterable[Node], done: Iterable[Node] = ()) -> list[Node]:
+    """Every node that the outputs need, sources first, except those in `done` and what only they need."""
+    order: list[Node] = []
+    seen = set(done)
+    stack = [(node, False) for node in reversed(list(outputs))]
+    while stack:  # no recursion: graphs may be thousands of calls deep
+        node, is_ready = stack.pop()
+        if is_ready:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((source, False) for source in reversed(node.sources))
+    return order
+
+
+def count_copies(outputs: Iterable[Node]) -> int:
+    return sum(node.op in COPIES for node in in_order(outputs))
+
+
+def needs_contiguous(source: Node, nodes: Sequence[Node], outputs: Sequence[Node]) -> bool:
+    """Whether a strided tensor must be copied before it can stand for `source`. ggml_permute takes any strides."""
+    return source in outputs or any(source in node.sources and node.op != "permute" for node in nodes)

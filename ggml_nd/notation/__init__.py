@@ -1,0 +1,1 @@
+"""Text to requests: patterns, PyTorch lines and hand-written ggml calls."""

@@ -1,0 +1,1 @@
+"""Layouts to copies: block moves, search and cost models."""

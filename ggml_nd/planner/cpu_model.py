@@ -1,0 +1,115 @@
+"""The time that ggml's CPU kernel takes for one `ggml_cont`.
+
+The kernel walks the result in order, with one memcpy per row, or per element if dim 0 moves. Threads share dim 1 only.
+The model counts those calls, and the cache lines and pages that the walk must fetch. It uses only exactly rounded
+arithmetic, so that every machine picks the same plan.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+LINE, PAGE = 64, 4096
+L1, L2, L3 = 32 << 10, 1 << 20, 16 << 20
+TLB_PAGES = 2048
+
+# Nanoseconds for each thing counted, from scripts/fit_cpu_model.py.
+WEIGHTS = {
+    "copies": 1000.0,
+    "elements": 2.3,
+    "rows": 2.3,
+    "element loops": 0.3,
+    "outer loops": 0.5,
+    "row bytes": 0.02,
+    "row bytes beyond L2": 0.01,
+    "row bytes beyond L3": 0.02,
+    "element bytes beyond L3": 0.0,
+    "L1 misses": 0.1,
+    "L2 misses": 1.0,
+    "L3 misses": 1.0,
+    "jumps beyond L2": 1.0,
+    "jumps beyond L3": 2.0,
+    "page misses": 1.0,
+    "shared lines": 10.0,
+    "thread chunks": 10.0,
+}
+
+
+def _footprints(ne: Floats, nb: Floats, element: float) -> list[tuple[Floats, Floats, Floats]]:
+    """What the innermost 0, 1, .. 4 loops read: how many separate runs, of how many bytes, at which alignment."""
+    by_stride = np.argsort(nb, axis=0, kind="stable")
+    sizes, strides = np.take_along_axis(ne, by_stride, 0), np.take_along_axis(nb, by_stride, 0)
+    whole = np.minimum(strides, 2.0**62).astype(np.int64)
+    alignments = (whole & -whole).astype(np.float64)
+    loops = np.arange(5)[:, None]
+    runs, run = np.ones((5, ne.shape[1])), np.full((5, ne.shape[1]), element)
+    alignment = np.full_like(runs, np.inf)
+    for dim, size, stride, aligned in zip(by_stride, sizes, strides, alignments):
+        is_walked = (dim < loops) & (size > 1)
+        joins = is_walked & (stride <= np.maximum(run, LINE))
+        jumps = is_walked & ~joins
+        run = np.where(joins, np.maximum(run, stride * size), run)
+        runs = np.where(jumps, runs * size, runs)
+        alignment = np.where(jumps, np.minimum(alignment, aligned), alignment)
+    return list(zip(runs, run, alignment))
+
+
+def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Floats]:
+    """What the busiest thread does for each of several permuted views. `ne` and `nb` have one column per view."""
+    total_bytes = ne.prod(axis=0) * element
+    is_shared = (ne[1] > 1) & (threads > 1)
+    ne = np.stack([ne[0], np.ceil(ne[1] / threads), ne[2], ne[3]])
+    rows, is_rows = ne[1] * ne[2] * ne[3], nb[0] == 1
+    own_bytes = rows * ne[0] * element
+    footprints = _footprints(ne, nb * element, element)
+    repeats = [rows * ne[0], rows, ne[2] * ne[3], ne[3], np.ones_like(rows)]
+
+    def misses(capacity: float, grain: int, ways: int, period: int) -> tuple[Floats, Floats]:
+        """Grains and runs fetched. A loop reuses what its body read as far as that fits the sets it can reach."""
+        grains, jumps = repeats[0], repeats[0]
+        survives = np.ones_like(rows)
+        for (runs, run, alignment), repeat in zip(footprints, repeats):
+            used = runs * np.maximum(run / grain, 1)
+            grains, jumps = (old + survives * (new * repeat - old) for old, new in ((grains, used), (jumps, runs)))
+            reachable = np.minimum(np.maximum(run, grain) / np.minimum(alignment, period), 1)
+            room = np.maximum(capacity / grain * reachable, ways)
+            survives = np.minimum(survives, np.clip(1.5 - used / room, 0, 1))
+        return grains, jumps
+
+    beyond_l2, beyond_l3 = (np.clip(total_bytes / cache - 0.5, 0, 1) for cache in (L2, L3))
+    l1_lines, _ = misses(L1, LINE, 8, PAGE)
+    l2_lines, l2_jumps = misses(L2, LINE, 16, 4 * PAGE)
+    l3_lines, _ = misses(L3, LINE, 16, 4 * PAGE)
+    pages, _ = misses(TLB_PAGES * PAGE, PAGE, 1, PAGE)
+    # Prefetchers follow a few dozen streams; a run that starts elsewhere waits for memory.
+    _, unforeseen = misses(32 * PAGE, PAGE, 1, PAGE)
+    jumps = np.minimum(unforeseen, l2_jumps)
+    chunks = is_shared * ne[2] * ne[3]
+    return {
+        "copies": np.ones_like(rows),
+        "elements": ~is_rows * rows * ne[0],
+        "rows": is_rows * rows,
+        "element loops": ~is_rows * rows,
+        "outer loops": ne[2] * ne[3],
+        "row bytes": is_rows * own_bytes,
+        "row bytes beyond L2": is_rows * own_bytes * beyond_l2,
+        "row bytes beyond L3": is_rows * own_bytes * beyond_l3,
+        "element bytes beyond L3": ~is_rows * own_bytes * beyond_l3,
+        "L1 misses": np.maximum(l1_lines - own_bytes / LINE, 0),
+        "L2 misses": np.maximum(l2_lines - own_bytes / LINE, 0) * beyond_l2,
+        "L3 misses": np.maximum(l3_lines - own_bytes / LINE, 0) * beyond_l3,
+        "jumps beyond L2": jumps * beyond_l2,
+        "jumps beyond L3": jumps * beyond_l3,
+        "page misses": pages * beyond_l3,
+        "shared lines": chunks * np.minimum(ne[0] * ne[1] * element / LINE, 1),
+        "thread chunks": chunks * np.minimum(ne[0] * ne[1] * element / PAGE, 1),
+    }
+
+
+def nanoseconds(ne: Floats, nb: Floats, element: float, threads: int) -> Floats:
+    total = np.zeros(ne.shape[1])
+    for name, count in counts(ne, nb, element, threads).items():
+        total += WEIGHTS[name] * count
+    return total

@@ -1,0 +1,121 @@
+"""Any layout to the calls that make it contiguous. Plans and the lazy tensor share this one lowering."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from ggml_nd.graph.node import Node, span
+from ggml_nd.graph.rules import call, refuse_moved_blocks, reshape
+from ggml_nd.planner.options import Options
+from ggml_nd.planner.permutation import plan_copies
+from ggml_nd.planner.placed import Placed, is_dense, memory_order
+from ggml_nd.shapes.collapse import Factor, coalesce
+from ggml_nd.shapes.layout import Layout, dense_factors
+from ggml_nd.shapes.moves import Move
+from ggml_nd.shapes.orders import GGML_DIMS, inverse, stored_ne
+from ggml_nd.shapes.size import Shape, Size, product
+
+
+def as_permutation(factors: Sequence[Factor]) -> tuple[Shape, tuple[int, ...]]:
+    """The shape in memory, and the axes that put it in the order of `factors`."""
+    order = memory_order(factors)
+    return tuple(factors[index].size for index in order), inverse(order)
+
+
+class Gatherer:
+    """Remembers its copies, so that a tensor with several consumers is copied once."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._copies: dict[tuple[Node, Size, tuple[Factor, ...]], Node] = {}
+
+    def moved(self, tensor: Placed, moves: Iterable[Move]) -> Placed:
+        """Applies the moves, with a copy only before one that no layout can express."""
+        for move in moves:
+            result = tensor.moved(move) or self.materialized(tensor).moved(move)
+            assert result is not None, "a contiguous tensor takes any move"
+            tensor = result
+        return tensor
+
+    def materialized(self, tensor: Placed) -> Placed:
+        return Placed.whole(self._flat(tensor), tensor.shape)
+
+    def contiguous(self, tensor: Placed, ne: Sequence[Size] | None = None) -> Node:
+        """The elements in logical order; by default in storage form."""
+        return reshape(self._flat(tensor), stored_ne(tensor.shape) if ne is None else ne)
+
+    def _flat(self, tensor: Placed) -> Node:
+        if 0 in tensor.shape:
+            return tensor.run(0)
+        factors = tensor.layout.factors
+        key = (tensor.node, tensor.layout.offset, factors)
+        if key not in self._copies:
+            distinct = self._reordered(tensor, coalesce(factor for factor in factors if factor.stride != 0))
+            self._copies[key] = _repeated(distinct, factors)
+        return self._copies[key]
+
+    def _reordered(self, tensor: Placed, factors: Sequence[Factor]) -> Node:
+        dtype = tensor.node.dtype
+        if dtype.quantized and (not factors or factors[-1].stride != 1):
+            raise refuse_moved_blocks(dtype)
+        shape, axes = as_permutation(factors)
+        in_memory = coalesce(factors[index] for index in inverse(axes))
+        if is_dense(factors):
+            x = tensor.run(product(shape))
+        elif self.options.native and (strided := tensor.view(in_memory)) is not None:
+            return call("nd_permute", [strided], shape, axes)
+        elif (direct := tensor.view(factors)) is not None and not _misleads_cuda(direct):
+            return call("cont", [direct])
+        else:
+            compact = Placed.whole(_without_gaps(tensor, in_memory), shape)
+            return self._reordered(compact, coalesce(dense_factors(shape)[axis] for axis in axes))
+
+        if self.options.native and len(axes) > 1:
+            return call("nd_permute", [x], shape, axes)
+        for copy in plan_copies(shape, axes, dtype, self.options):
+            x = call("cont", [call("permute", [reshape(x, copy.ne)], copy.arguments)])
+        return x
+
+
+def _misleads_cuda(view: Node) -> bool:
+    """CUDA takes such strides for a dense transpose without looking at nb[0]."""
+    ne, nb = view.ne, view.nb
+    return nb[1] == 1 and ne[3] == 1 and nb[2] == ne[0] * ne[1] and nb[0] != ne[1]
+
+
+def _without_gaps(tensor: Placed, factors: Sequence[Factor]) -> Node:
+    """The selected elements, in the order in which they lie in memory."""
+    while (view := tensor.view(factors)) is None:
+        # Too many strides for one view: close the outer three gaps, taking all that lies within as one row.
+        outer, inner = factors[: GGML_DIMS - 1], factors[GGML_DIMS - 1 :]
+        row = span(*zip(*inner))
+        rows = tensor.view([*outer, Factor(row, 1)])
+        assert rows is not None
+        count = product(factor.size for factor in outer)
+        factors = coalesce([Factor(count, row), *inner])
+        tensor = Placed(call("cont", [rows]), Layout((factors,)), count * row)
+    return call("cont", [view])
+
+
+def tiling_pairs(factors: Sequence[Factor]) -> list[tuple[Size, Size]]:
+    """Innermost first, each run of distinct elements and how often it is repeated: what one ggml dim can tile."""
+    pairs: list[tuple[Size, Size]] = []
+    for is_repeat, run in itertools.groupby(reversed(factors), key=lambda factor: factor.stride == 0):
+        size = product(factor.size for factor in run)
+        pairs.append((pairs.pop()[0] if pairs else 1, size) if is_repeat else (size, 1))
+    return pairs
+
+
+def _repeated(x: Node, factors: Sequence[Factor]) -> Node:
+    pairs = tiling_pairs(factors)
+    while any(times != 1 for _, times in pairs):
+        if len(pairs) <= GGML_DIMS:
+            now, later = pairs + [(1, 1)] * (GGML_DIMS - len(pairs)), []
+        else:
+            later = pairs[GGML_DIMS - 1 :]
+            now = [*pairs[: GGML_DIMS - 1], (product(size for size, _ in later), 1)]
+        x = call("repeat", [reshape(x, [size for size, _ in now])], tuple(size * times for size, times in now))
+        done = product(size * times for size, times in pairs[: GGML_DIMS - 1])
+        pairs = [(done * later[0][0], later[0][1]), *later[1:]] if later else []
+    return x

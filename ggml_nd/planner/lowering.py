@@ -1,0 +1,129 @@
+"""A request to its calls."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.node import Node, count_copies, in_order, leaf
+from ggml_nd.graph.program import Program
+from ggml_nd.graph.rules import call, need_whole_blocks
+from ggml_nd.planner.gather import Gatherer, as_permutation
+from ggml_nd.planner.options import Options
+from ggml_nd.planner.permutation import lower_bound
+from ggml_nd.planner.placed import Placed, is_dense
+from ggml_nd.planner.search import EXACT_RANK, least_copies
+from ggml_nd.shapes.collapse import Factor
+from ggml_nd.shapes.conditions import divides
+from ggml_nd.shapes.dtypes import DType
+from ggml_nd.shapes.layout import Layout
+from ggml_nd.shapes.moves import Permute, Request, Reshape
+from ggml_nd.shapes.orders import GGML_DIMS, inverse, permute_arguments, shape_of, stored_ne
+from ggml_nd.shapes.size import Shape
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """A request, and the chain of calls from `source` to `result` that serves it."""
+
+    request: Request
+    options: Options
+    source: Node
+    result: Node
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.dtype
+
+    @property
+    def copies(self) -> int:
+        return count_copies([self.result])
+
+    @cached_property
+    def program(self) -> Program:
+        request = self.request
+        conditions = list(request.conditions)
+        if self.dtype.quantized:
+            rows = dict.fromkeys(node.ne[0] for node in in_order([self.result]))
+            conditions += [c for c in (divides(self.dtype.block, row) for row in rows) if not c.truth()]
+        return Program((self.source,), (self.result,), (request.shape,), request.names, tuple(conditions))
+
+    @cached_property
+    def collapsed(self) -> tuple[Shape, tuple[int, ...]] | None:
+        """The single permutation that the request amounts to, if there is one."""
+        layout = traced(self.request) if self.request.is_permutation else None
+        return None if layout is None else as_permutation(() if 0 in layout.shape else layout.factors)
+
+    @cached_property
+    def lower_bound(self) -> int:
+        if self.collapsed is None:
+            return 0
+        stock = lower_bound(self.collapsed[1], self.dtype)
+        return min(max(stock - self.options.view, 0), 1 if self.options.native else stock)
+
+
+def _first_shape(request: Request) -> Shape:
+    """The input as the first reshape sees it, whose sizes are spelled as in all later moves."""
+    first = request.moves[0] if request.moves else None
+    return first.shape if isinstance(first, Reshape) else request.shape
+
+
+def traced(request: Request) -> Layout | None:
+    """Where the result's elements lie in the input, unless it takes a copy on the way to say."""
+    layout: Layout | None = Layout.dense(_first_shape(request))
+    for move in request.moves:
+        layout = layout and layout.moved(move)
+    return layout
+
+
+def source_of(request: Request, dtype: DType) -> Node:
+    ne = stored_ne(request.shape)
+    need_whole_blocks(dtype, ne[:1])
+    return leaf(dtype, ne)
+
+
+@lru_cache(maxsize=1024)
+def lower(request: Request, dtype: DType, options: Options) -> Rewrite:
+    source = source_of(request, dtype)
+    gatherer = Gatherer(replace(options, view=False))
+    tensor = gatherer.moved(Placed.whole(source, _first_shape(request)), request.moves)
+    result = left_as_view(gatherer, tensor) if options.view else gatherer.contiguous(tensor)
+    return Rewrite(request, options, source, result)
+
+
+def left_as_view(gatherer: Gatherer, tensor: Placed) -> Node:
+    """The result in storage form, but strided if that saves a copy. Contiguous rows are preferred."""
+    ne = stored_ne(tensor.shape)
+    dims = tensor.moved(Reshape(shape_of(ne)))
+    if dims is None or 0 in ne:
+        return gatherer.contiguous(tensor)
+    if not is_dense(dims.layout.factors) and all(len(axis) <= 1 for axis in dims.layout.axes):
+        view = dims.view([axis[0] if axis else Factor(1, 0) for axis in dims.layout.axes])
+        if view is not None:
+            return view
+
+    # Any order of the four dims will do in memory, since one ggml_permute then shows them in the right one.
+    unit = [dim for dim in range(GGML_DIMS) if dims.shape[dim] == 1]
+    arrangements = []
+    for order in itertools.permutations(dim for dim in range(GGML_DIMS) if dim not in unit):
+        places = iter(order)
+        full = tuple(dim if dim in unit else next(places) for dim in range(GGML_DIMS))
+        arrangements.append((full, gatherer.moved(dims, [Permute(full)])))
+    arrangements.sort(key=lambda entry: (len(entry[1].layout.factors), entry[0][-1] != GGML_DIMS - 1))
+
+    best = gatherer.contiguous(tensor)
+    best_score = (count_copies([best]), False)
+    for tried, (full, arranged) in enumerate(arrangements):
+        rank, breaks_rows = len(arranged.layout.factors), full[-1] != GGML_DIMS - 1
+        if (least_copies(rank), breaks_rows) >= best_score or (rank > EXACT_RANK and tried):
+            continue
+        try:
+            stored = gatherer.contiguous(arranged, arranged.shape[::-1])
+            view = call("permute", [stored], permute_arguments(inverse(full)))
+        except GgmlNdError:  # this order would cut quantized blocks
+            continue
+        if (score := (count_copies([view]), breaks_rows)) < best_score:
+            best, best_score = view, score
+    return best

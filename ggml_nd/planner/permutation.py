@@ -1,0 +1,100 @@
+"""A collapsed permutation to the copies that perform it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from ggml_nd.planner.costs import Costs
+from ggml_nd.planner.options import Options
+from ggml_nd.planner.search import EXACT_RANK, BlockCopy, cheapest_routes, fewest_copies, greedy_copy, least_copies
+from ggml_nd.shapes.collapse import neighbour_runs
+from ggml_nd.shapes.dtypes import DType
+from ggml_nd.shapes.orders import inverse, permute_arguments, stored_ne
+from ggml_nd.shapes.size import Shape, Size, is_known, numbers, product
+from ggml_nd.shapes.typical import typical
+
+_BEAM = 48
+_MAX_TYPICAL_ELEMENTS = 2.0**26
+_CACHE_BLOCK = 64
+# Below this gain, the plan with fewer copies is the safer bet.
+_EXTRA_COPY_PENALTY = 1.04
+
+
+@dataclass(frozen=True)
+class Copy:
+    """ggml_reshape to `ne`, ggml_permute with `arguments`, ggml_cont."""
+
+    ne: Shape
+    arguments: tuple[int, ...]
+
+
+def lower_bound(axes: tuple[int, ...], dtype: DType) -> int:
+    return fewest_copies(axes, dtype.quantized) if len(axes) <= EXACT_RANK else least_copies(len(axes))
+
+
+@lru_cache(maxsize=4096)
+def plan_copies(shape: Shape, axes: tuple[int, ...], dtype: DType, options: Options) -> tuple[Copy, ...]:
+    """`shape` and `axes` must be collapsed, and for a quantized type keep the innermost axis in place."""
+    if len(axes) <= 1:
+        return ()
+    may_split = is_known(shape) and not dtype.quantized
+    costs = Costs(options.target, options.threads, dtype.block_bytes / dtype.block, dtype.quantized, may_split)
+    sizes = _typical_sizes(shape)
+    if len(axes) > EXACT_RANK:
+        first = greedy_copy(sizes, axes, costs)
+        return (_as_copy(first, shape), *plan_copies(*_after(first, shape, axes), dtype, options))
+
+    fewest, count = fewest_copies(axes, dtype.quantized), options.choice + 1
+    found = [(route.cost, route, shape) for route in cheapest_routes(sizes, axes, fewest, costs, count)]
+    if options.target != "any":
+        for split_shape, split_axes in _with_split_axes(shape, axes, costs):
+            routes = cheapest_routes(_typical_sizes(split_shape), split_axes, fewest + 1, costs, count, _BEAM)
+            found += [(route.cost * _EXTRA_COPY_PENALTY, route, split_shape) for route in routes]
+    found.sort(key=lambda entry: entry[0])
+    _, route, chosen_shape = found[min(options.choice, len(found) - 1)]
+    return tuple(_as_copy(copy, chosen_shape) for copy in route.copies)
+
+
+def _typical_sizes(shape: Shape) -> list[float]:
+    if is_known(shape):
+        return [float(size) for size in numbers(shape)]
+    sizes = [float(min(max(typical(size), 2), 2**24)) for size in shape]
+    while math.prod(sizes) > _MAX_TYPICAL_ELEMENTS and max(sizes) >= 4:
+        largest = sizes.index(max(sizes))
+        sizes[largest] //= 2
+    return sizes
+
+
+def _with_split_axes(shape: Shape, axes: tuple[int, ...], costs: Costs) -> Iterator[tuple[Shape, tuple[int, ...]]]:
+    """The problem itself, and with either innermost axis cut into blocks that an extra copy can bring together."""
+    yield shape, axes
+    innermost = len(axes) - 1
+    if costs.target != "cpu" or not costs.may_split or len(axes) >= EXACT_RANK - 1 or axes[-1] == innermost:
+        return
+    for axis in (innermost, axes[-1]):
+        size = numbers(shape)[axis]
+        divisors = [part for part in range(_CACHE_BLOCK // 8, min(2 * _CACHE_BLOCK, size // 2) + 1) if size % part == 0]
+        if divisors:
+            part = min(divisors, key=lambda divisor: max(divisor / _CACHE_BLOCK, _CACHE_BLOCK / divisor))
+            split = [new for old in axes for new in ((old, old + 1) if old == axis else (old + (old > axis),))]
+            yield (*shape[:axis], size // part, part, *shape[axis + 1 :]), tuple(split)
+
+
+def _as_copy(copy: BlockCopy, shape: Sequence[Size]) -> Copy:
+    blocks, order = [product(shape[axis] for axis in block) for block in copy.blocks], copy.order
+    if copy.parts > 1:
+        inner = order[-1]
+        blocks[inner : inner + 1] = [copy.parts, blocks[inner] // copy.parts]
+        order = (*(block + (block > inner) for block in order), inner + 1)
+    return Copy(stored_ne(blocks), permute_arguments(order))
+
+
+def _after(copy: BlockCopy, shape: Shape, axes: Sequence[int]) -> tuple[Shape, tuple[int, ...]]:
+    """The collapsed problem that is left after a copy."""
+    in_memory = [axis for block in copy.order for axis in copy.blocks[block]]
+    runs = neighbour_runs([in_memory.index(axis) for axis in axes])
+    merged = tuple(product(shape[in_memory[position]] for position in run) for run in sorted(runs))
+    return merged, inverse(inverse([run[0] for run in runs]))

@@ -1,0 +1,1 @@
+"""The ctypes binding, and calls to a computed graph."""

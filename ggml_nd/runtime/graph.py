@@ -1,0 +1,119 @@
+"""A computable ggml graph for a list of calls."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.node import VIEWS, Node, in_order
+from ggml_nd.runtime.abi import head
+from ggml_nd.runtime.building import add_node, byte_count, context_bytes, new_context, new_tensor, refuse_hazards
+from ggml_nd.runtime.devices import Backend
+from ggml_nd.runtime.memory import Array, require_memory
+from ggml_nd.shapes.orders import shape_of
+
+
+def upstream(tensors: Iterable[int]) -> list[int]:
+    """These ggml tensors and all that they are computed from."""
+    found = dict.fromkeys(tensors)
+    pending = list(found)
+    while pending:
+        sources = [source for source in head(pending.pop()).src if source and source not in found]
+        found.update(dict.fromkeys(sources))
+        pending += sources
+    return list(found)
+
+
+class Graph:
+    """Calls with known sizes, ready to compute.
+
+    `existing` gives the ggml tensors of some leaves. `memory` gives, on the CPU, the arrays that the other leaves and
+    any chosen results live in. ggml's graph allocator places the rest, and reuses what is no longer needed.
+    """
+
+    def __init__(
+        self, backend: Backend, outputs: Sequence[Node], existing: Mapping[Node, int], memory: Mapping[Node, Array]
+    ) -> None:
+        lib = self._lib = backend.lib
+        self._backend, self._keep_alive = backend, list(memory.values())
+        self.nodes = in_order(outputs)
+        refuse_hazards(lib, backend.device.backend, self.nodes)
+        foreign = upstream(existing[node] for node in self.nodes if node in existing)
+        capacity = 2 * len(self.nodes) + len(foreign)
+        size = context_bytes(lib, self.nodes, with_data=False) + lib.ggml_graph_overhead_custom(capacity, False)
+        ctx, self._metadata = new_context(lib, size)
+        weakref.finalize(self, lib.ggml_free, ctx).atexit = False
+
+        self._graph = lib.ggml_new_graph_custom(ctx, capacity, False)
+        self.tensors = dict(existing)
+        for node in self.nodes:
+            if node.op != "leaf":
+                add_node(lib, ctx, node, self.tensors)
+                self._require_support(node)
+            elif node not in existing:
+                self.tensors[node] = new_tensor(lib, ctx, node)
+            if node in memory:  # now, since a view takes its pointer when it is made
+                head(self.tensors[node]).data = memory[node].ctypes.data
+            # One by one, because ggml walks the graph by recursion.
+            lib.ggml_build_forward_expand(self._graph, self.tensors[node])
+
+        # A caller's tensors that have no memory get some only until this graph is released.
+        unplaced = [tensor for tensor in foreign if not head(tensor).data]
+        saved = [(tensor, head(tensor).buffer, head(tensor).flags) for tensor in unplaced]
+        self._allocator = lib.ggml_gallocr_new(lib.ggml_backend_get_default_buffer_type(backend.handle))
+        self.release = weakref.finalize(self, _release, lib.ggml_gallocr_free, self._allocator, saved)
+        self.release.atexit = False
+        try:
+            self._allocate(outputs, unplaced)
+        except GgmlNdError:
+            self.release()
+            raise
+
+    def _require_support(self, node: Node) -> None:
+        device = self._backend.device
+        if device.is_cpu or node.op in VIEWS or node.count == 0:
+            return
+        if not self._lib.ggml_backend_supports_op(self._backend.handle, self.tensors[node]):
+            kinds = " and ".join(source.dtype.name for source in node.sources)
+            raise GgmlNdError(f"{device.name} has no ggml_{node.op} for {kinds} of shape {shape_of(node.ne)}")
+
+    def _allocate(self, outputs: Sequence[Node], unplaced: Sequence[int]) -> None:
+        lib, device = self._lib, self._backend.device
+        if device.is_cpu:
+            require_memory(max(byte_count(node) for node in self.nodes))
+        for output in outputs:
+            # Old versions protect only the tensor that is marked, not the one whose memory it views.
+            if output.owner.op != "leaf" or self.tensors[output.owner] in unplaced:
+                lib.ggml_set_output(head(self.tensors[output]).view_src or self.tensors[output])
+        if not lib.ggml_gallocr_reserve(self._allocator, self._graph):
+            raise GgmlNdError(f"not enough memory on {device.name} for this graph")
+        if device.is_cpu:
+            require_memory(self.allocated_bytes)
+        if not lib.ggml_gallocr_alloc_graph(self._allocator, self._graph):
+            raise GgmlNdError(f"not enough memory on {device.name} for this graph")
+
+    @property
+    def allocated_bytes(self) -> int:
+        return int(self._lib.ggml_gallocr_get_buffer_size(self._allocator, 0))
+
+    def compute(self) -> None:
+        if status := self._lib.ggml_backend_graph_compute(self._backend.handle, self._graph):
+            raise GgmlNdError(f"{self._backend.device.name} failed to compute the graph, with status {status}")
+
+    def read(self, node: Node, into: Array) -> Array:
+        """Copies out a contiguous result."""
+        if size := byte_count(node):
+            if self._backend.device.is_cpu:
+                ctypes.memmove(into.ctypes.data, head(self.tensors[node]).data, size)
+            else:
+                self._lib.ggml_backend_tensor_get(self.tensors[node], into.ctypes.data, 0, size)
+        return into
+
+
+def _release(free: Callable[[int], None], allocator: int, saved: Sequence[tuple[int, int | None, int]]) -> None:
+    for tensor, buffer, flags in saved:
+        fields = head(tensor)
+        fields.data, fields.buffer, fields.flags = None, buffer, flags
+    free(allocator)

@@ -1,0 +1,70 @@
+"""Memory for tensors: NumPy's on the CPU, and ggml's buffers on other devices."""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.node import Node
+from ggml_nd.runtime.building import byte_count, new_context, new_tensor
+from ggml_nd.runtime.devices import Backend
+
+Array = NDArray[Any]
+
+
+def require_memory(size: int) -> None:
+    """Linux grants more than it has, and then kills the process that touches it."""
+    if size > (1 << 28) and size > os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"):
+        raise GgmlNdError(f"not enough memory: this needs {size:,} bytes, more than the machine has")
+
+
+def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    require_memory(size)
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError:
+        raise GgmlNdError(f"not enough memory for a tensor of {size:,} bytes") from None
+    except ValueError as error:  # NumPy 1 has only 32 axes
+        raise GgmlNdError(f"NumPy cannot hold shape {shape}: {error}") from None
+
+
+def as_array(value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise GgmlNdError(f"cannot take this {type(value).__name__} as an array: {error}") from None
+
+
+def contiguous(array: Array) -> Array:
+    if array.flags.c_contiguous and array.flags.aligned:
+        return array
+    copy = allocate(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+class DeviceTensor:
+    """A ggml tensor with memory of its own on a device other than the CPU."""
+
+    def __init__(self, backend: Backend, node: Node) -> None:
+        lib = self._lib = backend.lib
+        ctx, self._metadata = new_context(lib, lib.ggml_tensor_overhead())
+        weakref.finalize(self, lib.ggml_free, ctx).atexit = False
+        self.tensor, self._bytes = new_tensor(lib, ctx, node), byte_count(node)
+        if self._bytes:
+            buffer = lib.ggml_backend_alloc_ctx_tensors(ctx, backend.handle)
+            if not buffer:
+                raise GgmlNdError(f"not enough memory on {backend.device.name} for {self._bytes:,} bytes")
+            weakref.finalize(self, lib.ggml_backend_buffer_free, buffer).atexit = False
+
+    def write(self, array: Array) -> None:
+        if self._bytes:
+            data = contiguous(array)
+            self._lib.ggml_backend_tensor_set(self.tensor, data.ctypes.data, 0, self._bytes)

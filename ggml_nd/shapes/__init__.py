@@ -1,0 +1,1 @@
+"""Sizes, element types, strided layouts and the moves that change them."""

@@ -1,0 +1,70 @@
+"""NumPy's basic indexing, reduced to moves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.shapes.conditions import Assumptions
+from ggml_nd.shapes.moves import Move, Reshape, Slice
+from ggml_nd.shapes.orders import checked_shape
+from ggml_nd.shapes.size import Shape, Size, Symbolic, as_size, is_known, is_negative
+
+
+def index_moves(shape: Shape, index: Any, assumptions: Assumptions) -> list[Move]:
+    items = list(index) if isinstance(index, tuple) else [index]
+    for item in items:
+        is_number = isinstance(item, Symbolic) or (hasattr(item, "__index__") and getattr(item, "ndim", 0) == 0)
+        if isinstance(item, bool) or not (is_number or item is None or item is ... or isinstance(item, slice)):
+            raise GgmlNdError(f"only numbers, slices, ... and None can index a tensor, not {type(item).__name__}")
+    used = sum(item is not None and item is not ... for item in items)
+    if used > len(shape) or items.count(...) > 1:
+        raise GgmlNdError(f"too many indices for shape {shape}")
+    at = items.index(...) if ... in items else len(items)
+    items[at : at + 1] = [slice(None)] * (len(shape) - used)
+
+    moves: list[Move] = []
+    result: list[Size] = []
+    axes = iter(range(len(shape)))
+    for item in items:
+        if item is None:
+            result.append(1)
+            continue
+        axis = next(axes)
+        size = shape[axis]
+        if isinstance(item, slice):
+            move = _slice(axis, size, item, assumptions)
+            result.append(move.count)
+        else:
+            start = _from_front(as_size(item), size)
+            if not (assumptions.at_most(0, start) and assumptions.at_most(start + 1, size)):
+                raise GgmlNdError(f"index {item} is out of range for axis {axis} of shape {shape}")
+            move = Slice(axis, start, 1, 1)
+        if move != Slice(axis, 0, size, 1):
+            moves.append(move)
+    return [*moves, Reshape(checked_shape(result))]
+
+
+def _from_front(position: Size, size: Size) -> Size:
+    return position + size if is_negative(position) else position
+
+
+def _slice(axis: int, size: Size, item: slice, assumptions: Assumptions) -> Slice:
+    start, stop, step = (None if part is None else as_size(part) for part in (item.start, item.stop, item.step))
+    step = 1 if step is None else step
+    if step == 0:
+        raise GgmlNdError("a slice's step cannot be 0")
+    if isinstance(size, int) and is_known(part for part in (start, stop, step) if part is not None):
+        span = range(size)[start:stop:step]  # type: ignore[misc]
+        return Slice(axis, span.start if span else 0, len(span), span.step if len(span) > 1 else 1)
+    if is_negative(step):
+        raise GgmlNdError(f"a negative step needs a known size, but axis {axis} has size {size}")
+    for bound in (start, stop):
+        if isinstance(bound, Symbolic) and is_negative(bound):
+            assumptions.at_most(1, -bound)  # -0 counts from the front
+    # NumPy clamps bounds that overshoot. Which ones do is not known yet, so they are required not to.
+    first = 0 if start is None else _from_front(start, size)
+    end = size if stop is None else _from_front(stop, size)
+    if not (assumptions.at_most(0, first) and assumptions.at_most(first, end) and assumptions.at_most(end, size)):
+        raise GgmlNdError(f"the slice {start}:{stop} leaves axis {axis}, whose size is {size}")
+    return Slice(axis, first, assumptions.simplify(end - first + step - 1) // step, step)

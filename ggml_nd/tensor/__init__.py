@@ -1,0 +1,1 @@
+"""The lazy N-d tensor."""

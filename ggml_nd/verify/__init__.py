@@ -1,0 +1,1 @@
+"""The NumPy oracle, and comparisons against it."""

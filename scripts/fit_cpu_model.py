@@ -1,0 +1,99 @@
+"""Times random single copies on this machine and prints the weights for ggml_nd/planner/cpu_model.py.
+
+The copies are drawn at random, so the model is fitted to ggml's kernel and not to any model's shapes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import math
+import random
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ggml_nd.graph.node import leaf
+from ggml_nd.graph.rules import call
+from ggml_nd.planner import cpu_model
+from ggml_nd.runtime import library
+from ggml_nd.runtime.chain import median_seconds
+from ggml_nd.runtime.devices import Backend
+from ggml_nd.runtime.graph import Graph
+from ggml_nd.shapes.dtypes import F16, F32
+from ggml_nd.shapes.orders import permute_arguments, stored_ne
+from ggml_nd.shapes.size import numbers
+
+MOST_ELEMENTS = 1 << 25
+FACTORS = (2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 4, 5, 7, 11, 13)
+Sample = tuple[tuple[int, ...], tuple[int, ...], int, int, float]  # ne, nb, bytes per element, threads, nanoseconds
+
+
+def random_copy(rng: random.Random) -> tuple[list[int], tuple[int, ...]]:
+    rank = rng.choice((2, 3, 3, 4, 4, 4))
+    orders = [o for o in itertools.permutations(range(rank)) if all(a + 1 != b for a, b in itertools.pairwise(o))]
+    rows = [order for order in orders if order[-1] == rank - 1]
+    shape = [rng.choice(FACTORS) for _ in range(rank)]
+    appetite = [rng.random() ** 2 for _ in range(rank)]
+    wanted = 2 ** rng.uniform(17, 24.5)
+    while math.prod(shape) < wanted:
+        factor = rng.choice(FACTORS)
+        shape[rng.choices(range(rank), appetite)[0]] *= factor if math.prod(shape) * factor <= MOST_ELEMENTS else 2
+    return shape, rng.choice(rows if rows and rng.random() < 0.35 else orders)
+
+
+def measure(count: int) -> Iterator[Sample]:
+    rng = random.Random(0)
+    backends = [Backend(library.default(), "cpu", threads) for threads in (1, 2)]
+    buffers = [np.ones(MOST_ELEMENTS * 2, np.float32) for _ in range(2)]
+    for _ in range(count):
+        (shape, axes), dtype = random_copy(rng), rng.choice((F32, F32, F32, F16))
+        source = leaf(dtype, stored_ne(shape))
+        view = call("permute", [source], permute_arguments(axes))
+        result = call("cont", [view])
+        graphs = [Graph(backend, [result], {}, {source: buffers[0], result: buffers[1]}) for backend in backends]
+        for backend, seconds in zip(backends, median_seconds([graph.compute for graph in graphs], 0, least_rounds=3)):
+            yield numbers(view.ne), numbers(view.nb), dtype.block_bytes, backend.threads, seconds * 1e9
+
+
+def fit(samples: list[Sample]) -> None:
+    rows = []
+    for ne, nb, element, threads, _ in samples:
+        counts = cpu_model.counts(np.array(ne, float)[:, None], np.array(nb, float)[:, None], element, threads)
+        # Threads start once for a graph, not for each copy, so that time is fitted apart and left out.
+        rows.append([float(count[0]) for count in counts.values()] + [threads - 1.0])
+    times = np.array([sample[-1] for sample in samples])
+    relative = np.array(rows) / times[:, None]
+    scale = relative.max(axis=0) + 1e-30
+    active = np.array([name != "copies" for name in counts] + [True])
+    while True:  # least squares of the relative error, dropping terms that come out negative
+        weights = np.zeros(len(active))
+        weights[active] = np.linalg.lstsq((relative / scale)[:, active], np.ones(len(times)), rcond=None)[0]
+        if weights.min() >= 0:
+            break
+        active[weights.argmin()] = False
+    weights /= scale
+    for name, weight in list(zip(counts, weights))[1:]:
+        print(f'    "{name}": {weight:.3g},')
+    error = np.abs(np.log(relative @ weights))
+    print(f"median error {np.expm1(np.median(error)):.0%}, 90th percentile {np.expm1(np.quantile(error, 0.9)):.0%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--copies", type=int, default=1200)
+    parser.add_argument("--samples", type=Path, help="a file that keeps the timings, to try another model on them")
+    arguments = parser.parse_args()
+    if arguments.samples and arguments.samples.exists():
+        samples = json.loads(arguments.samples.read_text())
+    else:
+        samples = list(measure(arguments.copies))
+        if arguments.samples:
+            arguments.samples.write_text(json.dumps(samples))
+    fit(samples)
+
+
+if __name__ == "__main__":
+    main()

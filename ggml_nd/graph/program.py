@@ -19,6 +19,8 @@ class Program:
     shapes: tuple[Shape, ...]  # of the inputs
     names: tuple[str, ...]
     conditions: tuple[Condition, ...]
+    any_shape: bool = False  # the one input is reshaped first, so only its element count matters
+    inferred: str = ""  # the size that follows from that count
 
     @cached_property
     def nodes(self) -> list[Node]:

@@ -175,7 +175,9 @@ def _map(op: str, x: Node, *numbers: float) -> _Result:
 
 def _cast(op: str, x: Node, dtype: DType) -> _Result:
     is_dequantizing = x.dtype.quantized and dtype == F32 and x.dtype.name not in _STORAGE_ONLY
-    is_possible = is_dequantizing or (x.dtype in FLOATS and dtype in FLOATS) or {x.dtype.name, dtype.name} == {"f32", "i32"}
+    is_possible = (
+        is_dequantizing or (x.dtype in FLOATS and dtype in FLOATS) or {x.dtype.name, dtype.name} == {"f32", "i32"}
+    )
     _refuse_if(not is_possible, op, f"has no kernel from {x.dtype.name} to {dtype.name}")
     _need_contiguous(op, x)
     return dtype, x.ne

@@ -21,7 +21,7 @@ class BlockMoves:
     edges: Ints  # block k is positions edges[k] to edges[k + 1]
     orders: Ints  # NumPy's axes for the four blocks
 
-    def __getitem__(self, rows: NDArray[np.generic]) -> BlockMoves:
+    def __getitem__(self, rows: Ints) -> BlockMoves:
         return BlockMoves(self.rank, self.edges[rows], self.orders[rows])
 
     def positions(self) -> Ints:

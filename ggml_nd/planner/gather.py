@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Iterable, Sequence
 
 from ggml_nd.graph.node import Node, span
@@ -28,7 +29,8 @@ class Gatherer:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._copies: dict[tuple[Node, Size, tuple[Factor, ...]], Node] = {}
+        # A copy keeps its source alive, so the source's id stays valid for as long as the entry lasts.
+        self._copies = weakref.WeakValueDictionary[tuple[int, Size, tuple[Factor, ...]], Node]()
 
     def moved(self, tensor: Placed, moves: Iterable[Move]) -> Placed:
         """Applies the moves, with a copy only before one that no layout can express."""
@@ -49,11 +51,11 @@ class Gatherer:
         if 0 in tensor.shape:
             return tensor.run(0)
         factors = tensor.layout.factors
-        key = (tensor.node, tensor.layout.offset, factors)
-        if key not in self._copies:
+        key = (id(tensor.node), tensor.layout.offset, factors)
+        if (copy := self._copies.get(key)) is None:
             distinct = self._reordered(tensor, coalesce(factor for factor in factors if factor.stride != 0))
-            self._copies[key] = _repeated(distinct, factors)
-        return self._copies[key]
+            copy = self._copies[key] = _repeated(distinct, factors)
+        return copy
 
     def _reordered(self, tensor: Placed, factors: Sequence[Factor]) -> Node:
         dtype = tensor.node.dtype

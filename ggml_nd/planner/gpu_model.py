@@ -34,4 +34,4 @@ def passes(target: str, ne: Floats, nb: Floats, element: float) -> Floats:
         return np.asarray(generic + 2 * (1 - np.minimum(ne[0] * ne[1] / _METAL_GROUP, 1)))
     across = np.where(nb[1] == 1, ne[1], ne[2])
     filled = np.minimum(ne[0] / _TILE, 1) * np.minimum(across / _TILE, 1)
-    return np.where(is_tiled(target, ne, nb, element), 1.4 - 0.4 * filled, generic)
+    return np.asarray(np.where(is_tiled(target, ne, nb, element), 1.4 - 0.4 * filled, generic))

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import Node, count_copies, in_order, leaf
 from ggml_nd.graph.program import Program
-from ggml_nd.graph.rules import call, need_whole_blocks
+from ggml_nd.graph.rules import bound, call, need_whole_blocks
 from ggml_nd.planner.gather import Gatherer, as_permutation
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.permutation import lower_bound
@@ -48,7 +48,11 @@ class Rewrite:
         if self.dtype.quantized:
             rows = dict.fromkeys(node.ne[0] for node in in_order([self.result]))
             conditions += [c for c in (divides(self.dtype.block, row) for row in rows) if not c.truth()]
-        return Program((self.source,), (self.result,), (request.shape,), request.names, tuple(conditions))
+        # Above four axes, ports fold a tensor of known shape in many ways, and any of them will do.
+        any_shape = request.any_shape or (len(request.shape) > GGML_DIMS and self.source.is_known)
+        result = _reshaped_first(self.source, self.result) if any_shape else self.result
+        shapes, names = (request.shape,), request.names
+        return Program((self.source,), (result,), shapes, names, tuple(conditions), any_shape, request.inferred)
 
     @cached_property
     def collapsed(self) -> tuple[Shape, tuple[int, ...]] | None:
@@ -64,7 +68,13 @@ class Rewrite:
         return min(max(stock - self.options.view, 0), 1 if self.options.native else stock)
 
 
-def _first_shape(request: Request) -> Shape:
+def _reshaped_first(source: Node, result: Node) -> Node:
+    if any(node.op in ("reshape", "nd_permute") and source in node.sources for node in in_order([result])):
+        return result
+    return bound([result], {}, {source: call("reshape", [source], source.ne)})[0]
+
+
+def first_shape(request: Request) -> Shape:
     """The input as the first reshape sees it, whose sizes are spelled as in all later moves."""
     first = request.moves[0] if request.moves else None
     return first.shape if isinstance(first, Reshape) else request.shape
@@ -72,7 +82,7 @@ def _first_shape(request: Request) -> Shape:
 
 def traced(request: Request) -> Layout | None:
     """Where the result's elements lie in the input, unless it takes a copy on the way to say."""
-    layout: Layout | None = Layout.dense(_first_shape(request))
+    layout: Layout | None = Layout.dense(first_shape(request))
     for move in request.moves:
         layout = layout and layout.moved(move)
     return layout
@@ -88,7 +98,7 @@ def source_of(request: Request, dtype: DType) -> Node:
 def lower(request: Request, dtype: DType, options: Options) -> Rewrite:
     source = source_of(request, dtype)
     gatherer = Gatherer(replace(options, view=False))
-    tensor = gatherer.moved(Placed.whole(source, _first_shape(request)), request.moves)
+    tensor = gatherer.moved(Placed.whole(source, first_shape(request)), request.moves)
     result = left_as_view(gatherer, tensor) if options.view else gatherer.contiguous(tensor)
     return Rewrite(request, options, source, result)
 

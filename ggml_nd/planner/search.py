@@ -6,6 +6,7 @@ successor. A move mends at most three, which prunes the search without losing an
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -84,7 +85,9 @@ def _block_sizes(states: Ints, parent: Ints, moves: BlockMoves, sizes: Floats) -
 
 
 def _block_copy(state: Ints, axes: Sequence[int], edges: Ints, order: Ints, parts: int) -> BlockCopy:
-    blocks = [tuple(axes[place] for place in state[start:end]) for start, end in zip(edges, edges[1:]) if start < end]
+    blocks = [
+        tuple(axes[place] for place in state[start:end]) for start, end in itertools.pairwise(edges) if start < end
+    ]
     empty = BLOCKS - len(blocks)
     return BlockCopy(tuple(blocks), tuple(int(block) - empty for block in order[empty:]), int(parts))
 

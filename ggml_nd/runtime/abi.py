@@ -50,6 +50,12 @@ def pointer_like(example: Any, address: int) -> Any:
     return address if isinstance(example, int) else ctypes.cast(address, type(example))
 
 
+def tensor_pointer(binding: Any, address: int) -> Any:
+    """As the binding's own functions would return it, or a plain address."""
+    structure = getattr(binding, "ggml_tensor", None)
+    return ctypes.cast(address, ctypes.POINTER(structure)) if isinstance(structure, type) else address
+
+
 _P = c_void_p
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_version": (c_char_p,),

@@ -53,7 +53,7 @@ def require_room(lib: Library, ctx: int, nodes: Sequence[Node]) -> None:
 
 
 def new_context(lib: Library, size: int) -> tuple[int, Any]:
-    """A no_alloc context, and the memory that must outlive it. ggml would abort if it could not allocate that itself."""
+    """A no_alloc context, and the memory that must outlive it. ggml aborts if its own allocation fails."""
     memory = ctypes.create_string_buffer(size + _ALIGNMENT)
     start = -(-ctypes.addressof(memory) // _ALIGNMENT) * _ALIGNMENT
     return lib.ggml_init(InitParams(size, start, True)), memory
@@ -97,7 +97,7 @@ def _c_argument(argument: Any, dtype: DType) -> tuple[Any, Any]:
             return ctypes.c_size_t, dtype.byte_count(numbers([elements])[0])
         case Array(c_type, values):
             element = ctypes.c_int if c_type == "int" else ctypes.c_int64
-            return ctypes.c_void_p, (element * len(values))(*values)
+            return ctypes.c_void_p, (element * len(values))(*numbers(values))
         case DType():
             return ctypes.c_int, argument.id
     return ctypes.c_float if isinstance(argument, float) else ctypes.c_int64, argument

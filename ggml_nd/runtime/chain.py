@@ -18,7 +18,7 @@ from ggml_nd.runtime.building import add_nodes, byte_count, describe
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.graph import Graph
 from ggml_nd.runtime.library import Library
-from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, require_memory
+from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, require_memory, viewed
 from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.orders import shape_of
 from ggml_nd.shapes.signature import bind
@@ -31,7 +31,7 @@ class Chain:
     """The graph from `source` to `result` on one input. On the CPU its copies take turns in two buffers."""
 
     def __init__(self, backend: Backend, source: Node, result: Node, array: Array) -> None:
-        if not result.is_contiguous or result.op in VIEWS and result.owner is source:
+        if not result.is_contiguous or (result.op in VIEWS and result.owner is source):
             result = call("cont", [result])
         self._result, self._output = result, None
         if not backend.device.is_cpu:
@@ -62,7 +62,9 @@ class Chain:
         return self.graph.read(self._result, allocate((byte_count(self._result),), _BYTE))
 
 
-def prepare(rewrite: Rewrite, array: Array, backend: Backend, sizes: Mapping[str, int] | None) -> tuple[Chain, tuple[int, ...]]:
+def prepare(
+    rewrite: Rewrite, array: Array, backend: Backend, sizes: Mapping[str, int] | None
+) -> tuple[Chain, tuple[int, ...]]:
     """The chain for this input, and the shape of the array that it gives."""
     values = rewrite.program.sizes_for([rewrite.dtype.element_shape(array)], sizes)
     source, result = rewrite.source, rewrite.result
@@ -74,7 +76,7 @@ def prepare(rewrite: Rewrite, array: Array, backend: Backend, sizes: Mapping[str
 
 def run(rewrite: Rewrite, array: Array, backend: Backend, sizes: Mapping[str, int] | None) -> Array:
     chain, shape = prepare(rewrite, array, backend, sizes)
-    return chain.run().view(array.dtype).reshape(shape)
+    return viewed(chain.run().view(array.dtype), shape)
 
 
 def build(rewrite: Rewrite, lib: Library, ctx: Any, x: Any, sizes: Mapping[str, int] | None) -> Any:
@@ -83,8 +85,7 @@ def build(rewrite: Rewrite, lib: Library, ctx: Any, x: Any, sizes: Mapping[str, 
     if _kind(given.dtype) != _kind(rewrite.dtype):
         raise GgmlNdError(f"the plan is for {rewrite.dtype.name}, but x is {given.dtype.name}")
     declared, actual = shape_of(rewrite.source.ne), numbers(shape_of(given.ne))
-    # With every size known, only the number of elements has to agree.
-    is_regrouped = rewrite.source.is_known and given.count == rewrite.source.count
+    is_regrouped = program.any_shape and given.count == rewrite.source.count
     values = bind([declared], [numbers(declared) if is_regrouped else actual], program.conditions, program.names, sizes)
 
     ne = tuple(substitute(size, values) for size in rewrite.source.ne)

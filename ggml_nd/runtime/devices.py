@@ -10,7 +10,7 @@ from functools import cache
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.backends import backend_of
-from ggml_nd.planner.options import MAX_THREADS, checked_threads
+from ggml_nd.planner.options import checked_threads
 from ggml_nd.runtime.abi import DEVICE_CPU
 from ggml_nd.runtime.library import Library
 
@@ -30,11 +30,12 @@ class _Feature(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("value", ctypes.c_char_p))
 
 
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def thread_count(threads: int | None) -> int:
-    if threads is not None:
-        return checked_threads(threads)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_DEFAULT_THREADS, MAX_THREADS)
+    return min(available_cores(), _MOST_DEFAULT_THREADS) if threads is None else checked_threads(threads)
 
 
 @cache

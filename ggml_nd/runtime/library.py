@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
@@ -24,6 +25,7 @@ class Library:
 
     def __init__(self, parts: Sequence[Any], location: str) -> None:
         self._parts, self.location = parts, location
+        self.binding: Any = None  # the module whose pointer types its user holds
         self._functions: dict[tuple[Any, ...], Any] = {}
 
     def address(self, name: str) -> int:
@@ -61,7 +63,9 @@ def bundled_folder() -> Path:
     for folder in (root / "ggml_nd" / "runtime" / "lib" for root in roots):
         if any(folder.glob("libggml_nd_native.*")):
             return folder
-    raise GgmlNdError("ggml-nd's library has not been built. Run `pip install .` in the checkout; it needs a C++ compiler.")
+    raise GgmlNdError(
+        "ggml-nd's library has not been built. Run `pip install .` in the checkout; it needs a C++ compiler."
+    )
 
 
 def _open(path: Path, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
@@ -105,18 +109,23 @@ def default() -> Library:
 
 
 @cache
-def _borrowed(handle: Any, location: str) -> Library:
-    library = Library([handle], location)
+def _borrowed(handle: Any) -> Library:
+    library = Library([handle], getattr(handle, "_name", None) or "lib")
     library.ggml_version()
     return library
+
+
+def owner_of(pointer: Any) -> Library | None:
+    """The ggml of the binding that made this pointer, if its type tells."""
+    module = sys.modules.get(getattr(getattr(pointer, "_type_", None), "__module__", ""))
+    return resolve(module) if hasattr(module, "ggml_init") and hasattr(module, "lib") else None
 
 
 def resolve(lib: Any, pointer: Any = None) -> Library:
     """The ggml that `lib` stands for: ggml-python's module, a ctypes library, or a folder."""
     if lib is None:
         # Nodes made by our ggml would mean other ops to the one that owns this pointer.
-        owner = sys.modules.get(getattr(getattr(pointer, "_type_", None), "__module__", ""))
-        return resolve(owner) if hasattr(owner, "ggml_init") else default()
+        return owner_of(pointer) or default()
     if isinstance(lib, Library):
         return lib
     if isinstance(lib, str | os.PathLike):
@@ -124,4 +133,7 @@ def resolve(lib: Any, pointer: Any = None) -> Library:
     handle = getattr(lib, "lib", lib)
     if not isinstance(getattr(handle, "ggml_init", None), ctypes._CFuncPtr):  # type: ignore[attr-defined]
         raise GgmlNdError(f"lib must be ggml-python's module, a ctypes library or a folder, not {lib!r}")
-    return _borrowed(handle, getattr(lib, "__file__", None) or getattr(lib, "_name", "lib"))
+    library = _borrowed(handle)
+    if isinstance(lib, ModuleType):
+        library.binding, library.location = lib, str(Path(lib.__file__ or "").parent)
+    return library

@@ -31,6 +31,11 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         return np.empty(shape, dtype)
     except MemoryError:
         raise GgmlNdError(f"not enough memory for a tensor of {size:,} bytes") from None
+
+
+def viewed(array: Array, shape: tuple[int, ...]) -> Array:
+    try:
+        return array.reshape(shape)
     except ValueError as error:  # NumPy 1 has only 32 axes
         raise GgmlNdError(f"NumPy cannot hold shape {shape}: {error}") from None
 

@@ -41,14 +41,20 @@ class Condition:
             return slack == 0 if self.relation == "==" else slack >= 0
         return True if self.relation == "<=" and is_nonnegative(slack) else None
 
+    def divisibility(self) -> tuple[Size, Size] | None:
+        """A size and its divisor, if that is all the condition says."""
+        for atom in atoms_in([self.right]):
+            if isinstance(atom, Quotient) and self == divides(atom.denominator, atom.numerator):
+                return atom.numerator, atom.denominator
+        return None
+
     def render(self, spelling: Mapping[Atom, str] | None = None, division: str = "//") -> str:
         def text(size: Size, wrap_if: str = "") -> str:
             plain = render(size, spelling, division)
             return f"({plain})" if any(mark in plain for mark in wrap_if) else plain
 
-        for atom in atoms_in([self.right]):
-            if isinstance(atom, Quotient) and self == divides(atom.denominator, atom.numerator):
-                return f"{text(atom.numerator, ' ')} % {text(atom.denominator, ' */')} == 0"
+        if (parts := self.divisibility()) is not None:
+            return f"{text(parts[0], ' ')} % {text(parts[1], ' */')} == 0"
         return f"{text(self.left)} {self.relation} {text(self.right)}"
 
 

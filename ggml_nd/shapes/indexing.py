@@ -55,7 +55,7 @@ def _slice(axis: int, size: Size, item: slice, assumptions: Assumptions) -> Slic
     if step == 0:
         raise GgmlNdError("a slice's step cannot be 0")
     if isinstance(size, int) and is_known(part for part in (start, stop, step) if part is not None):
-        span = range(size)[start:stop:step]  # type: ignore[misc]
+        span = range(size)[start:stop:step]  # type: ignore[index]
         return Slice(axis, span.start if span else 0, len(span), span.step if len(span) > 1 else 1)
     if is_negative(step):
         raise GgmlNdError(f"a negative step needs a known size, but axis {axis} has size {size}")

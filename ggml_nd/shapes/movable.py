@@ -100,13 +100,17 @@ class Movable(ABC):
     def unflatten(self: M, dim: int, sizes: Any) -> M:
         axis, shape = checked_axis(dim, self.shape), self.shape
         # Splitting the axis by itself finds a -1 even when other axes are empty.
-        parts = _Sizes((shape[axis],), self._assumptions).reshape(sizes).shape
+        parts = Trace((shape[axis],), self._assumptions).reshape(sizes).shape
         return self.reshape(*shape[:axis], *parts, *shape[axis + 1 :])
 
     def squeeze(self: M, axis: Any = None, *, dim: Any = None) -> M:
         """Drops the given axes, or all, where their size is 1."""
         chosen = checked_axes(either(axis, dim, range(self.ndim)), self.shape)
-        return self.reshape([size for index, size in enumerate(self.shape) if size != 1 or index not in chosen])
+        if axis is not None or dim is not None:  # whoever names an axis expects it to go
+            dropped = [index for index in chosen if self._assumptions.equal(self.shape[index], 1)]
+        else:
+            dropped = [index for index in chosen if self.shape[index] == 1]
+        return self.reshape([size for index, size in enumerate(self.shape) if index not in dropped])
 
     def unsqueeze(self: M, dim: Any) -> M:
         shape = list(self.shape)
@@ -126,7 +130,9 @@ class Movable(ABC):
     def broadcast_to(self: M, *shape: Any) -> M:
         target = checked_shape(_spread(shape))
         padded = (1,) * (len(target) - self.ndim) + self.shape
-        if len(padded) > len(target) or not all(a == 1 or self._assumptions.equal(a, b) for a, b in zip(padded, target)):
+        if len(padded) > len(target) or not all(
+            a == 1 or self._assumptions.equal(a, b) for a, b in zip(padded, target)
+        ):
             raise GgmlNdError(f"cannot broadcast {self.shape} to {target}")
         return self._moved(Reshape(padded), Broadcast(tuple(b if a == 1 else a for a, b in zip(padded, target))))
 
@@ -211,18 +217,20 @@ class Movable(ABC):
         return tuple(part.squeeze(index) for part in self.split(1, index)) if self.shape[index] != 0 else ()
 
 
-class _Sizes(Movable):
-    """A shape with no data."""
+class Trace(Movable):
+    """A tensor with no data, which remembers its moves."""
 
-    def __init__(self, shape: Shape, assumptions: Assumptions) -> None:
-        self._shape, self._assumptions = shape, assumptions
+    def __init__(self, start: Shape, assumptions: Assumptions, moves: tuple[Move, ...] = ()) -> None:
+        self.start, self.moves, self._assumptions = start, moves, assumptions
+        self._shape = start
+        for move in moves:
+            self._shape = shape_after(move, self._shape)
 
     @property
     def shape(self) -> Shape:
         return self._shape
 
-    def _moved(self, *moves: Move) -> _Sizes:
-        shape = self._shape
-        for move in moves:
-            shape = shape_after(move, shape)
-        return _Sizes(shape, self._assumptions)
+    def _moved(self, *moves: Move) -> Trace:
+        return Trace(self.start, self._assumptions, self.moves + moves)
+
+    apply = _moved

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
@@ -63,6 +63,9 @@ class Request:
     moves: tuple[Move, ...]
     names: tuple[str, ...] = ()  # the sizes that are still open, in the user's order
     conditions: tuple[Condition, ...] = ()
+    any_shape: bool = False  # the text starts with a reshape, so only the input's element count is fixed
+    inferred: str = ""  # the name for the -1 in that reshape
+    notes: tuple[str, ...] = ()  # how the text was read, where the user could mean otherwise
 
     @cached_property
     def out_shape(self) -> Shape:
@@ -75,12 +78,28 @@ class Request:
     def is_permutation(self) -> bool:
         return all(isinstance(move, Reshape | Permute) for move in self.moves)
 
+    @property
+    def named_sizes(self) -> dict[str, Size]:
+        """The size of each axis that the user named."""
+        reshapes = [move for move in reversed(self.moves) if isinstance(move, Reshape)]
+        return {label: size for move in reshapes for label, size in zip(move.labels, move.shape)}
+
     def substitute(self, values: Mapping[str, Size]) -> Request:
         conditions = (condition.substitute(values) for condition in self.conditions)
-        return Request(
-            self.text,
-            tuple(substitute(size, values) for size in self.shape),
-            tuple(map_sizes(move, lambda size: substitute(size, values)) for move in self.moves),
-            tuple(name for name in self.names if name not in values),
-            tuple(condition for condition in conditions if condition.truth() is not True),
+        return replace(
+            self,
+            shape=tuple(substitute(size, values) for size in self.shape),
+            moves=tuple(map_sizes(move, lambda size: substitute(size, values)) for move in self.moves),
+            names=tuple(name for name in self.names if name not in values),
+            conditions=tuple(condition for condition in conditions if condition.truth() is not True),
         )
+
+
+def sizes_in(moves: Iterable[Move]) -> list[Size]:
+    sizes: list[Size] = []
+    for move in moves:
+        if isinstance(move, Slice):
+            sizes += [move.start, move.count, move.step]
+        elif not isinstance(move, Permute):
+            sizes += move.shape
+    return sizes

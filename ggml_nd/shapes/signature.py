@@ -48,7 +48,7 @@ def solve(names: Sequence[str], known: Iterable[str], conditions: Iterable[Condi
         missing = unknowns(condition)
         solved.update(missing)
         for name in missing:
-            if (isolated := _isolate(name, condition)) is not None:
+            if (isolated := isolate(name, condition)) is not None:
                 total, divisor = isolated
                 definitions[name], condition = total // divisor, divides(divisor, total)
                 break
@@ -59,7 +59,7 @@ def solve(names: Sequence[str], known: Iterable[str], conditions: Iterable[Condi
     return Signature(tuple(name for name in order if name in parameters), definitions, tuple(checks))
 
 
-def _isolate(name: str, condition: Condition) -> tuple[Size, Size] | None:
+def isolate(name: str, condition: Condition) -> tuple[Size, Size] | None:
     """`total` and `divisor`, if the condition says that name * divisor == total."""
     if condition.relation != "==":
         return None

@@ -1,0 +1,5 @@
+import sys
+
+from ggml_nd.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,116 @@
+"""The command line's grammar."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+
+from ggml_nd.emit.listing import DEFAULT_NAME
+from ggml_nd.planner.options import TARGETS
+
+_EXAMPLES = """examples:
+  ggml-nd explain "b c (h p) (w q) -> b (c p q) h w" p=2 q=2
+  ggml-nd explain --shape 2,3,5 --axes 2,0,1
+  ggml-nd explain "x.view(B, T, H, D).transpose(1, 2)" --format c
+  ggml-nd check port.cpp "b t (h d) -> b h t d" --function split_heads
+"""
+_SPEC = "an einops pattern, PyTorch or NumPy lines, or a file of those (- for standard input)"
+_ASSIGNMENT = re.compile(r"([^\W\d][\w.]*\s*=\s*[-+\w.*]*[,\s]*)+")
+
+
+def _add_request(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("spec", nargs="?", metavar="SPEC", help=_SPEC)
+    parser.add_argument("sizes", nargs="*", metavar="NAME=SIZE", help="sizes that are known")
+    parser.add_argument("--shape", help="the input's shape in PyTorch's order, as numbers or names")
+    parser.add_argument("--axes", help="PyTorch's permute arguments, in place of SPEC")
+    parser.add_argument("--dtype", default="f32", help="the element type (default: f32)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ggml-nd",
+        description="N-dimensional permutations for ggml.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    explain = commands.add_parser("explain", help="rewrite a permutation as ggml calls")
+    _add_request(explain)
+    explain.set_defaults(file=None)
+    explain.add_argument("--target", default="any", choices=TARGETS, help="any: the fewest copies; else the least time")
+    explain.add_argument("--threads", type=int, default=8, help="the CPU threads to plan for (default: 8)")
+    explain.add_argument("--format", default="text", choices=("text", "c", "python", "json"))
+    explain.add_argument("--name", default=DEFAULT_NAME, metavar="FUNCTION", help="the printed function's name")
+    explain.add_argument("--view", action="store_true", help="leave the last copy as a view, as for ggml_mul_mat")
+    explain.add_argument("--native", action="store_true", help="call the one-pass CPU operator of ggml_nd.h")
+    explain.add_argument("--tune", action="store_true", help="race the best candidates on this machine")
+    explain.add_argument("--device", help="where to check and tune (default: cpu, or to tune the target's device)")
+
+    check = commands.add_parser("check", help="run hand-written ggml code against a pattern")
+    check.add_argument("file", metavar="FILE", help="C or C++: a file, a function or a snippet")
+    _add_request(check)
+    check.add_argument("--function", metavar="NAME", help="which function, if the file has several")
+
+    gen = commands.add_parser("gen", help="turn named patterns into one verified header")
+    gen.add_argument("file", metavar="OPS.toml")
+    gen.add_argument("-o", "--output", required=True, metavar="ops.h")
+    gen.add_argument("--check", action="store_true", help="write nothing, and exit 1 if the header is stale")
+
+    commands.add_parser("header", help="print ggml_nd.h, the one-pass CPU operator")
+
+    actions = commands.add_parser("gguf", help="list, fold or rearrange a GGUF file's tensors").add_subparsers(
+        dest="action", required=True, metavar="ACTION"
+    )
+    ls = actions.add_parser("ls", help="show true shapes, and what ggml would reject")
+    ls.add_argument("file", metavar="FILE")
+    ls.add_argument("--json", action="store_true")
+    fold = actions.add_parser("fold", help="make tensors above rank 4 loadable by stock ggml")
+    rearrange = actions.add_parser("rearrange", help="permute some tensors, quantized ones too")
+    for action in (fold, rearrange):
+        action.add_argument("file", metavar="IN")
+        action.add_argument("output", metavar="OUT")
+        action.add_argument("--force", action="store_true", help="replace OUT if it exists")
+    rearrange.add_argument("pattern", metavar="PATTERN", help="an einops pattern for the true shape")
+    rearrange.add_argument("sizes", nargs="*", metavar="NAME=SIZE")
+    rearrange.add_argument(
+        "--tensor", required=True, action="append", metavar="GLOB", help="may be given several times"
+    )
+
+    commands.add_parser("info", help="show ggml's version and path, devices and instruction sets")
+    return parser
+
+
+def _joined_lists(words: Sequence[str]) -> list[str]:
+    """`--shape 2 3` and `--axes -1,0,1` as one word each, which argparse would take for several or for a flag."""
+    joined: list[str] = []
+    for word in words:
+        last = joined[-1] if joined else ""
+        is_more = re.fullmatch(r"-?\d[-\d,)\]]*|[x,]", word) or (
+            last.endswith((",", " x")) and re.fullmatch(r"[\w,)\]]+", word)
+        )
+        if last in ("--shape", "--axes") and not word.startswith("--"):
+            joined[-1] += f"={word}"
+        elif last.startswith(("--shape=", "--axes=")) and is_more:
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(_joined_lists(words))
+    # argparse gives up on positional arguments once a flag has come between them.
+    if rest and ("sizes" not in arguments or any(re.match(r"-[-\w]", word) for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if "spec" in arguments:
+        loose = [*([] if arguments.spec is None else [arguments.spec]), *arguments.sizes, *rest]
+        spec = next(
+            (word for word in loose if not _ASSIGNMENT.fullmatch(word) or re.search(r"=.*[A-Za-z]\.", word)), None
+        )
+        arguments.spec, arguments.sizes = spec, [word for word in loose if word is not spec]
+    elif rest:
+        arguments.sizes += rest
+    return arguments

@@ -1,0 +1,87 @@
+"""Calls as a function that is valid C99 and C++."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from ggml_nd.emit.listing import Function, Language, listing
+from ggml_nd.emit.prelude import Prelude
+from ggml_nd.graph.spelling import Array, Int
+
+_WIDTH = 100
+_TENSOR = "struct ggml_tensor *"
+
+
+def _packed(items: Sequence[str], separator: str) -> list[str]:
+    """The items joined into as few lines as stay readable."""
+    lines: list[str] = []
+    for item in items:
+        if lines and len(lines[-1]) + len(separator) + len(item) <= _WIDTH:
+            lines[-1] += separator + item
+        else:
+            lines.append(item)
+    return lines
+
+
+class _C(Language):
+    prefix, member, division, comment, end = "", "->", "/", "//", ";"
+
+    def opening(self, function: Function, inputs: Sequence[str], prelude: Prelude) -> list[str]:
+        outputs = function.program.outputs
+        parameters = ["struct ggml_context * ctx", *(f"{_TENSOR} {name}" for name in inputs)]
+        parameters += [f"int64_t {name}" for name in prelude.parameters]
+        parameters += [f"{_TENSOR} out[{len(outputs)}]"] * (len(outputs) > 1)
+        head = f"static inline {_TENSOR if len(outputs) == 1 else 'void'} {function.name}("
+        lines = [f"{head}{', '.join(parameters)}) {{"]
+        if len(lines[0]) > _WIDTH + 25:
+            lines = [head, *(",\n".join(f"        {line}" for line in _packed(parameters, ", ")) + ") {").split("\n")]
+        return lines + [f"    GGML_UNUSED({name});" for name in prelude.unused]
+
+    def checks(self, conditions: Sequence[str]) -> list[str]:
+        return [f"GGML_ASSERT({line});" for line in _packed(conditions, " && ")]
+
+    def sizes(self, definitions: Mapping[str, str]) -> list[str]:
+        items = [f"{name} = {value}" for name, value in definitions.items()]
+        return [f"const int64_t {line};" for line in _packed(items, ", ")]
+
+    def made_contiguous(self, tensor: str) -> list[str]:
+        return [f"if (!ggml_is_contiguous({tensor})) {{", f"    {tensor} = ggml_cont(ctx, {tensor});", "}"]
+
+    def array(self, name: str, array: Array, values: Sequence[str]) -> str:
+        return f"const {array.c_type} {name}[] = {{ {', '.join(values)} }};"
+
+    def number(self, argument: float | Int, text: str) -> str:
+        if isinstance(argument, Int):
+            return text if isinstance(argument.value, int) else f"(int) ({text})"
+        if math.isfinite(argument):
+            return f"{text}f"
+        return "NAN" if math.isnan(argument) else text.replace("inf", "INFINITY")
+
+    def declared(self, name: str) -> str:
+        return f"{_TENSOR} {name}"
+
+    def returned(self, results: Sequence[str]) -> list[str]:
+        if len(results) == 1:
+            return [f"return {results[0]};"]
+        return [f"out[{index}] = {result};" for index, result in enumerate(results)]
+
+    def closing(self) -> list[str]:
+        return ["}"]
+
+
+def _includes(functions: Sequence[Function]) -> str:
+    """Those needed beside ggml.h."""
+    nodes = [node for function in functions for node in function.program.nodes]
+    includes = '#include "ggml_nd.h"\n' * any(node.op == "nd_permute" for node in nodes)
+    is_finite = all(math.isfinite(value) for node in nodes for value in node.args if isinstance(value, float))
+    return includes + "#include <math.h>\n" * (not is_finite)
+
+
+def to_c(function: Function) -> str:
+    return "\n".join(filter(None, [_includes([function]), listing(function, _C())]))
+
+
+def to_c_header(functions: Sequence[Function], guard: str) -> str:
+    opening = f'#ifndef {guard}\n#define {guard}\n\n#include "ggml.h"\n{_includes(functions)}'
+    return "\n".join([opening, *(listing(function, _C()) for function in functions), f"#endif // {guard}\n"])

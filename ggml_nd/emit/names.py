@@ -1,0 +1,80 @@
+"""A user's names and text, made safe to print as code."""
+
+from __future__ import annotations
+
+import keyword
+import re
+import unicodedata
+
+from ggml_nd.errors import GgmlNdError
+
+_KEYWORDS = """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return co_yield compl
+    concept const const_cast consteval constexpr constinit continue decltype default delete do double dynamic_cast else
+    enum explicit export extern false float for friend goto if inline int long mutable namespace new noexcept not not_eq
+    nullptr operator or or_eq private protected public register reinterpret_cast requires restrict return short signed
+    sizeof static static_assert static_cast struct switch template this thread_local throw true try typedef typeid
+    typename typeof typeof_unqual union unsigned using virtual void volatile while xor xor_eq
+"""
+# Macros of the compiler, of the headers that ggml.h includes, and of those that ports usually do.
+_MACROS = """
+    BUFSIZ EOF FILE I INFINITY L_ctermid L_cuserid L_tmpnam NAN NULL P_tmpdir assert complex errno far i386 linux near
+    offsetof stderr stdin stdout unix
+"""
+# A function cannot take the name of one that those headers declare.
+_LIBRARY_FUNCTIONS = """
+    abort abs div exit exp fclose fflush fopen fprintf fputs fread free fwrite getc getchar getline index log main
+    malloc memcmp memcpy memmove memset perror pow printf putc putchar puts remove rename rewind round scanf sprintf sqrt
+    std strcmp strcpy strlen tmpfile
+"""
+_RESERVED = frozenset((_KEYWORDS + _MACROS).split())
+_RESERVED_FORMS = re.compile(r"(ggml|gguf)(_.*)?|(GGML|SEEK|M|_[A-Z_]).*_.*|_[A-Z_].*|[A-Z].*_(MAX|MIN|WIDTH)|\w{3,}_t")
+_MAX_COMMENT_LINES = 60
+
+
+def is_reserved(name: str) -> bool:
+    return name in _RESERVED or keyword.iskeyword(name) or bool(_RESERVED_FORMS.fullmatch(name))
+
+
+def identifier(name: str, taken: set[str]) -> str:
+    """The name, or one like it, that is free in both C and Python. It is added to `taken`."""
+    words = (
+        c if c.isascii() else unicodedata.name(c, "u").split()[-1].lower() for c in unicodedata.normalize("NFKC", name)
+    )
+    plain = re.sub(r"\W", "_", "".join(words), flags=re.ASCII)
+    plain = (
+        plain
+        if re.match(r"[A-Za-z]", plain) and not re.match(r"(?i)ggml_|gguf_|seek_", plain)
+        else f"n_{plain.lstrip('_')}"
+    )
+    candidate, number = plain, 1
+    while candidate in taken or is_reserved(candidate):
+        candidate, number = (f"{plain}_" if number == 1 else f"{plain}_{number}"), number + 1
+        if number > 2 and is_reserved(candidate):
+            plain = f"n_{plain}"
+    taken.add(candidate)
+    return candidate
+
+
+def checked_function_name(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise GgmlNdError(f"the function name {name!r} is no identifier: use letters, digits and _")
+    if name in _RESERVED or keyword.iskeyword(name) or name in _LIBRARY_FUNCTIONS.split() or _is_ggml_name(name):
+        raise GgmlNdError(f"the function name {name!r} is reserved in C, C++, Python or ggml; choose another")
+    return name
+
+
+def _is_ggml_name(name: str) -> bool:
+    """Ports often prefix their own helpers with ggml_, so only the plainly taken names are refused."""
+    calls = r"reshape|view|permute|transpose|cont|cpy|dup|repeat|concat|pad|roll|add|mul|mul_mat|norm|nd_permute"
+    return bool(re.fullmatch(rf"ggml(_({calls})(_\dd)?)?|GGML_.*|__.*|(u?int\d+|size)_t", name))
+
+
+def comment_lines(text: str) -> list[str]:
+    """Lines that can neither end a comment nor carry it on into the code."""
+    lines = []
+    for line in text.splitlines():
+        line = "".join(c if c.isprintable() else " " for c in line)
+        line = re.sub(r"(?<=\?)(?=\?)|(?<=\*)(?=/)|(?<=/)(?=\*)", " ", line).rstrip(" \\")
+        lines += [line] if line else []
+    return lines if len(lines) <= _MAX_COMMENT_LINES else [*lines[:_MAX_COMMENT_LINES], "..."]

@@ -1,0 +1,98 @@
+"""The start of a printed function, in no language yet: its parameters, and the sizes that it checks and reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ggml_nd.emit.names import identifier
+from ggml_nd.graph.program import Program
+from ggml_nd.graph.spelling import sizes_used
+from ggml_nd.shapes.conditions import Condition
+from ggml_nd.shapes.orders import GGML_DIMS
+from ggml_nd.shapes.signature import solve
+from ggml_nd.shapes.size import Atom, Quotient, Size, atoms_in, names_in, sole_atom, symbol, terms_of
+
+Definitions: TypeAlias = dict[Atom, Size]
+
+
+@dataclass(frozen=True)
+class Prelude:
+    parameters: list[str]
+    unused: list[str]  # parameters that nothing reads
+    spelling: dict[Atom, str]
+    stages: list[tuple[list[Condition], Definitions]]  # checks, then the sizes that they make safe to compute
+
+
+def _direct_atoms(sizes: Sequence[Size], named: Mapping[Atom, object]) -> set[Atom]:
+    """The atoms that spelling these sizes mentions."""
+    found: set[Atom] = set()
+    for atom in (atom for size in sizes for monomial in terms_of(size) for atom in monomial):
+        is_inline = isinstance(atom, Quotient) and atom not in named
+        found |= _direct_atoms([atom.numerator, atom.denominator], named) if is_inline else {atom}  # type: ignore[union-attr]
+    return found
+
+
+def _check_atoms(check: Condition, named: Mapping[Atom, object]) -> set[Atom]:
+    return _direct_atoms(check.divisibility() or [check.left, check.right], named)
+
+
+def prelude_of(
+    program: Program, extents: Sequence[Sequence[str]], count: str, labels: Mapping[Size, str], taken: set[str]
+) -> Prelude:
+    """`extents` spells each input's `ne`, and `count` the first one's element count. `labels` suggests names."""
+    if program.any_shape:
+        fits = [Condition(symbol(count), "==", program.inputs[0].count)]
+        passed = [name for name in program.names if name != program.inferred]
+    else:
+        dims = range(GGML_DIMS)[::-1]
+        fits = [Condition(symbol(ne[dim]), "==", x.ne[dim]) for x, ne in zip(program.inputs, extents) for dim in dims]
+        passed = []
+    read = names_in(fit.left for fit in fits)
+    signature = solve(program.names, [*read, *passed], [*fits, *program.conditions])
+    parameters = [*passed, *signature.parameters]
+
+    sizes = [size for node in program.nodes for size in sizes_used(node)]
+    definitions: Definitions = dict(signature.definitions.items())
+    definitions |= {atom: symbol(atom) for atom in atoms_in(sizes) if isinstance(atom, Quotient)}
+    spelling: dict[Atom, str] = {name: name for name in read}
+    # The user's names come first, so that a made-up one never takes their place.
+    for name in sorted([*program.names, *names_in(sizes)], key=lambda name: not name.isascii()):
+        spelling[name] = spelling.get(name) or identifier(name, taken)
+    for atom in definitions:
+        spelling[atom] = spelling.get(atom) or identifier(labels.get(symbol(atom)) or _quotient_name(atom), taken)
+
+    def needs(atom: Atom) -> set[Atom]:
+        value = [atom.numerator, atom.denominator] if isinstance(atom, Quotient) else [definitions[atom]]
+        return _direct_atoms(value, definitions)
+
+    checks = list(signature.checks)
+    needed = _direct_atoms(sizes, definitions).union(*(_check_atoms(check, definitions) for check in checks))
+    while more := set().union(*(needs(atom) for atom in needed if atom in definitions)) - needed:
+        needed |= more
+    pending = {atom: value for atom, value in definitions.items() if atom in needed}
+    stages = []
+    while checks or pending:
+        ready = [check for check in checks if not _check_atoms(check, definitions) & set(pending)]
+        checks = [check for check in checks if check not in ready]
+        computed = {atom: value for atom, value in pending.items() if not needs(atom) & set(pending)}
+        pending = {atom: value for atom, value in pending.items() if atom not in computed}
+        stages.append((ready, computed))
+    unused = [spelling[name] for name in parameters if name not in needed]
+    return Prelude([spelling[name] for name in parameters], unused, _in_axis_order(spelling, program), stages)
+
+
+def _quotient_name(atom: Atom) -> str:
+    if isinstance(atom, Quotient) and isinstance(whole := sole_atom(atom.numerator), str):
+        return whole.lower() if whole.lower() != whole else f"n_{whole}"
+    return "n"
+
+
+def _in_axis_order(spelling: dict[Atom, str], program: Program) -> dict[Atom, str]:
+    """Products read best in the order of the axes, which the order of the spelling decides."""
+    order: dict[Atom, None] = {}
+    for name in program.names:
+        order |= {atom: None for atom in spelling if isinstance(atom, Quotient) and sole_atom(atom.numerator) == name}
+        order[name] = None
+    return {atom: spelling[atom] for atom in (*order, *spelling)}

@@ -1,0 +1,45 @@
+"""Calls as a function for ggml-python."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ggml_nd.emit.listing import Function, Language, listing
+from ggml_nd.emit.prelude import Prelude
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.spelling import Array, Int
+
+
+class _Python(Language):
+    prefix, member, division, comment, end = "ggml.", ".contents.", "//", " #", ""
+
+    def opening(self, function: Function, inputs: Sequence[str], prelude: Prelude) -> list[str]:
+        return [f"def {function.name}({', '.join(['ctx', *inputs, *prelude.parameters])}):"]
+
+    def checks(self, conditions: Sequence[str]) -> list[str]:
+        return [f"assert {condition}" for condition in conditions]
+
+    def sizes(self, definitions: Mapping[str, str]) -> list[str]:
+        return [f"{name} = {value}" for name, value in definitions.items()]
+
+    def made_contiguous(self, tensor: str) -> list[str]:
+        return [f"if not ggml.ggml_is_contiguous({tensor}):", f"    {tensor} = ggml.ggml_cont(ctx, {tensor})"]
+
+    def array(self, name: str, array: Array, values: Sequence[str]) -> str:
+        raise GgmlNdError("ggml-python has no one-pass operator to print; Plan.build can add it to a ggml-python graph")
+
+    def number(self, argument: float | Int, text: str) -> str:
+        return text
+
+    def declared(self, name: str) -> str:
+        return name
+
+    def returned(self, results: Sequence[str]) -> list[str]:
+        return [f"return {', '.join(results)}"]
+
+    def closing(self) -> list[str]:
+        return []
+
+
+def to_python(function: Function) -> str:
+    return "import ggml\n\n\n" + listing(function, _Python()).replace("\n #", "\n#").lstrip()

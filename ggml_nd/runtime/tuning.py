@@ -1,0 +1,37 @@
+"""Racing the best candidates on a device."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from ggml_nd.emit.plan_json import steps_of
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.planner.lowering import Rewrite, lower
+from ggml_nd.runtime.building import byte_count
+from ggml_nd.runtime.chain import Chain, median_seconds
+from ggml_nd.runtime.devices import Backend
+from ggml_nd.runtime.memory import allocate
+
+_CANDIDATES = 8
+_SECONDS_PER_RACE = 0.25
+
+
+def tuned(rewrite: Rewrite, backend: Backend) -> Rewrite:
+    if rewrite.request.names:
+        raise GgmlNdError(f"tuning needs every size, but these are open: {', '.join(rewrite.request.names)}")
+    choices = (lower(rewrite.request, rewrite.dtype, replace(rewrite.options, choice=k)) for k in range(_CANDIDATES))
+    best, *others = {str(steps_of(choice)): choice for choice in choices}.values()
+    if not others:
+        return best
+    data = allocate((byte_count(rewrite.source),), np.dtype(np.uint8))
+    data.fill(1)
+    # In pairs, since each candidate needs two more tensors of memory.
+    champion = Chain(backend, best.source, best.result, data)
+    for other in others:
+        challenger = Chain(backend, other.source, other.result, data)
+        held, tried = median_seconds([champion.graph.compute, challenger.graph.compute], _SECONDS_PER_RACE, 3)
+        if tried < held:
+            best, champion = other, challenger
+    return best

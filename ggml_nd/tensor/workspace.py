@@ -1,0 +1,104 @@
+"""What the tensors of one context share: the device, the assumptions on sizes, and the data behind the leaves."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.node import Node, in_order, leaf
+from ggml_nd.graph.rules import call, need_whole_blocks
+from ggml_nd.planner.gather import Gatherer
+from ggml_nd.planner.options import Options
+from ggml_nd.planner.placed import Placed
+from ggml_nd.runtime.devices import Backend
+from ggml_nd.runtime.graph import Graph
+from ggml_nd.runtime.memory import Array, DeviceTensor
+from ggml_nd.shapes.collapse import Factor
+from ggml_nd.shapes.conditions import Assumptions
+from ggml_nd.shapes.dtypes import DType
+from ggml_nd.shapes.moves import Broadcast, Move, Reshape, map_sizes
+from ggml_nd.shapes.orders import stored_ne
+from ggml_nd.shapes.size import Shape, Size
+
+
+class Workspace:
+    def __init__(self, backend: Backend, native: bool) -> None:
+        self.backend, self.is_open = backend, True
+        self.assumptions = Assumptions()
+        # Fewest copies on every device, so that a program printed here suits them all.
+        self.gatherer = Gatherer(Options(threads=backend.threads, native=native))
+        self.arrays = weakref.WeakKeyDictionary[Node, Array]()
+        self.wrapped = weakref.WeakKeyDictionary[Node, int]()
+        self.names = weakref.WeakKeyDictionary[Node, str]()
+        self._uploaded = weakref.WeakKeyDictionary[Node, DeviceTensor]()
+        self.lent: list[DeviceTensor] = []  # to a caller's graph
+
+    def require_open(self) -> None:
+        if not self.is_open:
+            raise GgmlNdError("this tensor's context is closed; take numpy() inside the with block")
+
+    def close(self) -> None:
+        self.is_open = False
+        for table in (self.arrays, self.wrapped, self._uploaded):
+            table.clear()
+
+    def placeholder(self, shape: Shape, dtype: DType) -> Placed:
+        need_whole_blocks(dtype, stored_ne(shape)[:1])
+        return Placed.whole(leaf(dtype, stored_ne(shape)), shape)
+
+    def constant(self, array: Array, dtype: DType) -> Placed:
+        """The array must be contiguous, and never change."""
+        tensor = self.placeholder(dtype.element_shape(array), dtype)
+        self.arrays[tensor.node] = array
+        return tensor
+
+    def filled(self, element: Array, dtype: DType, shape: Shape) -> Placed:
+        return self.moved(self.constant(np.array(element), dtype), Reshape((1,) * len(shape)), Broadcast(shape))
+
+    def moved(self, tensor: Placed, *moves: Move) -> Placed:
+        if self.assumptions.conditions:
+            simplify = self.assumptions.simplify
+            tensor, moves = tensor.map_sizes(simplify), tuple(map_sizes(move, simplify) for move in moves)
+        return self.gatherer.moved(tensor, moves)
+
+    def dense(self, tensor: Placed, ne: Sequence[Size] | None = None) -> Node:
+        """A contiguous operand."""
+        node = self.gatherer.contiguous(tensor, ne)
+        return node if self._may_read(tensor) or node.owner is not tensor.node.owner else call("cont", [node])
+
+    def rows(self, tensor: Placed, shape: Shape) -> Node | None:
+        """A view with up to four axes and contiguous rows, if that takes no copy."""
+        regrouped = tensor.moved(Reshape(shape))
+        if regrouped is None or not self._may_read(tensor) or any(len(axis) > 1 for axis in regrouped.layout.axes):
+            return None
+        factors = [axis[0] if axis else Factor(1, 0) for axis in regrouped.layout.axes]
+        return regrouped.view(factors) if factors[-1].size == 1 or factors[-1].stride == 1 else None
+
+    def _may_read(self, tensor: Placed) -> bool:
+        """Vulkan aborts in most ops when a view starts at an unaligned offset."""
+        return self.backend.device.is_cpu or tensor.layout.offset == 0
+
+    def uploaded(self, node: Node) -> DeviceTensor:
+        if node not in self._uploaded:
+            self._uploaded[node] = DeviceTensor(self.backend, node)
+            self._uploaded[node].write(self.arrays[node])
+        return self._uploaded[node]
+
+    def graph(self, outputs: Sequence[Node], inputs: Mapping[Node, Array | DeviceTensor]) -> Graph:
+        existing, memory = {}, {}
+        for node in (node for node in in_order(outputs) if node.op == "leaf"):
+            place = inputs[node] if node in inputs else self.arrays.get(node)
+            if node in self.wrapped:
+                existing[node] = self.wrapped[node]
+            elif place is None:
+                raise GgmlNdError(f"the input {self.names.get(node, '')} has no value here; pass it to compile()")
+            elif isinstance(place, DeviceTensor):
+                existing[node] = place.tensor
+            elif self.backend.device.is_cpu:
+                memory[node] = place
+            else:
+                existing[node] = self.uploaded(node).tensor
+        return Graph(self.backend, outputs, existing, memory)

@@ -1,0 +1,91 @@
+"""Calls on real ggml against the oracle, byte for byte."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.node import Node, in_order
+from ggml_nd.graph.rules import bound
+from ggml_nd.planner.lowering import Rewrite
+from ggml_nd.runtime.chain import Chain
+from ggml_nd.runtime.devices import Backend
+from ggml_nd.runtime.memory import Array
+from ggml_nd.shapes.dtypes import DType
+from ggml_nd.shapes.moves import Request
+from ggml_nd.shapes.size import numbers, product
+from ggml_nd.verify.oracle import source_positions
+from ggml_nd.verify.samples import samples
+from ggml_nd.verify.shrinking import shrunk
+
+_QUICK_ELEMENTS = 1 << 22
+MOST_ELEMENTS = 1 << 28
+
+
+class MismatchError(GgmlNdError):
+    """ggml and NumPy gave different values."""
+
+
+@dataclass(frozen=True)
+class Proof:
+    where: str
+    shape: tuple[int, ...]
+    sizes: dict[str, int]
+    is_shrunk: bool
+
+    def __str__(self) -> str:
+        sizes = " ".join(f"{name}={value}" for name, value in self.sizes.items())
+        at = f"the smaller shape {self.shape}" if self.is_shrunk else sizes or f"shape {self.shape}"
+        return f"checked against NumPy on {self.where}, at {at}"
+
+
+def _numbered_blocks(count: int, dtype: DType) -> Iterator[Array]:
+    """Rows of bytes that name their own position. Narrow types need several rounds, one for each digit."""
+    width = dtype.block_bytes
+    positions = np.arange(count, dtype="<u4").view(np.uint8).reshape(count, 4)
+    for digit in range(0, max(1, -(-(count - 1).bit_length() // 8)), width):
+        yield positions if width == 4 else np.ascontiguousarray(positions[:, (digit + np.arange(width)) % 4])
+
+
+def agrees(request: Request, source: Node, result: Node, backend: Backend) -> bool:
+    """Every size must be known."""
+    dtype, largest = source.dtype, _largest(request, result)
+    if largest > MOST_ELEMENTS:
+        raise GgmlNdError(f"{largest:,} elements are too many to compare; the limit is 2^28")
+    expected = source_positions(request)
+    if dtype.quantized:
+        expected = expected[:: dtype.block] // dtype.block
+    if len(expected) * dtype.block != result.count:
+        return False
+    for blocks in _numbered_blocks(numbers([source.count])[0] // dtype.block, dtype):
+        actual = Chain(backend, source, result, blocks).run()
+        if not np.array_equal(actual, blocks.take(expected, axis=0).reshape(-1)):
+            return False
+    return True
+
+
+def _largest(request: Request, result: Node) -> int:
+    return max(numbers([product(request.out_shape), *(node.count for node in in_order([result]))]))
+
+
+def at_sizes(rewrite: Rewrite, values: dict[str, int]) -> Rewrite:
+    source, result = bound([rewrite.source, rewrite.result], values, {})
+    return Rewrite(rewrite.request.substitute(values), rewrite.options, source, result)
+
+
+def prove(rewrite: Rewrite, backend: Backend, shrink_above: int = _QUICK_ELEMENTS) -> Proof:
+    """Open sizes get small, unequal values."""
+    values = next(samples(rewrite.request, rewrite.program.conditions), None)
+    if values is None:
+        raise GgmlNdError("found no small sizes that meet the conditions; give the sizes")
+    concrete = at_sizes(rewrite, values)
+    small = shrunk(concrete) if _largest(concrete.request, concrete.result) > shrink_above else None
+    tested = small or concrete
+    device = "" if backend.device.is_cpu else f" ({backend.device.name})"
+    proof = Proof(f"ggml {backend.lib.version_text}{device}", numbers(tested.request.shape), values, small is not None)
+    if not agrees(tested.request, tested.source, tested.result, backend):
+        raise MismatchError(f"the calls differ from NumPy on {proof.where} at shape {proof.shape}")
+    return proof

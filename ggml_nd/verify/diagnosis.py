@@ -1,0 +1,111 @@
+"""Why hand-written code is wrong: what it really does, and the mistakes that would explain that."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from ggml_nd.emit.axes import pieces_of, request_layouts, traced_calls
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.node import Node
+from ggml_nd.shapes.layout import Layout
+from ggml_nd.shapes.moves import Request, Reshape
+from ggml_nd.shapes.orders import GGML_DIMS, inverse, permute_arguments
+from ggml_nd.shapes.size import names_in
+from ggml_nd.verify.trial import Trial
+
+_MAX_PERMUTES = 8
+_MAX_NAMES = 12
+Order = tuple[int, ...]
+
+
+def performed(request: Request, result: Node) -> list[str]:
+    """The pattern that the code performs, in the spec's names. Every size must be known."""
+    calls, layouts = traced_calls(request, result), request_layouts(request)
+    if not (calls and layouts):
+        return ["It performs no single permutation: it cuts across axes, or leaves out or repeats elements."]
+    done, wanted = calls[result], layouts[-1][0]
+    pieces = pieces_of(request, [Layout((done.factors,))])
+    if pieces is None:
+        return ["It performs no permutation of these axes: a reshape cuts across them, as when two sizes are swapped."]
+    # In the spec's output shape if that cuts no piece, and otherwise flat.
+    grouped = done.moved(Reshape(wanted.shape))
+    is_aligned = grouped and all(
+        end in pieces.cuts for axis in grouped.axes for n, step in axis for end in (step, n * step)
+    )
+    left, actual, expected = pieces.groups(layouts[0][0]), pieces.of(done.factors), pieces.of(wanted.factors)
+    right = pieces.groups(grouped) if grouped and is_aligned else " ".join(actual)
+    lines = [f"It performs   {left} -> {right}", f"instead of    {left} -> {pieces.groups(wanted)}"]
+    if parts := [
+        f"{name} = {size}" for name, size in pieces.sizes.items() if name not in (pieces_of(request) or pieces).names
+    ]:
+        lines.append(f"with {', '.join(parts)}")
+    swapped = [name for name, other in zip(expected, actual) if name != other]
+    if len(swapped) == 2:
+        a, b = swapped
+        equal = f", which have the same size, {pieces.sizes[a]}, so every shape looks right"
+        lines.append(
+            f"Likely cause: it swaps the axes {a} and {b}{equal if pieces.sizes[a] == pieces.sizes[b] else ''}."
+        )
+    return lines
+
+
+def _misreadings(arguments: Order) -> list[Order]:
+    """What was meant, if these are PyTorch's axes, as they stand or counted from the inside."""
+    ranks = [rank for rank in range(GGML_DIMS, 1, -1) if sorted(arguments[:rank]) == list(range(rank))]
+    return [*(permute_arguments(arguments[:rank]) for rank in ranks), *[inverse(arguments)] * bool(ranks)]
+
+
+def _mends(trial: Trial, tried: list[dict[str, int]], edits: Mapping[int, Order]) -> bool:
+    return all(trial.is_right(values, edits) for values in tried)
+
+
+def wrong_permutes(trial: Trial, tried: list[dict[str, int]]) -> list[str]:
+    permutes = trial.run(tried[0])[1].permutes[:_MAX_PERMUTES]
+
+    def advice(edits: Mapping[int, Order]) -> list[str]:
+        changed = [(*permutes[index], new) for index, new in edits.items() if new != permutes[index][1]]
+        return [f"    line {line}: ggml_permute needs {new}, not {old}" for line, old, new in changed]
+
+    options = [dict.fromkeys([old, *_misreadings(old)]) for _, old in permutes]
+    for choice in itertools.islice(itertools.product(*options), 256):
+        if _mends(trial, tried, edits := dict(enumerate(choice))):
+            cause = "Likely cause: PyTorch's axes were passed to ggml_permute."
+            return [f"{cause} It counts from the inside, and lists where each dim goes.", *advice(edits)]
+    for index, order in itertools.product(range(len(permutes)), itertools.permutations(range(GGML_DIMS))):
+        if _mends(trial, tried, {index: order}):
+            return ["One change makes it right:", *advice({index: order})]
+    return []
+
+
+def _special_cases(request: Request, values: dict[str, int]) -> Iterator[tuple[str, dict[str, int]]]:
+    names = list(request.names[:_MAX_NAMES])
+    batch = names_in(request.shape[:1])[:1] if len(request.shape) > 1 else []
+    ones = [(f"at batch 1 ({name} = 1)" if name in batch else f"when {name} = 1", {name: 1}) for name in names]
+    pairs = list(itertools.combinations(names, 2))
+    equal = [(f"{a} = {b}", {a: max(values[a], values[b]), b: max(values[a], values[b])}) for a, b in pairs]
+    twice = [(f"{s} and {t}", u | v) for (s, u), (t, v) in itertools.combinations(equal, 2) if not u.keys() & v.keys()]
+    squares = [(f"when {text}, as on a square grid", change) for text, change in equal + twice[:200]]
+    yield from ones[: len(batch)]
+    yield from squares[: len(equal)]
+    yield from ones[len(batch) :]
+    yield from squares[len(equal) :]
+    for (text, one), (other_text, other) in itertools.product(ones[: len(batch)], squares[: len(equal)]):
+        yield f"{text} and {other_text}", other | one
+
+
+def right_only(trial: Trial, values: dict[str, int]) -> list[str]:
+    """The special sizes at which the code is right after all, which is how its mistake hid."""
+    found: list[str] = []
+    for text, change in _special_cases(trial.request, values):
+        if found and ("square" in text) != ("square" in found[0]):
+            break
+        try:
+            special = values | change
+            is_allowed = all(condition.substitute(special).truth() for condition in trial.request.conditions)
+            found += [text] * (is_allowed and trial.is_right(special))
+        except GgmlNdError:
+            continue
+        if found and "batch" in found[0]:
+            break
+    return [f"Likely cause: it is right only {', or '.join(found[:3])}."] if found else []

@@ -1,0 +1,86 @@
+"""Small, unequal values for open sizes, under which a mistake cannot hide."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.shapes.conditions import Condition, divides
+from ggml_nd.shapes.moves import Request, sizes_in
+from ggml_nd.shapes.signature import isolate
+from ggml_nd.shapes.size import Quotient, Size, atoms_in, names_in, numbers, substitute
+
+_MOST_ELEMENTS = 1 << 18
+_ATTEMPTS = 60
+_REPAIRS = 12
+
+
+def small_sizes(count: int) -> list[int]:
+    """As many different sizes above 1 as keep their product small."""
+    for variety in range(count, 0, -1):
+        sizes = [2 + index % variety for index in range(count)]
+        if math.prod(sizes) <= _MOST_ELEMENTS:
+            return sizes
+    spread = {round(index * count / 18) for index in range(18)}
+    return [2 if index in spread else 1 for index in range(count)]
+
+
+def _value(size: Size, values: Mapping[str, int]) -> int:
+    return numbers([substitute(size, values)])[0]
+
+
+def _repair(condition: Condition, values: dict[str, int], rng: random.Random) -> None:
+    """Changes one or two sizes so that the condition is more likely to hold."""
+    left, right = condition.divisibility() or (condition.left, condition.right)
+    a, b = _value(left, values), _value(right, values)
+    only_left = [name for name in names_in([left]) if name in values and name not in names_in([right])]
+    only_right = [name for name in names_in([right]) if name in values and name not in names_in([left])]
+    if condition.relation == "<=":
+        if only_right:
+            values[rng.choice(only_right)] += a - b + 1
+        elif only_left:
+            values[rng.choice(only_left)] = rng.randint(1, 2)
+        return
+    if condition.divisibility() is None:
+        for name in rng.sample(only_left + only_right, len(only_left + only_right)):
+            if (parts := isolate(name, condition)) is not None:
+                total, divisor = (_value(part, values) for part in parts)
+                if divisor and total % divisor == 0 and total // divisor > 1:
+                    values[name] = total // divisor
+                    return
+        if only_right:
+            values[rng.choice(only_right)] *= max(a // max(math.gcd(a, b), 1), 1)
+    if only_left:
+        name = rng.choice(only_left)
+        values[name] *= max(b if rng.random() < 0.7 else b // max(math.gcd(a, b), 1), 1)
+    elif only_right:
+        values[rng.choice(only_right)] = rng.randint(1, 8)
+
+
+def samples(request: Request, conditions: Sequence[Condition]) -> Iterator[dict[str, int]]:
+    """Different values for the request's names that meet the conditions; the same on every run."""
+    sizes = [*request.shape, *sizes_in(request.moves)]
+    exact = [divides(atom.denominator, atom.numerator) for atom in atoms_in(sizes) if isinstance(atom, Quotient)]
+    rng, found = random.Random(0), []
+    for attempt in range(_ATTEMPTS):
+        pool = small_sizes(len(request.names))
+        if attempt:
+            pool = [size + attempt // 8 * (size > 1 and len(pool) < 8) for size in rng.sample(pool, len(pool))]
+        values = dict(zip(request.names, pool))
+        try:
+            # Divisions are best exact, even where they need not be.
+            for wanted in ([*conditions, *exact], conditions):
+                for _ in range(_REPAIRS):
+                    failed = next((c for c in wanted if not c.substitute(values).truth()), None)
+                    if failed is not None:
+                        _repair(failed, values, rng)
+            is_fit = all(c.substitute(values).truth() for c in conditions)
+            is_fit = is_fit and all(_value(size, values) >= 0 for size in sizes)
+            is_empty = any(_value(size, values) == 0 and size != 0 for size in request.out_shape)
+        except GgmlNdError:  # a division by 0
+            continue
+        if is_fit and not is_empty and values not in found:
+            found.append(values)
+            yield values

@@ -1,0 +1,58 @@
+"""N-d tensors into a converter's writer, and out of a file."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import numpy as np
+from gguf.constants import GGMLQuantizationType, GGUFValueType
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.runtime.memory import Array, as_array, contiguous, viewed
+from ggml_nd.shapes.dtypes import DType, dtype_by_id, dtype_of
+from ggml_nd.shapes.orders import shape_of
+from ggml_nd.shapes.size import numbers
+from ggml_nd.tensor.context import Context
+from ggml_nd.weights.header import Entry, Header, encoded, read_header
+from ggml_nd.weights.true_shapes import MAX_NAME_BYTES, SHAPE_KEY, folded_ne, refuse_shard, true_shape
+
+
+def add_tensor(writer: Any, name: str, value: Any, dtype: Any) -> None:
+    array = as_array(value)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    kind = dtype_by_id(dtype) if isinstance(dtype, int) else dtype_of(array.dtype if dtype is None else dtype)
+    if (kind.numpy or array.dtype.kind == "f") and array.dtype != kind.carrier:
+        problem = f"GGUF has no type for {array.dtype}" if dtype is None else f"{array.dtype} is not {kind.name} data"
+        raise GgmlNdError(f"cannot add {name!r}: {problem}. Convert it first, with astype or gguf.quantize.")
+    if len(encoded(name)) > MAX_NAME_BYTES:
+        raise GgmlNdError(f"cannot add {name!r}: ggml rejects a file with a tensor name above {MAX_NAME_BYTES} bytes")
+    shape = kind.element_shape(array)
+    data = contiguous(array).reshape(kind.carrier_shape(numbers(shape_of(folded_ne(shape)))))
+    try:
+        writer.add_tensor(name, data, raw_dtype=GGMLQuantizationType(kind.id))
+    except ValueError as error:
+        raise GgmlNdError(f"cannot add {name!r}: {error}") from None
+    if shape:  # gguf cannot write an empty array
+        writer.add_key_value(SHAPE_KEY + name, list(shape), GGUFValueType.ARRAY, GGUFValueType.INT64)
+
+
+def _has_whole_rows(shape: tuple[int, ...], dtype: DType) -> bool:
+    return (shape or (1,))[-1] % dtype.block == 0
+
+
+def _mapped(header: Header, entry: Entry, shape: tuple[int, ...]) -> Array:
+    """Where quantized blocks straddle the rows of the true shape, the array keeps the file's rows."""
+    rows = shape if _has_whole_rows(shape, entry.dtype) else numbers(shape_of(entry.ne))
+    return viewed(np.frombuffer(header.bytes_of(entry), entry.dtype.carrier), entry.dtype.carrier_shape(rows))
+
+
+def load(path: str | os.PathLike[str], ctx: Context | None) -> dict[str, Any]:
+    header = read_header(path)
+    refuse_shard(header)
+    tensors = {}
+    for entry in header.entries:
+        shape = true_shape(header, entry)
+        array = _mapped(header, entry, shape)
+        tensors[entry.name] = array if ctx is None else ctx.tensor(array, entry.dtype, name=entry.name).reshape(shape)
+    return tensors

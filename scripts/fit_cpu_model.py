@@ -10,7 +10,7 @@ import itertools
 import json
 import math
 import random
-from collections.abc import Iterator
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,7 @@ from ggml_nd.graph.node import leaf
 from ggml_nd.graph.rules import call
 from ggml_nd.planner import cpu_model
 from ggml_nd.runtime import library
-from ggml_nd.runtime.chain import median_seconds
+from ggml_nd.runtime.memory import allocate
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.graph import Graph
 from ggml_nd.shapes.dtypes import F16, F32
@@ -27,6 +27,7 @@ from ggml_nd.shapes.orders import permute_arguments, stored_ne
 from ggml_nd.shapes.size import numbers
 
 MOST_ELEMENTS = 1 << 25
+SWEEPS = 5
 FACTORS = (2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 4, 5, 7, 11, 13)
 Sample = tuple[tuple[int, ...], tuple[int, ...], int, int, float]  # ne, nb, bytes per element, threads, nanoseconds
 
@@ -37,25 +38,31 @@ def random_copy(rng: random.Random) -> tuple[list[int], tuple[int, ...]]:
     rows = [order for order in orders if order[-1] == rank - 1]
     shape = [rng.choice(FACTORS) for _ in range(rank)]
     appetite = [rng.random() ** 2 for _ in range(rank)]
-    wanted = 2 ** rng.uniform(17, 24.5)
+    wanted = 2 ** rng.uniform(17, 24)
     while math.prod(shape) < wanted:
         factor = rng.choice(FACTORS)
         shape[rng.choices(range(rank), appetite)[0]] *= factor if math.prod(shape) * factor <= MOST_ELEMENTS else 2
     return shape, rng.choice(rows if rows and rng.random() < 0.35 else orders)
 
 
-def measure(count: int) -> Iterator[Sample]:
+def measure(count: int) -> list[Sample]:
+    """The least time of several sweeps, which lie minutes apart, since a busy neighbour only ever adds time."""
     rng = random.Random(0)
     backends = [Backend(library.default(), "cpu", threads) for threads in (1, 2)]
-    buffers = [np.ones(MOST_ELEMENTS * 2, np.float32) for _ in range(2)]
+    buffers = [allocate((MOST_ELEMENTS * 2,), np.dtype(np.float32)) for _ in range(2)]
+    for buffer in buffers:
+        buffer.fill(1)
+    graphs = []
     for _ in range(count):
         (shape, axes), dtype = random_copy(rng), rng.choice((F32, F32, F32, F16))
         source = leaf(dtype, stored_ne(shape))
         view = call("permute", [source], permute_arguments(axes))
         result = call("cont", [view])
-        graphs = [Graph(backend, [result], {}, {source: buffers[0], result: buffers[1]}) for backend in backends]
-        for backend, seconds in zip(backends, median_seconds([graph.compute for graph in graphs], 0, least_rounds=3)):
-            yield numbers(view.ne), numbers(view.nb), dtype.block_bytes, backend.threads, seconds * 1e9
+        for backend in backends:
+            graph = Graph(backend, [result], {}, {source: buffers[0], result: buffers[1]})
+            graphs.append(((numbers(view.ne), numbers(view.nb), dtype.block_bytes, backend.threads), graph))
+    sweeps = [[min(timeit.repeat(graph.compute, number=1, repeat=2)) for _, graph in graphs] for _ in range(SWEEPS)]
+    return [(*copy, 1e9 * min(seconds)) for (copy, _), seconds in zip(graphs, zip(*sweeps))]
 
 
 def fit(samples: list[Sample]) -> None:
@@ -83,13 +90,13 @@ def fit(samples: list[Sample]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--copies", type=int, default=1200)
+    parser.add_argument("--copies", type=int, default=900)
     parser.add_argument("--samples", type=Path, help="a file that keeps the timings, to try another model on them")
     arguments = parser.parse_args()
     if arguments.samples and arguments.samples.exists():
         samples = json.loads(arguments.samples.read_text())
     else:
-        samples = list(measure(arguments.copies))
+        samples = measure(arguments.copies)
         if arguments.samples:
             arguments.samples.write_text(json.dumps(samples))
     fit(samples)

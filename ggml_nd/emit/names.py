@@ -24,8 +24,8 @@ _MACROS = """
 # A function cannot take the name of one that those headers declare.
 _LIBRARY_FUNCTIONS = """
     abort abs div exit exp fclose fflush fopen fprintf fputs fread free fwrite getc getchar getline index log main
-    malloc memcmp memcpy memmove memset perror pow printf putc putchar puts remove rename rewind round scanf sprintf sqrt
-    std strcmp strcpy strlen tmpfile
+    malloc memcmp memcpy memmove memset perror pow printf putc putchar puts remove rename rewind round scanf sprintf
+    sqrt std strcmp strcpy strlen tmpfile
 """
 _RESERVED = frozenset((_KEYWORDS + _MACROS).split())
 _RESERVED_FORMS = re.compile(r"(ggml|gguf)(_.*)?|(GGML|SEEK|M|_[A-Z_]).*_.*|_[A-Z_].*|[A-Z].*_(MAX|MIN|WIDTH)|\w{3,}_t")

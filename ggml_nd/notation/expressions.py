@@ -15,8 +15,9 @@ from ggml_nd.notation.python_source import PythonSource
 from ggml_nd.notation.sizes import arithmetic
 from ggml_nd.notation.unknowns import ShapeOf, Unknown, Unknowns, needs_shape
 from ggml_nd.shapes.movable import Trace
+from ggml_nd.shapes.moves import Slice
 from ggml_nd.shapes.orders import MAX_AXES, checked_axis, checked_shape
-from ggml_nd.shapes.size import Size, as_int, as_size, product
+from ggml_nd.shapes.size import Size, as_int, as_size, is_negative, product
 
 _NUMPY = ("np", "numpy", "jnp")
 _LIBRARIES = (*_NUMPY, "torch", "F", "nn", "einops", "math")
@@ -76,7 +77,7 @@ class Evaluator:
     def unknown_at(self, node: ast.expr) -> Unknown:
         text = ast.unparse(node)
         if isinstance(node, ast.Call):
-            return self._results.setdefault(node, Unknown(text, "x"))
+            return self._results.setdefault(node, Unknown(text, "x"))  # by node: its arguments may change
         return self._unknowns.named(text, text.rpartition(".")[2])
 
     def value(self, node: ast.expr, target: ast.expr | None = None) -> Any:
@@ -193,7 +194,10 @@ class Evaluator:
             name = f"{owner.name}_{index}" if isinstance(index, int) else index
             return self._unknowns.named(f"{owner.text}[{index!r}]", name)
         tensor = self._tracked(owner)
-        return Tracked(tensor.origin, tensor.trace[self._plain(index)])
+        trace = tensor.trace[self._plain(index)]
+        if any(isinstance(move, Slice) and is_negative(move.step) for move in trace.moves):
+            raise GgmlNdError("a negative step is not supported, as ggml has no negative strides")
+        return Tracked(tensor.origin, trace)
 
     def _call(self, node: ast.Call, target: str) -> Any:
         name, library = _callee(node)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
@@ -13,6 +14,14 @@ from ggml_nd.notation.python_source import PythonSource, parse_python
 from ggml_nd.notation.unknowns import ShapeOf, Unknown, Unknowns, needs_shape
 from ggml_nd.shapes.moves import Request, Reshape, map_sizes, sizes_in
 from ggml_nd.shapes.size import Shape, Size, names_in
+
+
+@dataclass(frozen=True)
+class Reading:
+    request: Request
+    origin: Unknown  # the input
+    unknowns: Sequence[Unknown]  # all that the lines leave open
+    names: Sequence[str]  # of open sizes, those that the request does not need too
 
 
 class _Reader:
@@ -124,7 +133,7 @@ def _input_node(statements: Sequence[ast.stmt]) -> ast.expr | None:
     return found
 
 
-def from_python(text: str, shape: Shape | None, sizes: Mapping[str, int]) -> Request:
+def read_python(text: str, shape: Shape | None, sizes: Mapping[str, int]) -> Reading:
     source = parse_python(text)
     reader = _Reader(source, sizes)
     unknowns, notes = reader.unknowns, reader.evaluator.notes
@@ -161,4 +170,5 @@ def from_python(text: str, shape: Shape | None, sizes: Mapping[str, int]) -> Req
     title = source.text.strip() + (f"\nwith {given}" if given else "")
     names = tuple(name for name in unknowns.names if name in used)
     conditions = tuple(assumptions.conditions)
-    return Request(title, trace.start, moves, names, conditions, origin.any_shape, origin.inferred, tuple(notes))
+    request = Request(title, trace.start, moves, names, conditions, origin.any_shape, origin.inferred, tuple(notes))
+    return Reading(request, origin, unknowns.every, unknowns.names)

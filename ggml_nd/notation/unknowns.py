@@ -43,12 +43,16 @@ class Unknowns:
     def __init__(self, identifiers: set[str], given: Mapping[str, int]) -> None:
         self.assumptions = Assumptions()
         self.names: list[str] = []
+        self.every: list[Unknown] = []
         self.given, self.used = given, set[str]()
         self._identifiers, self._taken = identifiers, set[str]()
         self._by_text: dict[str, Unknown] = {}
 
     def named(self, text: str, name: str) -> Unknown:
-        return self._by_text.setdefault(text, Unknown(text, name))
+        if text not in self._by_text:
+            self._by_text[text] = Unknown(text, name)
+            self.every.append(self._by_text[text])
+        return self._by_text[text]
 
     def forget(self, text: str) -> None:
         for known in [known for known in self._by_text if known == text or known.startswith((f"{text}.", f"{text}["))]:

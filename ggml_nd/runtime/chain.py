@@ -103,14 +103,21 @@ def _kind(dtype: DType) -> DType | None:
     return dtype if dtype.quantized else None
 
 
-def median_seconds(contestants: Sequence[Callable[[], object]], budget: float, least_rounds: int = 5) -> list[float]:
-    """Runs them in turn, so that a machine's changing speed hits all alike."""
+def median_seconds(
+    contestants: Sequence[Callable[[], object]], budget: float, least_rounds: int = 5, warm: bool = False
+) -> list[float]:
+    """Runs them in turn, so that a machine's changing speed hits all alike.
+
+    With `warm`, each runs twice and the second counts, so that none inherits the caches as another left them.
+    """
     times: list[list[float]] = [[] for _ in contestants]
     for contestant in contestants:
         contestant()
     deadline = time.perf_counter() + budget
     while len(times[0]) < least_rounds or time.perf_counter() < deadline:
         for contestant, samples in zip(contestants, times):
+            if warm:
+                contestant()
             start = time.perf_counter()
             contestant()
             samples.append(time.perf_counter() - start)

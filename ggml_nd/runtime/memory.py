@@ -16,6 +16,7 @@ from ggml_nd.runtime.building import byte_count, new_context, new_tensor
 from ggml_nd.runtime.devices import Backend
 
 Array = NDArray[Any]
+_LINE, _ALIGNED_FROM = 64, 1 << 16
 
 
 def require_memory(size: int) -> None:
@@ -28,7 +29,11 @@ def allocate(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     size = math.prod(shape) * dtype.itemsize
     require_memory(size)
     try:
-        return np.empty(shape, dtype)
+        if size < _ALIGNED_FROM:
+            return np.empty(shape, dtype)
+        # NumPy's large arrays start 16 bytes into a cache line, so that every wide store would straddle two.
+        spare = np.empty(size + _LINE, np.uint8)
+        return np.ndarray(shape, dtype, spare, -spare.ctypes.data % _LINE)
     except MemoryError:
         raise GgmlNdError(f"not enough memory for a tensor of {size:,} bytes") from None
 

@@ -1,0 +1,49 @@
+"""Plans against the hand-written steps of public ports, on the same ggml."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from collections.abc import Callable
+from types import ModuleType
+
+import numpy as np
+
+from benchmarks.common import Case, cases, hand_written, optional_torch, print_row, print_summary
+from ggml_nd import plan
+from ggml_nd.runtime import library
+from ggml_nd.runtime.chain import Chain, median_seconds
+from ggml_nd.runtime.devices import Backend
+
+
+def _torch_on_cuda(torch: ModuleType, case: Case) -> Callable[[], object]:
+    x = torch.ones(case["shape"], device="cuda")
+    return lambda: (x.permute(case["axes"]).contiguous(), torch.cuda.synchronize())
+
+
+def _race(case: Case, backend: Backend, seconds: float, torch: ModuleType | None) -> list[float]:
+    data = np.ones(math.prod(case["shape"]), np.float32)
+    options = [{"target": backend.device.backend.lower()}, {}, *[{"native": True}] * backend.device.is_cpu]
+    plans = [plan(case["shape"], case["axes"], threads=backend.threads, **option)._rewrite for option in options]
+    ends = [hand_written(case), hand_written(case), *((rewrite.source, rewrite.result) for rewrite in plans)]
+    chains = [Chain(backend, source, result, data) for source, result in ends]
+    contestants = [chain.graph.compute for chain in chains] + ([_torch_on_cuda(torch, case)] if torch else [])
+    by_hand, *others = median_seconds(contestants, seconds, least_rounds=7)
+    return [by_hand / time for time in others]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    ports = cases("ports", arguments.only)
+    for threads in arguments.threads:
+        backend = Backend(library.default(), arguments.device, threads)
+        torch = optional_torch() if backend.device.backend == "CUDA" else None
+        print(f"\nSpeed over the hand-written steps on {backend.device.description}, threads = {threads}")
+        last = ["one-pass"] if backend.device.is_cpu else ["PyTorch"] if torch else []
+        print_row("", ["control", f"for {backend.device.backend}", "default", *last])
+        rows = {}
+        for case in (case for case in ports if case["copies"] > 1):
+            rows[case["name"]] = _race(case, backend, arguments.seconds, torch)
+            print_row(case["name"], rows[case["name"]])
+        print_summary(rows)
+    ours = sum(plan(case["shape"], case["axes"]).copies for case in ports)
+    print(f"\nCopies over all {len(ports)} cases: {ours}, against {sum(case['copies'] for case in ports)} by hand")

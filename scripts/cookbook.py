@@ -1,0 +1,30 @@
+"""Prints docs/cookbook.md."""
+
+import ggml_nd as nd
+
+INTRODUCTION = """# Cookbook
+
+The ten rewrites that ports need most. `python scripts/cookbook.py` prints this page, and compares each function with
+NumPy on ggml first. Sizes are open here. With your own sizes, `ggml-nd explain` may find a faster plan.
+
+Patterns are in PyTorch's order, outermost axis first. Each function takes its input with the innermost axis in `ne[0]`.
+"""
+RECIPES = (
+    ("split_heads", "Attention: tokens into heads.", "b t (heads d) -> b heads t d"),
+    ("merge_heads", "Attention: heads back into tokens.", "b heads t d -> b t (heads d)"),
+    ("split_qkv", "A fused projection into q, k and v, with three = 3.", "b t (three heads d) -> three b heads t d"),
+    ("channels_last", "NCHW to NHWC, where PyTorch's axes are wrong for ggml_permute.", "b c h w -> b h w c"),
+    ("patchify", "An image into tokens, as in ViT and DiT.", "b c (h p) (w q) -> b (h w) (c p q)"),
+    ("unpatchify", "Tokens back into an image.", "b (h w) (c p q) -> b c (h p) (w q)"),
+    ("pixel_shuffle", "Depth to space.", "b (c p q) h w -> b c (h p) (w q)"),
+    ("pixel_unshuffle", "Space to depth.", "b c (h p) (w q) -> b (c p q) h w"),
+    ("window_partition", "Into windows, as in Swin and SAM.", "b (h p) (w q) c -> (b h w) p q c"),
+    ("window_reverse", "Windows back into an image.", "(b h w) p q c -> b (h p) (w q) c"),
+)
+
+if __name__ == "__main__":
+    print(INTRODUCTION, end="")
+    for name, purpose, pattern in RECIPES:
+        plan = nd.plan_pattern(pattern)
+        plan.verify()
+        print(f"\n## {name}\n\n{purpose} {plan.copies} cop{'y' if plan.copies == 1 else 'ies'}.\n\n```c\n{plan.to_c(name)}```")

@@ -1,0 +1,70 @@
+import shutil
+
+import einops
+import pytest
+from compiled_c import RawGgml, compile_functions, stored
+from support import TESTS, assert_same_bytes, numbered
+
+OPS = TESTS / "fixtures" / "ops-v1.toml"
+
+
+def test_the_stored_format_gives_a_working_header(cli, tmp_path):
+    assert cli("gen", OPS, "-o", tmp_path / "ops.h") == (0, "", "")
+    names = ["to_channels_last", "unshuffle", "window_partition", "heads_view", "reversed_in_one_pass"]
+    functions = compile_functions(tmp_path, '#include "ops.h"\n#include "ops.h"', names)
+    x, tokens, five = numbered((2, 4, 6, 10)), numbered((2, 3, 16)), numbered((2, 3, 4, 5, 6))
+    expected = [
+        (x, [], x.transpose(0, 2, 3, 1)),
+        (x, [], einops.rearrange(x, "b c (h p) (w q) -> b (c p q) h w", p=2, q=2)),
+        (x, [2], einops.rearrange(x, "b (h p) (w q) c -> (b h w) p q c", p=2, q=2)),
+        (tokens, [], einops.rearrange(tokens, "b t (h d) -> b h t d", h=8)),
+        (five, [], five.T),
+    ]
+    with RawGgml() as raw:
+        for function, (array, sizes, result) in zip(functions, expected):
+            assert_same_bytes(raw.compute(raw.call(function, [raw.tensor(array)], sizes)), stored(result))
+
+
+def test_it_is_reproducible_and_check_sees_staleness(cli, tmp_path):
+    ops, header = tmp_path / "ops.toml", tmp_path / "ops.h"
+    ops.write_bytes(b"\xef\xbb\xbf" + OPS.read_bytes().replace(b"\n", b"\r\n"))
+    assert cli("gen", ops, "-o", header, "--check")[0] == 1
+    assert not header.exists()
+    cli("gen", ops, "-o", header)
+    cli("gen", OPS, "-o", tmp_path / "other.h")
+    assert header.read_bytes() == (tmp_path / "other.h").read_bytes()
+    assert cli("gen", ops, "-o", header, "--check")[0] == 0
+    ops.write_text(OPS.read_text().replace("p = 2", "p = 4"))
+    status, _, errors = cli("gen", ops, "-o", header, "--check")
+    assert status == 1 and "stale" in errors
+
+
+@pytest.mark.parametrize(
+    ("addition", "cause"),
+    [
+        ('[ops.bad]\npattern = "a b -> a"', "[ops.bad]: the axis b is missing"),
+        ('[ops.bad]\npatern = "a b -> b a"', "[ops.bad]: unknown key 'patern'"),
+        ('[ops.bad]\npattern = "a b -> b a"\nsizes = { a = "2" }', "[ops.bad]: the size a must be a whole number"),
+        ('[ops.bad]\npattern = "a b -> b a"\ndtype = "q8_0"', "[ops.bad]: q8_0 stores blocks"),
+        ("[ops.bad]\naxes = [1, 0]", "[ops.bad]: it needs one of"),
+        ('[ops."a-b"]\npattern = "a -> a"', "[ops.a-b]: the function name"),
+        ('[bad]\npattern = "a -> a"', "An entry is a table [ops.NAME]"),
+        ("[ops.unshuffle]", "not valid TOML"),
+        ("x = " + "[" * 5000, "too deep"),
+        ("".join(f'[ops.f{k}]\npattern = "a -> a"\n' for k in range(2000)), "from 1 to 2,000"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_entry_is_named_and_the_old_header_stays(cli, tmp_path, addition, cause):
+    ops, header = tmp_path / "ops.toml", tmp_path / "ops.h"
+    ops.write_text(f"{OPS.read_text()}\n{addition}\n")
+    header.write_text("old")
+    status, _, errors = cli("gen", ops, "-o", header)
+    assert status == 2 and cause in errors, errors
+    assert header.read_text() == "old"
+    assert sorted(tmp_path.iterdir()) == [header, ops]
+
+
+def test_the_input_is_never_the_output(cli, tmp_path):
+    ops = shutil.copy(OPS, tmp_path)
+    assert cli("gen", ops, "-o", ops)[0] == 2

@@ -1,0 +1,111 @@
+"""Inside other ggml builds. Each runs in a child process, since what is loaded stays loaded."""
+
+import importlib.util
+import os
+import sys
+
+import pytest
+from support import ROOT, TESTS, needs, other_ggml, run, run_python, tool
+
+OURS = """
+import numpy as np, ggml_nd as nd
+x = np.arange(720, dtype='f4').reshape(2, 3, 4, 5, 6)
+assert np.array_equal(nd.plan(x.shape, (4, 2, 0, 3, 1)).run(x), x.transpose(4, 2, 0, 3, 1))
+assert np.array_equal(nd.permute(np.ones((1500, 1500), 'f4'), (1, 0), threads=2), np.ones((1500, 1500)))
+"""
+THEIRS = """
+import ctypes, ggml, numpy as np
+ctx = ggml.ggml_init(ggml.ggml_init_params(1 << 24, None, False))
+def tensor(a):
+    t = ggml.ggml_new_tensor_4d(ctx, ggml.GGML_TYPE_F32, *a.shape[::-1])
+    ctypes.memmove(t.contents.data, a.ctypes.data, a.nbytes)
+    return t
+def computed(t):
+    graph = ggml.ggml_new_graph(ctx)
+    ggml.ggml_build_forward_expand(graph, t)
+    ggml.ggml_graph_compute_with_ctx(ctx, graph, 2)
+    return np.frombuffer(ctypes.string_at(t.contents.data, ggml.ggml_nbytes(t)), 'f4').reshape(t.contents.ne[:][::-1])
+a = np.arange(2 * 3 * 8 * 15, dtype='f4').reshape(2, 3, 8, 15)
+assert np.array_equal(computed(ggml.ggml_cont(ctx, ggml.ggml_transpose(ctx, tensor(a)))), a.swapaxes(2, 3))
+assert ggml.ggml_version() == b'0.15.3'
+"""
+LLAMA = """
+import ctypes, pathlib, llama_cpp
+llama_cpp.llama_backend_init()
+assert b'CPU' in llama_cpp.llama_print_system_info()
+theirs = ctypes.CDLL(str(next(pathlib.Path(llama_cpp.__file__).parent.glob('lib/libggml.*'))))
+assert theirs.ggml_backend_dev_count() >= 1
+"""
+
+
+def conda_variables():
+    prefix = other_ggml()
+    driver = next((prefix / "share/vulkan/icd.d").glob("lvp_icd.*.json"))
+    return {"GGML_ND_LIBRARY": str(prefix / "lib"), "VK_DRIVER_FILES": str(driver), "GGML_VK_VISIBLE_DEVICES": "0"}
+
+
+@pytest.mark.parametrize(("module", "theirs"), [("ggml", THEIRS), ("llama_cpp", LLAMA)], ids=["ggml", "llama_cpp"])
+@pytest.mark.parametrize("with_conda", [False, True])
+def test_either_import_order(module, theirs, with_conda):
+    needs(module)
+    variables = conda_variables() if with_conda else {}
+    version = "\nfrom ggml_nd.runtime import library; print(library.default().version_text)"
+    for code in (OURS + theirs + OURS, theirs + OURS + theirs):
+        assert run_python(code + version, **variables).split()[-1] == ("0.12.0" if with_conda else "1.0.0")
+
+
+def test_in_a_graph_of_ggml_python():
+    needs("ggml")
+    code = """
+import einops, pytest, ggml_nd as nd
+pattern = 'b c (h p) (w q) -> b (c p q) h w'
+expected = einops.rearrange(a, pattern, p=2, q=3)
+for native in (False, True):
+    plan = nd.plan_pattern(pattern, sizes={'p': 2, 'q': 3}, native=native)
+    for lib in (ggml, None):
+        y = plan.build(ctx, tensor(a), lib=lib)
+        assert isinstance(y, ctypes.POINTER(ggml.ggml_tensor))
+        assert np.array_equal(computed(ggml.ggml_scale(ctx, y, 2)), 2 * expected)
+    with nd.Context(lib=ggml, native=native) as lazy:
+        x = lazy.wrap(ggml.ggml_neg(ctx, tensor(a)), (2, 3, 4, 2, 5, 3))
+        y = x.permute(0, 1, 3, 5, 2, 4).flatten(1, 3).pad(1)[1:] - lazy.tensor(a[0, 0, 0, :7])
+        wanted = np.pad(-expected, 1)[1:] - a[0, 0, 0, :7]
+        assert np.array_equal(y.numpy(), wanted)
+        exported = y.ggml(ctx)
+    assert np.array_equal(computed(exported), wanted)
+with pytest.raises(nd.GgmlNdError, match='another ggml'):
+    nd.Context().wrap(tensor(a))
+
+scope = {}
+exec(nd.plan_pattern(pattern).to_python('unshuffle'), scope)
+for x in (tensor(a), ggml.ggml_transpose(ctx, tensor(a.swapaxes(2, 3).copy()))):
+    assert np.array_equal(computed(scope['unshuffle'](ctx, x, 2, 3)), expected)
+
+meta = ggml.ggml_init(ggml.ggml_init_params(1 << 16, None, True))
+large = ggml.ggml_new_tensor_4d(meta, ggml.GGML_TYPE_F32, 1 << 14, 1 << 14, 2, 2)
+with pytest.raises(nd.GgmlNdError, match='truncates strides of 2 GiB'):
+    nd.plan_pattern('a b c d -> b a d c').build(meta, large)
+"""
+    run_python(THEIRS + code)
+
+
+@pytest.mark.parametrize("device", ["cpu", "Vulkan0"])
+def test_split_libraries_and_vulkan(device):
+    variables = os.environ | conda_variables()
+    info = run([sys.executable, "-m", "ggml_nd", "info"], env=variables)
+    assert "0.12.0" in info and "Vulkan0" in info
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "test_devices.py", "--device", device]
+    assert " passed" in run(command, env=variables, cwd=ROOT)
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [("void ggml_init(void) {}", "has no ggml_version: it is too old"), ("not a library", "cannot load")],
+)
+def test_an_unfit_library(cli, tmp_path, monkeypatch, code, cause):
+    (tmp_path / "libggml.so").write_text(code)
+    if code.startswith("void"):
+        run([tool("cc"), "-shared", "-x", "c", "-", "-o", tmp_path / "libggml.so"], input=code)
+    monkeypatch.setenv("GGML_ND_LIBRARY", str(tmp_path))
+    status, _, errors = cli("info")
+    assert status == 2 and cause in errors

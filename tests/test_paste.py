@@ -1,0 +1,180 @@
+"""Pasted lines against the same lines run by NumPy, einops and PyTorch."""
+
+import einops
+import numpy as np
+import pytest
+from compiled_c import RawGgml, compile_functions, stored
+from support import assert_same_bytes, numbered
+
+import ggml_nd as nd
+from ggml_nd.emit.axes import pattern_of
+from ggml_nd.notation.requests import from_spec
+from ggml_nd.notation.sizes import parse_shape
+from ggml_nd.planner.lowering import lower
+from ggml_nd.planner.options import Options
+from ggml_nd.shapes.dtypes import F32
+
+PARTITION = "x.view(B, H // ws, ws, W // ws, ws, C).permute(0, 1, 3, 2, 4, 5).contiguous().view(-1, ws, ws, C)"
+X = numbered((2, 12, 4, 6))
+SIZES = {"B": 2, "C": 12, "H": 4, "W": 6, "r": 2}
+NUMPY_LINES = [
+    "x.reshape(B, C, H // r, r, W // r, r).transpose(0, 1, 3, 5, 2, 4).reshape(B, C * r**2, H // r, -1)",
+    "np.transpose(np.reshape(x, (x.shape[0], 3, 4, -1)), axes=(3, 0, 2, 1))",
+    "np.moveaxis(np.swapaxes(x, 1, -1), 0, 2).T",
+    "np.ascontiguousarray(x.transpose((0, 2, 3, 1))).reshape(x.shape[:1] + (-1,))",
+    "np.einsum('bchw->wbhc', x)",
+    "np.einsum('...hw -> ...wh', x)",
+    "np.repeat(np.tile(x[:, 1:7:2, None, ..., -1], (2, 1)), r, axis=1)",
+    "np.broadcast_to(np.expand_dims(x, 2), (B, C, 3, H, W))",
+    "np.split(x, 3, axis=1)[1].squeeze()",
+    "rearrange(x, 'b (c p) h w -> b c (h p) w', p=r)",
+    "einops.repeat(x, 'b c h w -> b (c n) 2 w h', n=r + 1)",
+    "x.reshape(*x.shape[:-2], H * W)[:, :, 1:].swapaxes(1, 2)",
+    "x.transpose(0, 1, 3, 2).reshape(B, C, H, W).transpose(0, 1, 3, 2)",
+]
+TORCH_LINES = [
+    "x.view(x.size(0), -1, x.size(-1)).transpose(1, 2).contiguous()",
+    "torch.permute(torch.reshape(x, (B, r, C // r, H, W)), dims=(0, 2, 1, 3, 4)).flatten(1, 2)",
+    "F.pixel_shuffle(x, r)",
+    "torch.nn.functional.pixel_unshuffle(x, downscale_factor=r)",
+    "nn.PixelShuffle(2)(x)",
+    "x.flatten(start_dim=2).unflatten(1, (r, -1)).movedim(1, -1).unsqueeze(0).squeeze(0).mT",
+    "torch.einsum('nchw->nhwc', x).clone()",
+    "x[:, :, None].expand(-1, -1, r, -1, -1).reshape(B, -1, H, W).repeat(1, 1, 2, 1)",
+    "x.chunk(3, dim=1)[2].repeat_interleave(r, dim=-1).narrow(2, 1, 2).select(0, 1)",
+    "x.split([4, 8], 1)[1].unbind(0)[1].permute(2, 0, 1)",
+]
+
+
+def plan_of(text, shape=None, **sizes):
+    return nd.Plan(lower(from_spec(text, shape and parse_shape(shape), sizes), F32, Options()))
+
+
+def assert_reads_as(line, expected):
+    for shape in ("2,12,4,6", "B,C,H,W"):
+        plan = plan_of(f"B, C, H, W = x.shape\nr = self.r\nreturn {line}", shape)
+        sizes = {name: SIZES[name] for name in plan._rewrite.request.names}
+        assert_same_bytes(plan.run(X, sizes=sizes), expected)
+        assert nd.Plan.from_json(plan.to_json()) == plan
+        assert plan.verify() and plan.explain()
+
+
+@pytest.mark.parametrize("line", NUMPY_LINES)
+def test_numpy_and_einops(line):
+    assert_reads_as(line, eval(line, {"x": X, "np": np, "einops": einops, "rearrange": einops.rearrange, **SIZES}))
+
+
+@pytest.mark.parametrize("line", TORCH_LINES)
+def test_pytorch(line):
+    torch = pytest.importorskip("torch")
+    scope = {"x": torch.from_numpy(X), "torch": torch, "nn": torch.nn, "F": torch.nn.functional, **SIZES}
+    assert_reads_as(line, eval(line, scope).numpy())
+
+
+def test_printed_functions(tmp_path):
+    function = f'''
+    def window_partition(self, x: Tensor) -> Tensor:
+        """Into windows."""
+        B, H, W, C = x.shape  # channels last
+        ws = self.window_size
+        assert H % ws == 0
+        windows = {PARTITION}
+        return windows, (H, W)
+    '''
+    sliced = "x[:, 1::2, :, :n].transpose(1, 3)"
+    plans = [plan_of(PARTITION), plan_of(function), plan_of(PARTITION, "B,H,W,C", ws=2), plan_of(sliced, "B,H,W,C")]
+    code = [plan.to_c(f"f{index}") for index, plan in enumerate(plans)]
+    assert "int64_t B, int64_t H, int64_t ws, int64_t W, int64_t C)" in code[0]
+    assert "x, int64_t ws)" in code[1]
+    addresses = compile_functions(tmp_path, "\n".join(code), ["f0", "f1", "f2", "f3"])
+    x = numbered((3, 4, 6, 5))
+    windows = einops.rearrange(x, "b (h p) (w q) c -> (b h w) p q c", p=2, q=2)
+    with RawGgml() as raw:
+        assert_same_bytes(raw.compute(raw.call(addresses[0], [raw.tensor(x.reshape(3, 24, 5))], [3, 4, 2, 6, 5])), windows)
+        assert_same_bytes(raw.compute(raw.call(addresses[1], [raw.strided(x)], [2])), windows)
+        assert_same_bytes(raw.compute(raw.call(addresses[2], [raw.tensor(x)])), windows)
+        assert_same_bytes(raw.compute(raw.call(addresses[3], [raw.strided(x)], [3])), stored(x[:, 1::2, :, :3].swapaxes(1, 3)))
+
+
+def test_the_pattern_that_lines_amount_to():
+    assert "as einops: B (h ws1) (w ws2) C -> (B h w) ws1 ws2 C" in plan_of(PARTITION, "B,H,W,C").explain()
+    for line in NUMPY_LINES[:6]:
+        plan = plan_of(f"B, C, H, W = x.shape; r = 2; {line}", "2,12,4,6")
+        pattern, sizes = pattern_of(plan._rewrite.request)
+        assert_same_bytes(einops.rearrange(X, pattern, **sizes), plan.run(X))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x.permute(1, 2, 0)",
+        "\ufeff\t\ty = x.permute(1, 2, 0)  # comment\r\n\t\treturn y\r\n",
+        "y = x.permute(1, 0, 2)\n        y = y.transpose(1, 2)",
+        "x\n    .permute(1, 0, 2)  # first\n    .transpose(1, 2)",
+        ">>> import torch\n>>> x.permute([1, 2, 0])",
+        "rearrange(x, \u201ca b c -> b c a\u201d)",
+        "```python\nself.x = self.x.permute(1, 2, 0)\n```",
+        "'a b c -> b c a'",
+        "# a comment\na b c -> b c a\n",
+    ],
+)
+def test_as_people_paste_it(text):
+    x = numbered((2, 3, 5))
+    assert_same_bytes(plan_of(text).run(x), x.transpose(1, 2, 0))
+
+
+def test_what_is_assumed_is_said():
+    plan = plan_of("q, k, v = self.qkv(x).reshape(B, N, 3, heads, d).permute(2, 0, 3, 1, 4).unbind(0)")
+    assert "// the input is the result of self.qkv(x)" in plan.to_c()
+    assert "// the lines end in 3 tensors" in plan.to_c()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause", "culprit"),
+    [
+        ("x.transpose(1, 2)", "--shape", "x.transpose(1, 2)"),
+        ("x.view(2, 3).softmax(-1).permute(1, 0)", "softmax is not supported", "softmax(-1)"),
+        ("x.view(2, 3) * 2", "computes with a tensor", "x.view(2, 3) * 2"),
+        ("x.view(2, 3).permute(0, 0)", "repeated", "permute(0, 0)"),
+        ("x.view(2, 3).view(4, -1)", "cannot reshape", "view(4, -1)"),
+        ("x.view(2, 3).reshape(3, 2, order='F')", "order", "reshape(3, 2, order='F')"),
+        ("x.view(2, 3)[::-1]", "negative step", "x.view(2, 3)[::-1]"),
+        ("x.view(a / 2, 2)", "may use only", "a / 2"),
+        ("x.view(9**9**9)", "exponent", "9**9**9"),
+        ("torch.einsum('ij,jk->ik', x, y)", "multiplies or sums", "torch.einsum('ij,jk->ik', x, y)"),
+        ("y = x.view(2, 3)\ny = self.norm(y)", "line 2: self.norm may do anything", "self.norm(y)"),
+        ("if a: x = x.view(2)", "paste the branch", "if a: x = x.view(2)"),
+        ("x.view(2, 3", "not valid Python", "("),
+    ],
+)
+def test_unsupported_gets_carets(text, cause, culprit):
+    with pytest.raises(nd.GgmlNdError) as caught:
+        plan_of(text)
+    problem, line, carets = str(caught.value).splitlines()[:3]
+    assert cause in problem
+    assert line[carets.index("^") : len(carets)] == culprit
+
+
+def test_nothing_is_evaluated(tmp_path):
+    for text in ("open({!r}, 'w')", "x.view(open({!r}, 'w').write('a'), 2)"):
+        with pytest.raises(nd.GgmlNdError):
+            plan_of(text.format(str(tmp_path / "made")))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["x.view(2)" + ".t()" * 300, "x.view(" + "(" * 400 + "2" + ")" * 401, "x.view(" + "-" * 9000 + "2)", "x.t()\n" * 9000, "x = x.t()\n" * 1500],
+    ids=range(5),
+)
+def test_limits(text):
+    with pytest.raises(nd.GgmlNdError, match="at most"):
+        plan_of(text)
+
+
+@pytest.mark.parametrize("remark", ["*/ oops /*", "ends in \\", "??/", "a\x0bb\x0c\u2028c \u202e", "\\ "])
+def test_a_comment_cannot_escape(tmp_path, remark):
+    plan = plan_of(f"x.permute(1, 0)  # {remark}")
+    assert all(compile_functions(tmp_path, plan.to_c("f"), ["f"]))
+    assert "*/" not in plan.to_c()
+    assert "def f(" in plan.to_python("f") and compile(plan.to_python("f"), "printed", "exec")

@@ -19,9 +19,9 @@ from ggml_nd.graph.node import leaf
 from ggml_nd.graph.rules import call
 from ggml_nd.planner import cpu_model
 from ggml_nd.runtime import library
-from ggml_nd.runtime.memory import allocate
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.graph import Graph
+from ggml_nd.runtime.memory import allocate
 from ggml_nd.shapes.dtypes import F16, F32
 from ggml_nd.shapes.orders import permute_arguments, stored_ne
 from ggml_nd.shapes.size import numbers

@@ -45,7 +45,11 @@ def _names(node: ast.AST, context: type) -> set[str]:
 def _prepares(statement: ast.stmt, used: set[str]) -> bool:
     value = getattr(statement, "value", None)
     method = getattr(getattr(value, "func", value), "attr", "")
-    return isinstance(statement, ast.Assign) and bool(_names(statement, ast.Store) & used) and method in (*RESHAPES, "shape", "size")
+    return (
+        isinstance(statement, ast.Assign)
+        and bool(_names(statement, ast.Store) & used)
+        and method in (*RESHAPES, "shape", "size")
+    )
 
 
 def snippets(package: str) -> Iterator[tuple[str, str]]:
@@ -139,14 +143,18 @@ def outcome(code: str) -> tuple[str, str]:
     x = np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
     ours = plan.run(x, sizes=sizes)
     sizes = dict.fromkeys(reading.names, 2) | sizes
-    is_numpy = any(_is_high_permute(n) and n.func.attr == "transpose" for n in ast.walk(ast.parse(textwrap.dedent(code))))
+    is_numpy = any(
+        _is_high_permute(n) and n.func.attr == "transpose" for n in ast.walk(ast.parse(textwrap.dedent(code)))
+    )
     try:
         theirs = in_pytorch(code, reading, sizes, x if is_numpy else torch.from_numpy(x))
     except Exception as error:
         return "not run in PyTorch", repr(error)
     if isinstance(theirs, tuple):  # ours is then the tensor that the parts are cut from
         parts = [np.asarray(part) for part in theirs if hasattr(part, "shape")]
-        theirs = parts[0] if len(parts) == 1 else np.stack(parts) if ours.ndim > parts[0].ndim else np.concatenate(parts)
+        theirs = (
+            parts[0] if len(parts) == 1 else np.stack(parts) if ours.ndim > parts[0].ndim else np.concatenate(parts)
+        )
     return ("match", "") if np.array_equal(ours, np.asarray(theirs)) else ("DIFFER", f"at {sizes}")
 
 

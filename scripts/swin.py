@@ -1,8 +1,8 @@
 """Swin Transformer on ggml, written with ggml-nd's lazy tensor.
 
-    python scripts/swin.py convert swin.gguf                 # needs huggingface_hub and safetensors
-    python scripts/swin.py classify swin.gguf photo.jpg      # needs pillow
-    python scripts/swin.py compare swin.gguf                 # needs torch and transformers
+python scripts/swin.py convert swin.gguf                 # needs huggingface_hub and safetensors
+python scripts/swin.py classify swin.gguf photo.jpg      # needs pillow
+python scripts/swin.py compare swin.gguf                 # needs torch and transformers
 """
 
 from __future__ import annotations

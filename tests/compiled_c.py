@@ -72,7 +72,9 @@ class RawGgml:
         y = self.lib.function("ggml_cont", P, P, P)(self.ctx, y)
         graph = self.lib.ggml_new_graph_custom(self.ctx, 2048, False)
         self.lib.ggml_build_forward_expand(graph, y)
-        assert self.lib.function("ggml_graph_compute_with_ctx", ctypes.c_int, P, P, ctypes.c_int)(self.ctx, graph, 2) == 0
+        assert (
+            self.lib.function("ggml_graph_compute_with_ctx", ctypes.c_int, P, P, ctypes.c_int)(self.ctx, graph, 2) == 0
+        )
         result = np.empty(tuple(head(y).ne)[::-1], dtype)
         if result.size:
             ctypes.memmove(result.ctypes.data, head(y).data, result.nbytes)

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from support import cases, each_case, numbered
 
-
 HEADS = "b t (h d) -> b h t d"
 UNSHUFFLE = "b c (h p) (w q) -> b (c p q) h w"
 SPLIT_HEADS = """
@@ -29,7 +28,9 @@ def check(cli, tmp_path):
 
 def as_c(steps):
     calls = {"reshape": "ggml_reshape_4d", "permute": "ggml_permute", "cont": "ggml_cont"}
-    lines = [f"x = {calls[s['op']]}({', '.join(map(str, ['ctx', 'x', *s.get('ne', s.get('axes', []))]))});" for s in steps]
+    lines = [
+        f"x = {calls[s['op']]}({', '.join(map(str, ['ctx', 'x', *s.get('ne', s.get('axes', []))]))});" for s in steps
+    ]
     return "ggml_tensor * port(ggml_context * ctx, ggml_tensor * x) {\n" + "\n".join(lines) + "\nreturn x;\n}\n"
 
 
@@ -86,7 +87,10 @@ def test_every_mutation_that_changes_the_values_fails(check, case):
     [
         SPLIT_HEADS,
         "\ufeff" + SPLIT_HEADS.replace("\n", "\r\n"),
-        SPLIT_HEADS.replace("struct ", "").replace("static", "__STATIC_INLINE__").replace(" h,", " n_head,").replace(" h)", " n_head)"),
+        SPLIT_HEADS.replace("struct ", "")
+        .replace("static", "__STATIC_INLINE__")
+        .replace(" h,", " n_head,")
+        .replace(" h)", " n_head)"),
         f"#pragma once\n#include <ggml.h>\nnamespace a {{ struct B {{ {SPLIT_HEADS} }}; }}\nint main() {{ return 0; }}",
         "cur = ggml_cont(ctx0, ggml_permute(ctx0, ggml_reshape_4d(ctx0, cur, d, hparams.n_head, n_tokens, b), 0, 2, 1, 3))",
         """auto * v = ggml_view_4d(m.ctx, in, d, t, h, b, in->nb[1], d * sizeof(float), in->nb[2], 0); /* view */
@@ -161,7 +165,10 @@ def test_wrong_code_gets_its_cause(check, code, spec, expected):
 @pytest.mark.parametrize(
     ("code", "cause"),
     [
-        (SPLIT_HEADS.replace("    return", "    x = ggml_scale(ctx, x, 2);\n    return"), "line 5: unknown call ggml_scale"),
+        (
+            SPLIT_HEADS.replace("    return", "    x = ggml_scale(ctx, x, 2);\n    return"),
+            "line 5: unknown call ggml_scale",
+        ),
         (SPLIT_HEADS.replace("    return", '    cb(x, "name");\n    return'), "line 5: unknown call cb"),
         (SPLIT_HEADS.replace("    return", "    for (;;) {}\n    return"), "line 5: only declarations"),
         (SPLIT_HEADS.replace("t, b);", "t, b;"), "line 4"),

@@ -33,7 +33,10 @@ def test_the_script_is_a_door_to_the_command(cli):
 def test_ways_to_say_the_same(cli, words):
     status, output, errors = cli("explain", *words, "--format", "json", "--threads", "1")
     assert (status, errors) == (0, "")
-    assert json.loads(output)["steps"][:2] == [{"op": "reshape", "ne": [5, 6, 1, 1]}, {"op": "permute", "axes": [1, 0, 2, 3]}]
+    assert json.loads(output)["steps"][:2] == [
+        {"op": "reshape", "ne": [5, 6, 1, 1]},
+        {"op": "permute", "axes": [1, 0, 2, 3]},
+    ]
 
 
 def test_a_file_and_standard_input(cli, tmp_path):
@@ -91,7 +94,9 @@ def test_info(cli):
 
 
 def test_a_closed_pipe_is_no_traceback():
-    process = subprocess.Popen([sys.executable, "-m", "ggml_nd", "header"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "ggml_nd", "header"], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    )
     process.stdout.close()
     assert process.stderr.read() == b""
     process.wait()

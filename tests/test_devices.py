@@ -47,7 +47,9 @@ def test_a_program_takes_new_inputs(device):
         program = ctx.compile(x, [x.view(-1, 2, 2, 3, 2).permute(0, 2, 4, 1, 3) + 1, x[:, 1], x])
         for batch in (2, 3, 2):
             a = np.random.default_rng(batch).normal(size=(batch, 4, 6)).astype("f4")
-            for actual, expected in zip(program(a), [a.reshape(-1, 2, 2, 3, 2).transpose(0, 2, 4, 1, 3) + 1, a[:, 1], a]):
+            for actual, expected in zip(
+                program(a), [a.reshape(-1, 2, 2, 3, 2).transpose(0, 2, 4, 1, 3) + 1, a[:, 1], a]
+            ):
                 assert_same_bytes(actual, expected)
 
 
@@ -57,7 +59,7 @@ def test_tuning_and_the_command(device, cli):
     assert status == 0 and "checked against NumPy" in output
 
 
-@pytest.mark.parametrize("dtype", ["i1", "i2", "i8", "f8"])
+@pytest.mark.parametrize("dtype", ["int8", "int16", "int64", "float64"])
 def test_a_type_works_or_is_refused_and_never_aborts(device, dtype):
     x = numbered((3, 5, 2), dtype)
     try:

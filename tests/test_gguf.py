@@ -155,7 +155,9 @@ def quantized(kind, rows, columns):
 
 
 @pytest.mark.parametrize("kind", [Q8_0, Q4_K])
-@pytest.mark.parametrize(("pattern", "sizes"), [(ROPE, {"h": 3, "two": 2}), ("(a b) (c d) -> c 1 b 1 a d", {"a": 4, "d": 256})])
+@pytest.mark.parametrize(
+    ("pattern", "sizes"), [(ROPE, {"h": 3, "two": 2}), ("(a b) (c d) -> c 1 b 1 a d", {"a": 4, "d": 256})]
+)
 def test_quantized_tensors_move_as_whole_blocks(cli, tmp_path, kind, pattern, sizes):
     packed = quantized(kind, 24, 512)
 
@@ -165,11 +167,16 @@ def test_quantized_tensors_move_as_whole_blocks(cli, tmp_path, kind, pattern, si
         writer.add_tensor("plain.q", numbered((24, 512), "f2"))
 
     source, target = written(tmp_path / "in.gguf", fill), tmp_path / "out.gguf"
-    assert cli("gguf", "rearrange", source, target, pattern, *(f"{k}={v}" for k, v in sizes.items()), "--tensor", "*.q")[0] == 0
+    assert (
+        cli("gguf", "rearrange", source, target, pattern, *(f"{k}={v}" for k, v in sizes.items()), "--tensor", "*.q")[0]
+        == 0
+    )
     assert ggml_loads(target)
     result = nd.load_gguf(target)
     for name in ("blk.0.q", "blk.1.q", "blk.2.q"):
-        assert_same_bytes(gguf.dequantize(result[name], kind), einops.rearrange(gguf.dequantize(packed, kind), pattern, **sizes))
+        assert_same_bytes(
+            gguf.dequantize(result[name], kind), einops.rearrange(gguf.dequantize(packed, kind), pattern, **sizes)
+        )
     assert_same_bytes(result["plain.q"], einops.rearrange(numbered((24, 512), "f2"), pattern, **sizes))
     assert_same_bytes(result["blk.0.v"], packed)
 
@@ -203,7 +210,9 @@ def test_comfy_shapes(cli, tmp_path):
     ],
 )
 def test_refused_rearrangements_write_nothing(cli, tmp_path, words, cause):
-    source = written(tmp_path / "in.gguf", lambda writer: writer.add_tensor("w", quantized(Q8_0, 64, 64), raw_dtype=Q8_0))
+    source = written(
+        tmp_path / "in.gguf", lambda writer: writer.add_tensor("w", quantized(Q8_0, 64, 64), raw_dtype=Q8_0)
+    )
     status, _, errors = cli("gguf", "rearrange", source, tmp_path / "out.gguf", *words)
     assert status == 2 and cause in errors, errors
     assert list(tmp_path.iterdir()) == [source]
@@ -248,7 +257,12 @@ def test_a_full_disk_leaves_the_old_output(tmp_path):
     source, target = by_hand(tmp_path / "in.gguf"), tmp_path / "out.gguf"
     target.write_text("old")
     command = [sys.executable, "-B", "-m", "ggml_nd", "gguf", "fold", source, target, "--force"]
-    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999)))
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999)),
+    )
     assert done.returncode == 2 and "out.gguf: File too large" in done.stderr
     assert target.read_text() == "old" and sorted(tmp_path.iterdir()) == [source, target]
 

@@ -58,22 +58,41 @@ def test_the_node_keeps_its_parameters_and_leaks_nothing(build):
 
 def test_the_node_on_a_second_ggml(build):
     prefix = other_ggml()
-    flags = ["-isystem", prefix / "include", "-L", prefix / "lib", "-lggml-base", "-lggml-cpu", f"-Wl,-rpath,{prefix / 'lib'}"]
+    flags = [
+        "-isystem",
+        prefix / "include",
+        "-L",
+        prefix / "lib",
+        "-lggml-base",
+        "-lggml-cpu",
+        f"-Wl,-rpath,{prefix / 'lib'}",
+    ]
     assert_unshuffled(run([build("node_test.c", "cc", "-std=c99", ggml=[*flags, "-Wl,--allow-shlib-undefined"])]))
 
 
 def test_mistakes_assert_with_their_cause(build):
     program = build("node_test.c", "cc", "-std=c99", ggml=ggml_flags())
-    causes = {"range": "out of range", "twice": "repeated", "size": "negative", "count": "number of elements", "blocks": "blocks"}
+    causes = {
+        "range": "out of range",
+        "twice": "repeated",
+        "size": "negative",
+        "count": "number of elements",
+        "blocks": "blocks",
+    }
     for mistake, cause in causes.items():
-        done = subprocess.run([program, mistake], capture_output=True, text=True, env=os.environ | {"GGML_NO_BACKTRACE": "1"})
+        done = subprocess.run(
+            [program, mistake], capture_output=True, text=True, env=os.environ | {"GGML_NO_BACKTRACE": "1"}
+        )
         assert done.returncode != 0 and "GGML_ASSERT" in done.stderr and cause in done.stderr
 
 
 def test_any_strided_source_under_any_shape():
     rng = random.Random(0)
     for _ in range(200):
-        x, order = numbered([rng.choice((1, 2, 3, 4, 6)) for _ in range(4)], rng.choice(["i1", "f2", "f4", "f8"])), rng.sample(range(4), 4)
+        x, order = (
+            numbered([rng.choice((1, 2, 3, 4, 6)) for _ in range(4)], rng.choice(["i1", "f2", "f4", "f8"])),
+            rng.sample(range(4), 4),
+        )
         view = np.moveaxis(x.T, range(4), order).T
         shape = rng.sample(view.shape, 4)
         shape = [part for size in shape for part in ((2, size // 2) if size > 3 else (size,))] + [1]

@@ -1,6 +1,5 @@
 """Inside other ggml builds. Each runs in a child process, since what is loaded stays loaded."""
 
-import importlib.util
 import os
 import sys
 
@@ -41,7 +40,9 @@ assert theirs.ggml_backend_dev_count() >= 1
 def conda_variables():
     prefix = other_ggml()
     driver = next((prefix / "share/vulkan/icd.d").glob("lvp_icd.*.json"))
-    return {"GGML_ND_LIBRARY": str(prefix / "lib"), "VK_DRIVER_FILES": str(driver), "GGML_VK_VISIBLE_DEVICES": "0"}
+    # With Mesa's emulated matrix cores, a bare ggml_mul_mat of few rows gives wrong numbers.
+    vulkan = {"GGML_VK_VISIBLE_DEVICES": "0", "GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+    return {"GGML_ND_LIBRARY": str(prefix / "lib"), "VK_DRIVER_FILES": str(driver), **vulkan}
 
 
 @pytest.mark.parametrize(("module", "theirs"), [("ggml", THEIRS), ("llama_cpp", LLAMA)], ids=["ggml", "llama_cpp"])
@@ -94,7 +95,17 @@ def test_split_libraries_and_vulkan(device):
     variables = os.environ | conda_variables()
     info = run([sys.executable, "-m", "ggml_nd", "info"], env=variables)
     assert "0.12.0" in info and "Vulkan0" in info
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "test_devices.py", "--device", device]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        TESTS / "test_devices.py",
+        "--device",
+        device,
+    ]
     assert " passed" in run(command, env=variables, cwd=ROOT)
 
 

@@ -1,5 +1,7 @@
 """Pasted lines against the same lines run by NumPy, einops and PyTorch."""
 
+import re
+
 import einops
 import numpy as np
 import pytest
@@ -42,7 +44,7 @@ TORCH_LINES = [
     "torch.einsum('nchw->nhwc', x).clone()",
     "x[:, :, None].expand(-1, -1, r, -1, -1).reshape(B, -1, H, W).repeat(1, 1, 2, 1)",
     "x.chunk(3, dim=1)[2].repeat_interleave(r, dim=-1).narrow(2, 1, 2).select(0, 1)",
-    "x.split([4, 8], 1)[1].unbind(0)[1].permute(2, 0, 1)",
+    "x.split([4, 8], 1)[1].unbind(1)[1].permute(2, 0, 1)",
 ]
 
 
@@ -84,16 +86,20 @@ def test_printed_functions(tmp_path):
     sliced = "x[:, 1::2, :, :n].transpose(1, 3)"
     plans = [plan_of(PARTITION), plan_of(function), plan_of(PARTITION, "B,H,W,C", ws=2), plan_of(sliced, "B,H,W,C")]
     code = [plan.to_c(f"f{index}") for index, plan in enumerate(plans)]
-    assert "int64_t B, int64_t H, int64_t ws, int64_t W, int64_t C)" in code[0]
+    assert re.findall(r"int64_t (\w+)[,)]", code[0]) == ["B", "H", "ws", "W", "C"]
     assert "x, int64_t ws)" in code[1]
     addresses = compile_functions(tmp_path, "\n".join(code), ["f0", "f1", "f2", "f3"])
     x = numbered((3, 4, 6, 5))
     windows = einops.rearrange(x, "b (h p) (w q) c -> (b h w) p q c", p=2, q=2)
     with RawGgml() as raw:
-        assert_same_bytes(raw.compute(raw.call(addresses[0], [raw.tensor(x.reshape(3, 24, 5))], [3, 4, 2, 6, 5])), windows)
+        assert_same_bytes(
+            raw.compute(raw.call(addresses[0], [raw.tensor(x.reshape(3, 24, 5))], [3, 4, 2, 6, 5])), windows
+        )
         assert_same_bytes(raw.compute(raw.call(addresses[1], [raw.strided(x)], [2])), windows)
         assert_same_bytes(raw.compute(raw.call(addresses[2], [raw.tensor(x)])), windows)
-        assert_same_bytes(raw.compute(raw.call(addresses[3], [raw.strided(x)], [3])), stored(x[:, 1::2, :, :3].swapaxes(1, 3)))
+        assert_same_bytes(
+            raw.compute(raw.call(addresses[3], [raw.strided(x)], [3])), stored(x[:, 1::2, :, :3].swapaxes(1, 3))
+        )
 
 
 def test_the_pattern_that_lines_amount_to():
@@ -164,7 +170,13 @@ def test_nothing_is_evaluated(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["x.view(2)" + ".t()" * 300, "x.view(" + "(" * 400 + "2" + ")" * 401, "x.view(" + "-" * 9000 + "2)", "x.t()\n" * 9000, "x = x.t()\n" * 1500],
+    [
+        "x.view(2)" + ".t()" * 300,
+        "x.view(" + "(" * 400 + "2" + ")" * 401,
+        "x.view(" + "-" * 9000 + "2)",
+        "x.t()\n" * 9000,
+        "x = x.t()\n" * 1500,
+    ],
     ids=range(5),
 )
 def test_limits(text):

@@ -122,7 +122,9 @@ def test_moving_only_axes_of_size_1_is_free():
 def test_gpu_targets_reach_the_tiled_kernels():
     pattern, sizes = "b c (h p) (w q) -> b (c p q) h w", {"p": 2, "q": 2}
     for target, name in (("cuda", "CUDA"), ("vulkan", "Vulkan")):
-        assert f"{name}'s tiled transpose" in nd.plan_pattern(pattern, (2, 64, 128, 128), sizes, target=target).explain()
+        assert (
+            f"{name}'s tiled transpose" in nd.plan_pattern(pattern, (2, 64, 128, 128), sizes, target=target).explain()
+        )
     assert "Metal's generic kernel" in nd.plan_pattern(pattern, (2, 64, 128, 128), sizes, target="metal").explain()
 
 

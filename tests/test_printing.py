@@ -26,7 +26,9 @@ def test_one_symbolic_function_at_several_sizes(tmp_path, native):
         for b, c, h, p, w, q in ((2, 3, 4, 5, 6, 7), (1, 1, 3, 2, 3, 2), (3, 2, 1, 1, 5, 4), (0, 2, 3, 2, 5, 4)):
             x = numbered((b, c, h * p, w * q))
             for tensor in (raw.tensor(x), raw.strided(x)):
-                assert_same_bytes(raw.compute(raw.call(function, [tensor], [p, q])), einops.rearrange(x, UNSHUFFLE, p=p, q=q))
+                assert_same_bytes(
+                    raw.compute(raw.call(function, [tensor], [p, q])), einops.rearrange(x, UNSHUFFLE, p=p, q=q)
+                )
 
 
 def test_every_model_as_symbolic_and_as_concrete_c(tmp_path):
@@ -37,7 +39,9 @@ def test_every_model_as_symbolic_and_as_concrete_c(tmp_path):
         x = numbered([eval("*".join(re.findall(r"\w+", group)), {}, sizes) for group in left])
         for plan in (nd.plan_pattern(case["pattern"]), nd.plan_pattern(case["pattern"], sizes=sizes)):
             functions.append((plan.to_c(f"f{len(functions)}"), x, sizes, einops.rearrange(x, case["pattern"], **sizes)))
-    addresses = compile_functions(tmp_path, "\n".join(f[0] for f in functions), [f"f{k}" for k in range(len(functions))])
+    addresses = compile_functions(
+        tmp_path, "\n".join(f[0] for f in functions), [f"f{k}" for k in range(len(functions))]
+    )
     for address, (code, x, sizes, expected) in zip(addresses, functions):
         with RawGgml() as raw:
             for tensor in (raw.tensor(x), raw.strided(x)):
@@ -76,10 +80,12 @@ def test_plans_without_copies_compile(tmp_path):
     plans += [nd.plan_pattern("a b c -> b a c", view=True), nd.plan_pattern("a b c -> b a c", dtype="q8_0")]
     code = "\n".join(plan.to_c(f"f{index}") for index, plan in enumerate(plans))
     assert all(compile_functions(tmp_path, code, [f"f{index}" for index in range(len(plans))]))
-    assert "x->ne[0] % 32 == 0" in code
+    assert "GGML_ASSERT(c % 32 == 0)" in code
 
 
-@pytest.mark.parametrize("name", ["2d", "a b", "f(); //", "", "int", "class", "def", "ggml_cont", "main", "\u03b1", None])
+@pytest.mark.parametrize(
+    "name", ["2d", "a b", "f(); //", "", "int", "class", "def", "ggml_cont", "main", "\u03b1", None]
+)
 def test_bad_function_names(name):
     with pytest.raises(nd.GgmlNdError, match="function name"):
         nd.plan((2, 3), (1, 0)).to_c(name)
@@ -95,7 +101,10 @@ def test_json_has_the_promised_keys():
 
 def test_json_round_trips():
     for case in cases("models"):
-        for plan in (nd.plan_pattern(case["pattern"], view=True), nd.plan(case["shape"], case["axes"], "f16", "cpu", 3)):
+        for plan in (
+            nd.plan_pattern(case["pattern"], view=True),
+            nd.plan(case["shape"], case["axes"], "f16", "cpu", 3),
+        ):
             again = nd.Plan.from_json(plan.to_json())
             assert (again, again.to_c(), again.explain()) == (plan, plan.to_c(), plan.explain())
 
@@ -110,7 +119,12 @@ def test_stored_plans_open_whole(path):
 
 def test_bad_json():
     good = nd.plan((2, 3, 5), (2, 0, 1), threads=1).to_json()
-    texts = {"": "Expecting", "[]": "cannot read", '{"version": 2}': "version 2", '{"version": 1}': "'steps' is missing"}
+    texts = {
+        "": "Expecting",
+        "[]": "cannot read",
+        '{"version": 2}': "version 2",
+        '{"version": 1}': "'steps' is missing",
+    }
     texts[good.replace("[1, 0, 2, 3]", "[0, 1, 2, 3]")] = "do not perform"
     texts[good.replace("[1, 0, 2, 3]", "[1, 1, 2, 3]")] = "once each"
     texts[good.replace('{"op": "cont"}', '{"op": "reshape", "ne": [30, 1, 1, 1]}')] = "contiguous"
@@ -132,7 +146,10 @@ def test_checked_is_said_only_after_a_run():
 
 def test_the_picture_follows_the_calls():
     text = nd.plan_pattern("b t (h d) -> b h t d").explain()
-    assert re.search(r"copy 1 +\[b\] \[t\] \[h\] \[d\] +ne = \[d, h, t, b\] +ggml_permute\(0, 2, 1, 3\)\n +\[b\] \[h\] \[t\] \[d\]", text)
+    assert re.search(
+        r"copy 1 +\[b\] \[t\] \[h\] \[d\] +ne = \[d, h, t, b\] +ggml_permute\(0, 2, 1, 3\)\n +\[b\] \[h\] \[t\] \[d\]",
+        text,
+    )
     assert "only by luck" in text
     assert "would be wrong" in nd.plan((2, 3, 5, 7), (0, 2, 3, 1)).explain()
 
@@ -149,5 +166,7 @@ print(library.bundled.cache_info().currsize, sorted({'gguf', 'torch', 'tree_sitt
 
 
 def test_output_is_the_same_in_every_process():
-    code = "import ggml_nd as nd; p = nd.plan_pattern('(a b) (c d) e f -> f c a e b d'); print(p.explain(), p.to_json())"
+    code = (
+        "import ggml_nd as nd; p = nd.plan_pattern('(a b) (c d) e f -> f c a e b d'); print(p.explain(), p.to_json())"
+    )
     assert len({run_python(code, PYTHONHASHSEED=seed) for seed in "123"}) == 1

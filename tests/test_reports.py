@@ -38,7 +38,10 @@ def test_other_moves(case):
             index = (*[slice(None)] * given["dim"], slice(given["start"], given["stop"], given["step"]))
             x, expected = x[index], expected[index]
         elif given["op"] == "repeat_interleave":
-            x, expected = x.repeat_interleave(given["repeats"], given["dim"]), expected.repeat(given["repeats"], given["dim"])
+            x, expected = (
+                x.repeat_interleave(given["repeats"], given["dim"]),
+                expected.repeat(given["repeats"], given["dim"]),
+            )
         x = x.reshape(given.get("then_reshape", x.shape))
         assert_same_bytes(x.numpy(), expected.reshape(case["out_shape"]))
         assert x.copies == (given["op"] != "reshape")
@@ -63,7 +66,7 @@ def test_both_orders_are_shown(case):
         ((3_000_000, 4), (1, 0), "f32", "CUDA, ggml before 0.15.3: a tiled transpose"),
         ((2, 3, 50_000, 7_000), (0, 2, 1, 3), "f16", "CUDA, ggml before 0.9.6: a copy of more than 2 GiB"),
         ((2, 3, 50_000, 7_000), (0, 2, 1, 3), "f16", "3.9 GiB"),
-        ((2, 3, 50_000, 7_000), (0, 2, 1, 3), "f16", "before 1.0.0: ggml_permute silently truncates"),
+        ((2, 3, 50_000, 7_000), (0, 2, 1, 3), "f32", "before 1.0.0: ggml_permute silently truncates"),
         ((2, 3), (1, 0), "i64", "Vulkan, ggml through 1.0.0: claims to copy i64 and then aborts"),
         ((2, 3), (1, 0), "i16", "CUDA, ggml before 1.0.0: claims to copy i16"),
     ],

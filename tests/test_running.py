@@ -41,7 +41,9 @@ def test_quantized_rows_move_as_whole_blocks():
     kind = gguf.GGMLQuantizationType.Q8_0
     packed = gguf.quantize(x, kind)
     moved = nd.plan_pattern("a b c (d e) -> d c a b e", x.shape, {"e": 32}, "q8_0").run(packed)
-    assert_same_bytes(gguf.dequantize(moved, kind), gguf.dequantize(packed, kind).reshape(2, 3, 5, 2, 32).transpose(3, 2, 0, 1, 4))
+    assert_same_bytes(
+        gguf.dequantize(moved, kind), gguf.dequantize(packed, kind).reshape(2, 3, 5, 2, 32).transpose(3, 2, 0, 1, 4)
+    )
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((64, 32), (1, 0)), ((3, 4, 16), (1, 0, 2)), ((32, 1), (1, 0))])
@@ -78,7 +80,12 @@ def test_build_in_a_callers_graph(native):
         assert isinstance(plan.build(raw.ctx, ctypes.c_void_p(tensor), sizes={"q": 3}), ctypes.c_void_p)
         six = nd.plan((2, 3, 4, 2, 5, 3), (0, 1, 3, 5, 2, 4), native=native)
         assert_same_bytes(raw.compute(six.build(raw.ctx, tensor)), stored(expected.reshape(2, 3, 2, 3, 4, 5)))
-        for sizes, cause in (({}, "pass sizes"), ({"q": 4}, "expected an input"), ({"z": 1}, "no size called"), ({"q": 0}, "0")):
+        for sizes, cause in (
+            ({}, "pass sizes"),
+            ({"q": 4}, "expected an input"),
+            ({"z": 1}, "no size called"),
+            ({"q": 0}, "0"),
+        ):
             with pytest.raises(nd.GgmlNdError, match=cause):
                 plan.build(raw.ctx, tensor, sizes=sizes)
         with pytest.raises(nd.GgmlNdError, match="pointer"):
@@ -173,8 +180,8 @@ for _ in range(500): small.run(tiny, threads=1)
 before = kib('VmRSS')
 for _ in range(10000): small.run(tiny, threads=1)
 growth = kib('VmRSS') - before
-x = np.ones((16, 16, 16, 16, 16, 32), 'f4')
-plan = nd.plan(x.shape, range(5, -1, -1))
+x = np.ones((8, 8, 8, 16, 16, 16, 16), 'f4')
+plan = nd.plan(x.shape, (0, 2, 4, 6, 1, 3, 5))
 before = kib('VmRSS')
 plan.run(x)
 print(plan.copies, growth, (kib('VmHWM') - before) * 1024 / x.nbytes)

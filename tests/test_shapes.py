@@ -28,7 +28,10 @@ def test_collapse_moves_every_element_alike_and_leaves_nothing_to_merge(problem)
     assert all(a + 1 != b for a, b in itertools.pairwise(order))
 
 
-@given(st.lists(st.tuples(st.integers(1, 3), st.sampled_from([0, 1, 2, 3, 4, 6, 12, -1])), min_size=1, max_size=5), st.data())
+@given(
+    st.lists(st.tuples(st.integers(1, 3), st.sampled_from([0, 1, 2, 3, 4, 6, 12, -1])), min_size=1, max_size=5),
+    st.data(),
+)
 def test_collapse_dims_visits_the_same_offsets(dims, data):
     def offsets(sizes, strides):
         return [int(np.dot(index, strides)) for index in np.ndindex(*sizes)]
@@ -46,8 +49,12 @@ def test_collapse_dims_merges():
 
 expressions = st.recursive(
     st.sampled_from(["a", "b", "c", "2", "3", "7"]),
-    lambda inner: st.tuples(inner, st.sampled_from(["+", "-", "*"]), inner).map(lambda parts: f"({''.join(parts)})")
-    | st.tuples(inner, st.sampled_from(["//", "%"]), st.sampled_from("ab23")).map(lambda parts: f"({''.join(parts)})"),
+    lambda inner: (
+        st.tuples(inner, st.sampled_from(["+", "-", "*"]), inner).map(lambda parts: f"({''.join(parts)})")
+        | st.tuples(inner, st.sampled_from(["//", "%"]), st.sampled_from("ab23")).map(
+            lambda parts: f"({''.join(parts)})"
+        )
+    ),
     max_leaves=8,
 )
 
@@ -83,6 +90,11 @@ def test_bad_shapes(text):
 
 def test_assignments():
     assert parse_assignments(["p=2,", "q", "=", "3"]) == {"p": 2, "q": 3}
-    for words, cause in ((["p=2", "p=3"], "twice"), (["p=-1"], "negative"), (["p=q"], "whole number"), (["p"], "NAME=SIZE")):
+    for words, cause in (
+        (["p=2", "p=3"], "twice"),
+        (["p=-1"], "negative"),
+        (["p=q"], "whole number"),
+        (["p"], "NAME=SIZE"),
+    ):
         with pytest.raises(nd.GgmlNdError, match=cause):
             parse_assignments(words)

@@ -12,7 +12,9 @@ SCRIPT = ROOT / "scripts" / "swin.py"
 def test_it_matches_transformers_and_runs_from_gguf_without_torch(tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     torch.manual_seed(0)
-    config = transformers.SwinConfig(image_size=48, patch_size=2, embed_dim=12, depths=[2, 2, 2], num_heads=[2, 3, 4], window_size=6)
+    config = transformers.SwinConfig(
+        image_size=48, patch_size=2, embed_dim=12, depths=[2, 2, 2], num_heads=[2, 3, 4], window_size=6
+    )
     config.id2label = {index: f"class {index}" for index in range(10)}
     model = transformers.SwinForImageClassification(config)
     for parameter in model.parameters():

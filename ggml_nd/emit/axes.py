@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ggml_nd.graph.node import Node
 from ggml_nd.graph.tracing import layouts_of
 from ggml_nd.notation.sizes import fresh_name
-from ggml_nd.planner.lowering import first_shape
+from ggml_nd.planner.lowering import spelled_shape
 from ggml_nd.shapes.collapse import Factor
 from ggml_nd.shapes.layout import Axis, Layout
 from ggml_nd.shapes.moves import Request, Reshape
@@ -46,8 +46,8 @@ def request_layouts(request: Request) -> list[tuple[Layout, Sequence[str]]] | No
     """The input and each move's result, with the user's labels. None unless they make one permutation."""
     if not request.is_permutation or 0 in request.shape:
         return None
-    layout = Layout.dense(first_shape(request))
-    found: list[tuple[Layout, Sequence[str]]] = [(layout.moved(Reshape(request.shape)) or layout, ())]
+    layout = Layout.dense(spelled_shape(request))
+    found: list[tuple[Layout, Sequence[str]]] = [(layout, ())]
     for move in request.moves:
         if (after := layout.moved(move)) is None:
             return None
@@ -57,7 +57,7 @@ def request_layouts(request: Request) -> list[tuple[Layout, Sequence[str]]] | No
 
 
 def traced_calls(request: Request, result: Node) -> dict[Node, Layout] | None:
-    traced = dict(layouts_of(result, Layout.dense(first_shape(request))))
+    traced = dict(layouts_of(result, spelled_shape(request)))
     known = {node: layout for node, layout in traced.items() if layout is not None}
     return known if len(known) == len(traced) else None
 

@@ -45,8 +45,9 @@ class _C(Language):
         items = [f"{name} = {value}" for name, value in definitions.items()]
         return [f"const int64_t {line};" for line in _packed(items, ", ")]
 
-    def made_contiguous(self, tensor: str) -> list[str]:
-        return [f"if (!ggml_is_contiguous({tensor})) {{", f"    {tensor} = ggml_cont(ctx, {tensor});", "}"]
+    def made_contiguous(self, tensor: str, with_unit_stride: bool) -> list[str]:
+        also = f" || {tensor}->nb[0] != ggml_element_size({tensor})" * with_unit_stride
+        return [f"if (!ggml_is_contiguous({tensor}){also}) {{", f"    {tensor} = ggml_cont(ctx, {tensor});", "}"]
 
     def array(self, name: str, array: Array, values: Sequence[str]) -> str:
         return f"const {array.c_type} {name}[] = {{ {', '.join(values)} }};"

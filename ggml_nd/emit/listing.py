@@ -11,7 +11,7 @@ from typing import Any
 from ggml_nd.emit.axes import copy_comments
 from ggml_nd.emit.names import checked_function_name, comment_lines, identifier
 from ggml_nd.emit.prelude import Prelude, prelude_of
-from ggml_nd.graph.node import Node, needs_contiguous
+from ggml_nd.graph.node import Node, needs_contiguous, needs_unit_stride
 from ggml_nd.graph.program import Program
 from ggml_nd.graph.spelling import Array, Bytes, Int, spell
 from ggml_nd.planner.lowering import Rewrite
@@ -60,7 +60,7 @@ class Language(ABC):
     def sizes(self, definitions: Mapping[str, str]) -> list[str]: ...
 
     @abstractmethod
-    def made_contiguous(self, tensor: str) -> list[str]: ...
+    def made_contiguous(self, tensor: str, with_unit_stride: bool) -> list[str]: ...
 
     @abstractmethod
     def array(self, name: str, array: Array, values: Sequence[str]) -> str: ...
@@ -102,7 +102,7 @@ class _Writer:
         self.lines += [""] * bool(self.lines)
         for source, name in zip(program.inputs, self.inputs):
             if needs_contiguous(source, program.nodes, program.outputs):
-                self.lines += language.made_contiguous(name)
+                self.lines += language.made_contiguous(name, needs_unit_stride(source, program.nodes))
         self._write_calls()
         title = [f"{language.comment} {line}" for line in comment_lines(self.function.title)]
         opening = language.opening(self.function, self.inputs, self.prelude)

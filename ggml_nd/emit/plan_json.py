@@ -10,11 +10,10 @@ from ggml_nd.graph.node import Node, in_order, leaf
 from ggml_nd.graph.rules import call, reshape
 from ggml_nd.graph.tracing import layouts_of, moves_of
 from ggml_nd.notation.sizes import parse_size
-from ggml_nd.planner.lowering import Rewrite, first_shape, source_of, traced
+from ggml_nd.planner.lowering import Rewrite, source_of, spelled_shape, traced
 from ggml_nd.planner.options import Options
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import DType, dtype_of
-from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Broadcast, Move, Permute, Request, Reshape, Slice, sizes_in
 from ggml_nd.shapes.orders import GGML_DIMS, checked_axis, checked_permutation, checked_shape, shape_of
 from ggml_nd.shapes.size import Shape, Size, as_int, is_known, names_in, product, render
@@ -168,10 +167,14 @@ def _request_of_steps(steps: list[Json], dtype: DType) -> Request:
 
 def _check_agreement(rewrite: Rewrite) -> None:
     request, result = rewrite.request, rewrite.result
-    wanted, (*_, (_, done)) = traced(request), layouts_of(result, Layout.dense(first_shape(request)))
-    is_comparable = request.is_permutation and 0 not in request.shape and wanted is not None
+    wanted, (*_, (_, done)) = traced(request), layouts_of(result, spelled_shape(request))
     count = product(request.out_shape)
-    if is_comparable and wanted is not None and (done is None or wanted.factors != done.factors):
+    if (
+        request.is_permutation
+        and 0 not in request.shape
+        and wanted
+        and (done is None or wanted.factors != done.factors)
+    ):
         raise GgmlNdError("its steps do not perform its moves")
     if is_known([count, result.count]) and count != result.count:
         raise GgmlNdError("its steps do not give the shape of its moves")

@@ -22,8 +22,9 @@ class _Python(Language):
     def sizes(self, definitions: Mapping[str, str]) -> list[str]:
         return [f"{name} = {value}" for name, value in definitions.items()]
 
-    def made_contiguous(self, tensor: str) -> list[str]:
-        return [f"if not ggml.ggml_is_contiguous({tensor}):", f"    {tensor} = ggml.ggml_cont(ctx, {tensor})"]
+    def made_contiguous(self, tensor: str, with_unit_stride: bool) -> list[str]:
+        also = f" or {tensor}.contents.nb[0] != ggml.ggml_element_size({tensor})" * with_unit_stride
+        return [f"if not ggml.ggml_is_contiguous({tensor}){also}:", f"    {tensor} = ggml.ggml_cont(ctx, {tensor})"]
 
     def array(self, name: str, array: Array, values: Sequence[str]) -> str:
         raise GgmlNdError("ggml-python has no one-pass operator to print; Plan.build can add it to a ggml-python graph")

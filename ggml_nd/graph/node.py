@@ -12,6 +12,7 @@ from ggml_nd.shapes.layout import dense_factors
 from ggml_nd.shapes.size import Shape, Size, is_known, product
 
 VIEWS = frozenset({"reshape", "permute", "view"})
+_TAKE_ANY_NB0 = ("reshape", "permute", "cont", "nd_permute")
 COPIES = frozenset({"cont", "nd_permute", "repeat"})
 
 
@@ -81,6 +82,12 @@ def in_order(outputs: Iterable[Node], done: Iterable[Node] = ()) -> list[Node]:
 
 def count_copies(outputs: Iterable[Node]) -> int:
     return sum(node.op in COPIES for node in in_order(outputs))
+
+
+def needs_unit_stride(source: Node, nodes: Sequence[Node]) -> bool:
+    """A tensor with ne[0] = 1 counts as contiguous whatever its nb[0], and most ops then abort on it."""
+    may_be_1 = not isinstance(source.ne[0], int) or source.ne[0] == 1
+    return may_be_1 and any(source in node.sources and node.op not in _TAKE_ANY_NB0 for node in nodes)
 
 
 def needs_contiguous(source: Node, nodes: Sequence[Node], outputs: Sequence[Node]) -> bool:

@@ -134,6 +134,7 @@ def _concat(op: str, a: Node, b: Node, dim: int) -> _Result:
 def _pad(op: str, x: Node, amounts: Shape) -> _Result:
     _need_type(op, x, [F32])
     _need_contiguous(op, x)
+    _refuse_if(x.count == 0, op, "cannot take an empty tensor")
     _refuse_if(any(isinstance(amount, int) and amount < 0 for amount in amounts), op, "cannot pad by less than 0")
     return F32, [size + amounts[2 * dim] + amounts[2 * dim + 1] for dim, size in enumerate(x.ne)]
 
@@ -234,8 +235,11 @@ def bound(outputs: Sequence[Node], values: Mapping[str, Size], made: dict[Node, 
         return substitute(argument, values) if isinstance(argument, Symbolic) else argument
 
     for node in in_order(outputs, made):
-        if node.op != "leaf":
-            made[node] = call(node.op, [made[source] for source in node.sources], *resolve(node.args))
+        sources = [made[source] for source in node.sources]
+        if node.op == "concat" and len(filled := [source for source in sources if source.count != 0]) == 1:
+            made[node] = call("cont", filled)
+        elif node.op != "leaf":
+            made[node] = call(node.op, sources, *resolve(node.args))
         elif node.is_known:
             made[node] = node
         else:

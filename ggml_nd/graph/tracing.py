@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from ggml_nd.graph.node import Node, in_order
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Move, Permute, Reshape
-from ggml_nd.shapes.orders import permuted_axes, shape_of
+from ggml_nd.shapes.orders import permuted_axes, shape_of, stored_ne
+from ggml_nd.shapes.size import Shape
 
 
 def moves_of(node: Node) -> list[Move] | None:
@@ -22,17 +23,12 @@ def moves_of(node: Node) -> list[Move] | None:
     return [] if node.op == "cont" else None
 
 
-def layouts_of(result: Node, start: Layout) -> Iterator[tuple[Node, Layout | None]]:
-    """Each call, and where its result's elements lie in the input, for as long as a layout can say."""
-    layout: Layout | None = start
+def layouts_of(result: Node, shape: Shape) -> Iterator[tuple[Node, Layout | None]]:
+    """Each call, and where its result's elements lie in an input of this shape, for as long as a layout can say."""
+    layout: Layout | None = Layout.dense(shape_of(stored_ne(shape)))
     for node in in_order([result]):
-        moves = moves_of(node)
-        if node.op == "leaf" and layout is not None:
-            # The input's extents may be spelled otherwise than the sizes in `start`.
-            layout = layout.moved(Reshape(shape_of(node.ne))) or layout
-        elif moves is None or (layout is not None and len(layout.axes) != len(node.ne) and node.op == "permute"):
-            layout = None
-        else:
-            for move in moves:
-                layout = layout and layout.moved(move)
+        moves = [] if node.op == "leaf" else moves_of(node)
+        layout = None if moves is None else layout
+        for move in moves or ():
+            layout = layout and layout.moved(move)
         yield node, layout

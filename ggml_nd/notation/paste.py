@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -168,7 +169,8 @@ def read_python(text: str, shape: Shape | None, sizes: Mapping[str, int]) -> Rea
         notes.append(f"the input is the result of {origin.text}")
     given = ", ".join(f"{name} = {size}" for name, size in sizes.items())
     title = source.text.strip() + (f"\nwith {given}" if given else "")
-    names = tuple(name for name in unknowns.names if name in used)
+    words = re.findall(r"\w+", re.sub("#.*", "", source.text))
+    names = tuple(name for name in dict.fromkeys([*words, *unknowns.names]) if name in used)
     conditions = tuple(assumptions.conditions)
     request = Request(title, trace.start, moves, names, conditions, origin.any_shape, origin.inferred, tuple(notes))
     return Reading(request, origin, unknowns.every, unknowns.names)

@@ -11,7 +11,7 @@ from ggml_nd.notation.paste import read_python
 from ggml_nd.notation.pattern import check_names, for_rank, input_shape, parse_pattern, pattern_moves
 from ggml_nd.notation.sizes import fresh_name
 from ggml_nd.shapes.conditions import Assumptions
-from ggml_nd.shapes.moves import Permute, Request, sizes_in
+from ggml_nd.shapes.moves import Permute, Request, Reshape, map_sizes, sizes_in
 from ggml_nd.shapes.orders import checked_permutation, checked_shape
 from ggml_nd.shapes.size import Shape, Size, names_in, substitute, symbol
 
@@ -49,6 +49,8 @@ def from_pattern(text: str, shape: Shape | None, sizes: Mapping[str, int], must_
     assumptions, taken = Assumptions(), set(in_shape)
     open_size = None if must_be_known else lambda name: symbol(fresh_name(name, taken))
     moves = pattern_moves(pattern, shape, given, assumptions, open_size)
+    if (spelled := tuple(map(assumptions.simplify, shape))) != shape:
+        moves = tuple(map_sizes(move, assumptions.simplify) for move in (Reshape(spelled), *moves))
     used = names_in([*shape, *sizes_in(moves)])
     names = dict.fromkeys(name for name in (*in_shape, *pattern.names, *used) if name in used)
     shown = ", ".join(f"{name} = {sizes[name]}" for name in dict.fromkeys((*in_shape, *pattern.names)) if name in sizes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ggml_nd.graph.node import Node, span
 from ggml_nd.graph.rules import call, refuse_moved_blocks, reshape
@@ -27,8 +27,8 @@ def as_permutation(factors: Sequence[Factor]) -> tuple[Shape, tuple[int, ...]]:
 class Gatherer:
     """Remembers its copies, so that a tensor with several consumers is copied once."""
 
-    def __init__(self, options: Options) -> None:
-        self.options = options
+    def __init__(self, options: Options, repeat_call: Callable[..., Node] = call) -> None:
+        self.options, self._repeat_call = options, repeat_call
         # A copy keeps its source alive, so the source's id stays valid for as long as the entry lasts.
         self._copies = weakref.WeakValueDictionary[tuple[int, Size, tuple[Factor, ...]], Node]()
 
@@ -54,7 +54,7 @@ class Gatherer:
         key = (id(tensor.node), tensor.layout.offset, factors)
         if (copy := self._copies.get(key)) is None:
             distinct = self._reordered(tensor, coalesce(factor for factor in factors if factor.stride != 0))
-            copy = self._copies[key] = _repeated(distinct, factors)
+            copy = self._copies[key] = _repeated(distinct, factors, self._repeat_call)
         return copy
 
     def _reordered(self, tensor: Placed, factors: Sequence[Factor]) -> Node:
@@ -109,7 +109,7 @@ def tiling_pairs(factors: Sequence[Factor]) -> list[tuple[Size, Size]]:
     return pairs
 
 
-def _repeated(x: Node, factors: Sequence[Factor]) -> Node:
+def _repeated(x: Node, factors: Sequence[Factor], repeat_call: Callable[..., Node]) -> Node:
     pairs = tiling_pairs(factors)
     while any(times != 1 for _, times in pairs):
         if len(pairs) <= GGML_DIMS:
@@ -117,7 +117,7 @@ def _repeated(x: Node, factors: Sequence[Factor]) -> Node:
         else:
             later = pairs[GGML_DIMS - 1 :]
             now = [*pairs[: GGML_DIMS - 1], (product(size for size, _ in later), 1)]
-        x = call("repeat", [reshape(x, [size for size, _ in now])], tuple(size * times for size, times in now))
+        x = repeat_call("repeat", [reshape(x, [size for size, _ in now])], tuple(size * times for size, times in now))
         done = product(size * times for size, times in pairs[: GGML_DIMS - 1])
         pairs = [(done * later[0][0], later[0][1]), *later[1:]] if later else []
     return x

@@ -19,9 +19,9 @@ from ggml_nd.shapes.collapse import Factor
 from ggml_nd.shapes.conditions import divides
 from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.layout import Layout
-from ggml_nd.shapes.moves import Permute, Request, Reshape
+from ggml_nd.shapes.moves import Permute, Request, Reshape, shape_after
 from ggml_nd.shapes.orders import GGML_DIMS, inverse, permute_arguments, shape_of, stored_ne
-from ggml_nd.shapes.size import Shape
+from ggml_nd.shapes.size import Shape, product
 
 
 @dataclass(frozen=True)
@@ -74,15 +74,16 @@ def _reshaped_first(source: Node, result: Node) -> Node:
     return bound([result], {}, {source: call("reshape", [source], source.ne)})[0]
 
 
-def first_shape(request: Request) -> Shape:
-    """The input as the first reshape sees it, whose sizes are spelled as in all later moves."""
-    first = request.moves[0] if request.moves else None
-    return first.shape if isinstance(first, Reshape) else request.shape
+def spelled_shape(request: Request) -> Shape:
+    """The input's shape as later moves spell its sizes: `H` may have become `(H // p) * p`."""
+    reshapes = itertools.takewhile(lambda move: isinstance(move, Reshape), request.moves)
+    shapes = [request.shape, *(shape_after(move, ()) for move in reshapes)]
+    return next(shape for shape in shapes if product(shape) == product(shapes[-1]))
 
 
 def traced(request: Request) -> Layout | None:
     """Where the result's elements lie in the input, unless it takes a copy on the way to say."""
-    layout: Layout | None = Layout.dense(first_shape(request))
+    layout: Layout | None = Layout.dense(spelled_shape(request))
     for move in request.moves:
         layout = layout and layout.moved(move)
     return layout
@@ -98,7 +99,7 @@ def source_of(request: Request, dtype: DType) -> Node:
 def lower(request: Request, dtype: DType, options: Options) -> Rewrite:
     source = source_of(request, dtype)
     gatherer = Gatherer(replace(options, view=False))
-    tensor = gatherer.moved(Placed.whole(source, first_shape(request)), request.moves)
+    tensor = gatherer.moved(Placed.whole(source, spelled_shape(request)), request.moves)
     result = left_as_view(gatherer, tensor) if options.view else gatherer.contiguous(tensor)
     return Rewrite(request, options, source, result)
 

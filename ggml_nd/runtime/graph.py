@@ -26,6 +26,17 @@ def upstream(tensors: Iterable[int]) -> list[int]:
     return list(found)
 
 
+def has_kernel(backend: Backend, node: Node) -> bool:
+    """For one call on leaves of known size."""
+    lib = backend.lib
+    ctx, _memory = new_context(lib, context_bytes(lib, in_order([node]), with_data=False))
+    tensors = {source: new_tensor(lib, ctx, source) for source in dict.fromkeys(node.sources)}
+    add_node(lib, ctx, node, tensors)
+    found = bool(lib.ggml_backend_supports_op(backend.handle, tensors[node]))
+    lib.ggml_free(ctx)
+    return found
+
+
 class Graph:
     """Calls with known sizes, ready to compute.
 
@@ -38,10 +49,12 @@ class Graph:
     ) -> None:
         lib = self._lib = backend.lib
         self._backend, self._keep_alive = backend, list(memory.values())
+        # ggml's allocator aborts on some graphs with empty tensors. By our rules, only empty results depend on those.
+        outputs = [output for output in outputs if output.count != 0]
         self.nodes = in_order(outputs)
         refuse_hazards(lib, backend.device.backend, self.nodes)
         foreign = upstream(existing[node] for node in self.nodes if node in existing)
-        capacity = 2 * len(self.nodes) + len(foreign)
+        capacity = 2 * len(self.nodes) + len(foreign) + 1
         size = context_bytes(lib, self.nodes, with_data=False) + lib.ggml_graph_overhead_custom(capacity, False)
         ctx, self._metadata = new_context(lib, size)
         weakref.finalize(self, lib.ggml_free, ctx).atexit = False
@@ -66,14 +79,15 @@ class Graph:
         self.release = weakref.finalize(self, _release, lib.ggml_gallocr_free, self._allocator, saved)
         self.release.atexit = False
         try:
-            self._allocate(outputs, unplaced)
+            if outputs:
+                self._allocate(outputs, unplaced)
         except GgmlNdError:
             self.release()
             raise
 
     def _require_support(self, node: Node) -> None:
         device = self._backend.device
-        if device.is_cpu or node.op in VIEWS or node.count == 0:
+        if device.is_cpu or node.op in VIEWS:
             return
         if not self._lib.ggml_backend_supports_op(self._backend.handle, self.tensors[node]):
             kinds = " and ".join(source.dtype.name for source in node.sources)
@@ -99,7 +113,7 @@ class Graph:
         return int(self._lib.ggml_gallocr_get_buffer_size(self._allocator, 0))
 
     def compute(self) -> None:
-        if status := self._lib.ggml_backend_graph_compute(self._backend.handle, self._graph):
+        if self.nodes and (status := self._lib.ggml_backend_graph_compute(self._backend.handle, self._graph)):
             raise GgmlNdError(f"{self._backend.device.name} failed to compute the graph, with status {status}")
 
     def read(self, node: Node, into: Array) -> Array:

@@ -94,10 +94,10 @@ def from_ggml(space: Workspace, pointer: Any, shape: Shape | None) -> Placed:
         shape = own[next((axis for axis, size in enumerate(own) if size != 1), len(own) - 1) :]
     if product(shape) != node.count:
         raise GgmlNdError(f"a tensor with ne = {list(node.ne)} has {node.count} elements, so its shape is not {shape}")
-    if node.is_contiguous:
-        return Placed.whole(node, shape)
     if node.nb[0] != 1 or 0 in node.nb:  # ggml_view takes no such source
         return Placed.whole(call("cont", [node]), shape)
+    if node.is_contiguous:
+        return Placed.whole(node, shape)
     layout = Layout.of([Factor(size, stride)] for size, stride in zip(own, node.nb[::-1]))
     return space.moved(Placed(node, layout, None), Reshape(shape))
 

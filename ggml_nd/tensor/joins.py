@@ -40,7 +40,7 @@ def concat(space: Workspace, parts: Sequence[Placed], axis: int) -> Placed:
     for half in halves:
         dims = (outer, half.shape[axis], inner) if has_rows else (outer, half.shape[axis] * inner)
         operands.append(space.rows(half, dims) or space.dense(half, stored_ne(dims)))
-    return Placed.whole(call("concat", operands, int(has_rows)), shape)
+    return Placed.whole(space.copying_call("concat", operands, int(has_rows)), shape)
 
 
 def pad(space: Workspace, x: Placed, amounts: Sequence[tuple[Size, Size]], fill: Array) -> Placed:

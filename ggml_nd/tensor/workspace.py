@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -14,22 +16,35 @@ from ggml_nd.planner.gather import Gatherer
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.placed import Placed
 from ggml_nd.runtime.devices import Backend
-from ggml_nd.runtime.graph import Graph
+from ggml_nd.runtime.graph import Graph, has_kernel
 from ggml_nd.runtime.memory import Array, DeviceTensor
 from ggml_nd.shapes.collapse import Factor
 from ggml_nd.shapes.conditions import Assumptions
-from ggml_nd.shapes.dtypes import DType
+from ggml_nd.shapes.dtypes import BF16, F16, F32, DType
 from ggml_nd.shapes.moves import Broadcast, Move, Reshape, map_sizes
 from ggml_nd.shapes.orders import stored_ne
 from ggml_nd.shapes.size import Shape, Size
+
+
+def _copying_call(backend: Backend, op: str, sources: Sequence[Node], arguments: Any) -> Node:
+    """A concat or a repeat. Older GPU backends have those for 4-byte types only, so others go through f32 there."""
+    node, dtype = call(op, sources, arguments), sources[0].dtype
+    if dtype not in (F16, BF16):
+        return node
+    single = leaf(dtype, (1, 1, 1, 1))
+    if has_kernel(backend, call(op, [single] * len(sources), single.ne if op == "repeat" else 0)):
+        return node
+    wide = [call("cast", [x if x.is_contiguous else call("cont", [x])], F32) for x in sources]
+    return call("cast", [call(op, wide, arguments)], dtype)
 
 
 class Workspace:
     def __init__(self, backend: Backend, native: bool) -> None:
         self.backend, self.is_open = backend, True
         self.assumptions = Assumptions()
+        self.copying_call = partial(_copying_call, backend)
         # Fewest copies on every device, so that a program printed here suits them all.
-        self.gatherer = Gatherer(Options(threads=backend.threads, native=native))
+        self.gatherer = Gatherer(Options(threads=backend.threads, native=native), self.copying_call)
         self.arrays = weakref.WeakKeyDictionary[Node, Array]()
         self.wrapped = weakref.WeakKeyDictionary[Node, int]()
         self.names = weakref.WeakKeyDictionary[Node, str]()

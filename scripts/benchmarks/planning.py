@@ -47,7 +47,9 @@ def run(arguments: argparse.Namespace) -> None:
             print_row(f"planning for {target}, {name}", [statistics.median(times), max(times)])
     print_row("explain, whole process", [_command_ms("explain", "b c (h p) (w q) -> b (c p q) h w", "p=2", "q=2")])
     with tempfile.TemporaryDirectory() as folder:
-        entries = [f'[ops.f{index}]\npattern = "{case["pattern"]}"\n' for index, case in enumerate((models * 100)[:100])]
+        entries = [
+            f'[ops.f{index}]\npattern = "{case["pattern"]}"\n' for index, case in enumerate((models * 100)[:100])
+        ]
         Path(folder, "ops.toml").write_text("".join(entries))
         print_row("gen, 100 entries", [_command_ms("gen", f"{folder}/ops.toml", "-o", f"{folder}/ops.h")])
 

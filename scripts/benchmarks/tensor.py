@@ -51,7 +51,9 @@ def _swin(path: Path, device: str, threads: int, native: bool, torch: ModuleType
         graph = program._instance((("batch", 1),))[0]
         built = time.perf_counter() - start
         contestants = [lambda: program(pixels), lambda: program(pixels), _moves_alone(graph)]
-        ours, control, moving, *theirs = median_seconds(contestants + ([_pytorch(torch, pixels, threads)] if torch else []), 4)
+        ours, control, moving, *theirs = median_seconds(
+            contestants + ([_pytorch(torch, pixels, threads)] if torch else []), 4
+        )
     return [ours / control, 1e3 * built, 1e3 * ours, 1e3 * theirs[0] if theirs else "", 100 * moving / ours]
 
 
@@ -59,7 +61,9 @@ def run(arguments: argparse.Namespace) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or PyTorch's idle threads spin through the next one's turn
     models = cases("models", arguments.only)
     with nd.Context(arguments.device) as ctx:
-        moved = [ctx.input(c["in_shape"]).reshape(c["shape"]).permute(c["axes"]).reshape(c["out_shape"]) for c in models]
+        moved = [
+            ctx.input(c["in_shape"]).reshape(c["shape"]).permute(c["axes"]).reshape(c["out_shape"]) for c in models
+        ]
         fewest = sum(tensor.copies == case["min_copies"] for tensor, case in zip(moved, models))
     print(f"\n{fewest} of {len(models)} permutations take the fewest copies")
 

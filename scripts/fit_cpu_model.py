@@ -67,22 +67,19 @@ def measure(count: int) -> list[Sample]:
 
 def fit(samples: list[Sample]) -> None:
     rows = []
-    for ne, nb, element, threads, _ in samples:
+    for ne, nb, element, threads, nanoseconds in samples:
         counts = cpu_model.counts(np.array(ne, float)[:, None], np.array(nb, float)[:, None], element, threads)
-        # Threads start once for a graph, not for each copy, so that time is fitted apart and left out.
-        rows.append([float(count[0]) for count in counts.values()] + [threads - 1.0])
-    times = np.array([sample[-1] for sample in samples])
-    relative = np.array(rows) / times[:, None]
-    scale = relative.max(axis=0) + 1e-30
-    active = np.array([name != "copies" for name in counts] + [True])
-    while True:  # least squares of the relative error, dropping terms that come out negative
-        weights = np.zeros(len(active))
-        weights[active] = np.linalg.lstsq((relative / scale)[:, active], np.ones(len(times)), rcond=None)[0]
-        if weights.min() >= 0:
-            break
-        active[weights.argmin()] = False
-    weights /= scale
-    for name, weight in list(zip(counts, weights))[1:]:
+        names = [name for name in counts if name not in cpu_model.ASSUMED_WEIGHTS]
+        # Threads start once for a graph and slow each other down whatever the plan, so that is fitted apart.
+        apart = [threads - 1.0, (threads - 1.0) * counts["elements"][0]]
+        rows.append([count / nanoseconds for count in (*(counts[name][0] for name in names), *apart)])
+    relative = np.array(rows)
+    weights = 1 / relative.sum(axis=0)
+    # These updates keep weights positive, and minimize a loss that minds a copy predicted too fast the most.
+    for _ in range(3000):
+        predicted = relative @ weights
+        weights *= np.sqrt((relative.T @ predicted**-2) / (relative.T @ predicted**-1))
+    for name, weight in zip(names, weights):
         print(f'    "{name}": {weight:.3g},')
     error = np.abs(np.log(relative @ weights))
     print(f"median error {np.expm1(np.median(error)):.0%}, 90th percentile {np.expm1(np.quantile(error, 0.9)):.0%}")

@@ -12,28 +12,27 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 LINE, PAGE = 64, 4096
-L1, L2, L3 = 32 << 10, 1 << 20, 16 << 20
+L1, L2, L3 = 32 << 10, 1 << 20, 8 << 20
 TLB_PAGES = 2048
 
-# Nanoseconds for each thing counted, from scripts/fit_cpu_model.py.
-WEIGHTS = {
-    "copies": 1000.0,
-    "elements": 2.3,
-    "rows": 2.3,
-    "element loops": 0.3,
-    "outer loops": 0.5,
-    "row bytes": 0.02,
-    "row bytes beyond L2": 0.01,
-    "row bytes beyond L3": 0.02,
-    "element bytes beyond L3": 0.0,
-    "L1 misses": 0.1,
-    "L2 misses": 1.0,
-    "L3 misses": 1.0,
-    "jumps beyond L2": 1.0,
-    "jumps beyond L3": 2.0,
-    "page misses": 1.0,
-    "shared lines": 10.0,
-    "thread chunks": 10.0,
+# Nanoseconds for each thing counted. Two cores that share a cache cannot show these, which cost more with many cores.
+ASSUMED_WEIGHTS = {"copies": 1000.0, "shared lines": 3.0}
+# From scripts/fit_cpu_model.py.
+WEIGHTS = ASSUMED_WEIGHTS | {
+    "elements": 2.39,
+    "rows": 2.66,
+    "element loops": 0.464,
+    "outer loops": 0.0516,
+    "row bytes": 0.0291,
+    "row bytes beyond L2": 0.0129,
+    "row bytes beyond L3": 0.00696,
+    "all threads' row bytes beyond L3": 0.0412,
+    "element bytes beyond L3": 0.052,
+    "L1 misses": 0.0849,
+    "L3 misses": 0.114,
+    "jumps beyond L3": 1.91,
+    "page misses": 1.58,
+    "thread chunks": 191,
 }
 
 
@@ -80,12 +79,11 @@ def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Fl
 
     beyond_l2, beyond_l3 = (np.clip(total_bytes / cache - 0.5, 0, 1) for cache in (L2, L3))
     l1_lines, _ = misses(L1, LINE, 8, PAGE)
-    l2_lines, l2_jumps = misses(L2, LINE, 16, 4 * PAGE)
-    l3_lines, _ = misses(L3, LINE, 16, 4 * PAGE)
+    l3_lines, l3_jumps = misses(L3, LINE, 16, 4 * PAGE)
     pages, _ = misses(TLB_PAGES * PAGE, PAGE, 1, PAGE)
     # Prefetchers follow a few dozen streams; a run that starts elsewhere waits for memory.
     _, unforeseen = misses(32 * PAGE, PAGE, 1, PAGE)
-    jumps = np.minimum(unforeseen, l2_jumps)
+    jumps = np.minimum(unforeseen, l3_jumps)
     chunks = is_shared * ne[2] * ne[3]
     return {
         "copies": np.ones_like(rows),
@@ -96,11 +94,10 @@ def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Fl
         "row bytes": is_rows * own_bytes,
         "row bytes beyond L2": is_rows * own_bytes * beyond_l2,
         "row bytes beyond L3": is_rows * own_bytes * beyond_l3,
+        "all threads' row bytes beyond L3": is_rows * total_bytes * beyond_l3,
         "element bytes beyond L3": ~is_rows * own_bytes * beyond_l3,
         "L1 misses": np.maximum(l1_lines - own_bytes / LINE, 0),
-        "L2 misses": np.maximum(l2_lines - own_bytes / LINE, 0) * beyond_l2,
         "L3 misses": np.maximum(l3_lines - own_bytes / LINE, 0) * beyond_l3,
-        "jumps beyond L2": jumps * beyond_l2,
         "jumps beyond L3": jumps * beyond_l3,
         "page misses": pages * beyond_l3,
         "shared lines": chunks * np.minimum(ne[0] * ne[1] * element / LINE, 1),

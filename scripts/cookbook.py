@@ -27,6 +27,5 @@ if __name__ == "__main__":
     for name, purpose, pattern in RECIPES:
         plan = nd.plan_pattern(pattern)
         plan.verify()
-        print(
-            f"\n## {name}\n\n{purpose} {plan.copies} cop{'y' if plan.copies == 1 else 'ies'}.\n\n```c\n{plan.to_c(name)}```"
-        )
+        copies = "One copy" if plan.copies == 1 else f"{plan.copies} copies"
+        print(f"\n## {name}\n\n{purpose} {copies}.\n\n```c\n{plan.to_c(name)}```")

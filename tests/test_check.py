@@ -92,7 +92,7 @@ def test_every_mutation_that_changes_the_values_fails(check, case):
         .replace(" h,", " n_head,")
         .replace(" h)", " n_head)"),
         f"#pragma once\n#include <ggml.h>\nnamespace a {{ struct B {{ {SPLIT_HEADS} }}; }}\nint main() {{ return 0; }}",
-        "cur = ggml_cont(ctx0, ggml_permute(ctx0, ggml_reshape_4d(ctx0, cur, d, hparams.n_head, n_tokens, b), 0, 2, 1, 3))",
+        "cur = ggml_cont(ctx0, ggml_permute(ctx0, ggml_reshape_4d(ctx0, cur, d, hp.n_head, n_tok, b), 0, 2, 1, 3))",
         """auto * v = ggml_view_4d(m.ctx, in, d, t, h, b, in->nb[1], d * sizeof(float), in->nb[2], 0); /* view */
            ggml_tensor * out = ggml_cont_4d(ctx.get(), v, d, t, h, static_cast<int64_t>(b));
            ggml_set_name(out, "out");""",

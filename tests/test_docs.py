@@ -89,8 +89,8 @@ def test_the_cmake_snippet(tmp_path):
     (tmp_path / "ops.toml").write_text(blocks(page, "toml")[0])
     (tmp_path / "port.c").write_text('#include "ops.h"\nvoid (*used)(void) = (void (*)(void)) unshuffle;\n')
     include = bundled_folder() / "include"
-    start = f"cmake_minimum_required(VERSION 3.14)\nproject(port C)\ninclude_directories({include})\nadd_library(port port.c)\n"
-    (tmp_path / "CMakeLists.txt").write_text(start + blocks(page, "cmake")[0])
+    start = f"cmake_minimum_required(VERSION 3.14)\nproject(port C)\ninclude_directories({include})\n"
+    (tmp_path / "CMakeLists.txt").write_text(f"{start}add_library(port port.c)\n{blocks(page, 'cmake')[0]}")
     run([tool("cmake"), "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={sys.prefix}"])
     run([tool("cmake"), "--build", tmp_path / "build"])
     assert "window_partition" in (tmp_path / "build" / "ops.h").read_text()

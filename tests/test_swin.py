@@ -30,5 +30,6 @@ def test_it_matches_transformers_and_runs_from_gguf_without_torch(tmp_path):
     image.fromarray(colours).save(tmp_path / "image.png")
     pixels = torch.tensor((colours / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)).float().permute(2, 0, 1)
     words = [str(SCRIPT), "classify", str(weights), str(tmp_path / "image.png")]
-    code = f"import runpy, sys; sys.modules['torch'] = None; sys.argv = {words}; runpy.run_path(sys.argv[0], run_name='__main__')"
+    code = f"import runpy, sys; sys.modules['torch'] = None; sys.argv = {words}; "
+    code += "runpy.run_path(sys.argv[0], run_name='__main__')"
     assert run_python(code).splitlines()[0].endswith(f"class {model.eval()(pixels[None]).logits.argmax()}")

@@ -58,6 +58,12 @@
 #    define GGML_ND_I_PREFETCH(p, ahead) ((void) (p), (void) (ahead))
 #endif
 
+// x86 can write past the cache, which spares reading the result's old contents.
+#if GGML_ND_VECTOR_BYTES && defined(__SSE2__)
+#    include <immintrin.h>
+#    define GGML_ND_I_CAN_STREAM
+#endif
+
 //
 // A copy and its tiles
 //
@@ -70,6 +76,8 @@
 #define GGML_ND_I_TILE_BYTES 16384  // this tile and the next, read and written, stay in the inner caches
 #define GGML_ND_I_LONG_ROW   1024   // from here on, a unit needs no tiling
 #define GGML_ND_I_GROUP_MAX  256
+#define GGML_ND_I_FAR_BYTES  (4 << 20)   // from here on, a tensor is likely to come from memory, and prefetching pays
+#define GGML_ND_I_HUGE_BYTES (12 << 20)  // from here on, it will not stay in the cache either
 
 struct ggml_nd_i_axis {
     int64_t size;
@@ -100,7 +108,8 @@ struct ggml_nd_i_tile {
     char       * dst;
     int64_t      unit, n_reads, n_writes, n_batch;
     const struct ggml_nd_i_offset * reads, * writes, * batch;
-    struct ggml_nd_i_offset next;  // from this tile to the next, to prefetch it
+    bool is_far;
+    struct ggml_nd_i_offset next;  // from this tile to the next, to prefetch it if it is far
 };
 
 static inline int64_t ggml_nd_i_min(int64_t a, int64_t b) {
@@ -112,30 +121,64 @@ static inline int64_t ggml_nd_i_min(int64_t a, int64_t b) {
 //
 
 // Copies `bytes` in pieces of the constant size `piece`, of which the last may overlap.
-GGML_ND_I_INLINE void ggml_nd_i_move(char * dst, const char * src, int64_t bytes, int piece, struct ggml_nd_i_offset next) {
+GGML_ND_I_INLINE void ggml_nd_i_move(
+        char * dst, const char * src, int64_t bytes, int piece, bool is_far, struct ggml_nd_i_offset next) {
     if (piece == GGML_ND_I_LINE) {
-        for (int64_t done = 0; done < bytes - piece; done += piece) {
-            GGML_ND_I_PREFETCH(src + done, next.src);
-            GGML_ND_I_PREFETCH(dst + done, next.dst);
+        // A store that straddles two lines costs double, so a long unit starts with a step that aligns the rest.
+        int64_t step = bytes > 4*piece ? piece - (int64_t) ((uintptr_t) dst % GGML_ND_I_LINE) : piece;
+        for (int64_t done = 0; done < bytes - piece; done += step, step = piece) {
+            if (is_far) {
+                GGML_ND_I_PREFETCH(src + done, next.src);
+                GGML_ND_I_PREFETCH(dst + done, next.dst);
+            }
             memcpy(dst + done, src + done, GGML_ND_I_LINE);
         }
     } else if (bytes != piece) {
         memcpy(dst, src, (size_t) piece);
     }
-    if (piece >= 16) {
+    if (is_far && piece >= 16) {
         GGML_ND_I_PREFETCH(src + bytes - 1, next.src);
         GGML_ND_I_PREFETCH(dst + bytes - 1, next.dst);
     }
     memcpy(dst + bytes - piece, src + bytes - piece, (size_t) piece);
 }
 
+#ifdef GGML_ND_I_CAN_STREAM
+// `dst` and `bytes` are multiples of 16.
+static inline void ggml_nd_i_stream(char * dst, const char * src, int64_t bytes, int64_t ahead) {
+    for (const char * end = src + bytes; src < end; ) {
+        GGML_ND_I_PREFETCH(src, ahead);
+        int step = 16;
+#    if defined(__AVX512F__)
+        if ((uintptr_t) dst % 64 == 0 && end - src >= 64) {
+            _mm512_stream_si512((__m512i *) (void *) dst, _mm512_loadu_si512(src));
+            step = 64;
+        }
+#    elif defined(__AVX__)
+        if ((uintptr_t) dst % 32 == 0 && end - src >= 32) {
+            _mm256_stream_si256((__m256i *) (void *) dst, _mm256_loadu_si256((const __m256i *) (const void *) src));
+            step = 32;
+        }
+#    endif
+        if (step == 16) {
+            _mm_stream_si128((__m128i *) (void *) dst, _mm_loadu_si128((const __m128i *) (const void *) src));
+        }
+        dst += step;
+        src += step;
+    }
+}
+#endif
+
 GGML_ND_I_INLINE void ggml_nd_i_move_units(const struct ggml_nd_i_tile t, int64_t unit, int piece) {
     for (int64_t b = 0; b < t.n_batch; b++) {
         for (int64_t i = 0; i < t.n_reads; i++) {
             const char * src = t.src + t.batch[b].src + t.reads[i].src;
             char       * dst = t.dst + t.batch[b].dst + t.reads[i].dst;
-            for (int64_t j = 0; j < t.n_writes; j++) {
-                ggml_nd_i_move(dst + j*unit, src + t.writes[j].src, unit, piece, t.next);
+            for (int64_t j = 0; t.is_far && j < t.n_writes; j++) {
+                ggml_nd_i_move(dst + j*unit, src + t.writes[j].src, unit, piece, true, t.next);
+            }
+            for (int64_t j = 0; !t.is_far && j < t.n_writes; j++) {
+                ggml_nd_i_move(dst + j*unit, src + t.writes[j].src, unit, piece, false, t.next);
             }
         }
     }
@@ -228,12 +271,18 @@ static inline void ggml_nd_i_plain_tile(const struct ggml_nd_i_tile * t) {
     for (int64_t i = 0, i##_end = n; i##_end - n < (count); i = ggml_nd_i_min(i##_end, (count) - n), i##_end += n)
 
 #define GGML_ND_I_VECTOR(type, n) typedef type vector __attribute__((vector_size(n*sizeof(type)), aligned(1), may_alias))
-#define GGML_ND_I_LOAD(v, p)  { const char * from = (p); GGML_ND_I_PREFETCH(from, t.next.src); v = *(const vector *) from; }
-#define GGML_ND_I_STORE(p, v) { char * to = (p); GGML_ND_I_PREFETCH(to, t.next.dst); *(vector *) to = v; }
+
+// Both move `count` vectors, and evaluate `at` and `v` with each index r.
+#define GGML_ND_I_LOAD(count, v, at)                                                                      \
+    if (is_far) { GGML_ND_I_FOR(r, count) GGML_ND_I_PREFETCH(at, t.next.src); }                           \
+    GGML_ND_I_FOR(r, count) { v = *(const vector *) (at); }
+#define GGML_ND_I_STORE(count, at, v)                                                                     \
+    if (is_far) { GGML_ND_I_FOR(r, count) GGML_ND_I_PREFETCH(at, t.next.dst); }                           \
+    GGML_ND_I_FOR(r, count) { *(vector *) (at) = v; }
 
 // A square of n by n units is transposed within the lanes first, which x86 does fastest, and then lane by lane.
 #define GGML_ND_I_DEFINE_TRANSPOSE(type, n, l)                                                            \
-    static inline void ggml_nd_i_transpose_##type##_##n(const struct ggml_nd_i_tile t) {                  \
+    GGML_ND_I_INLINE void ggml_nd_i_transpose_##type##_##n(const struct ggml_nd_i_tile t, bool is_far) {  \
         GGML_ND_I_VECTOR(type, n);                                                                        \
         for (int64_t b = 0; b < t.n_batch; b++) {                                                         \
             GGML_ND_I_STEPS(i, t.n_reads, n) {                                                            \
@@ -242,12 +291,12 @@ static inline void ggml_nd_i_plain_tile(const struct ggml_nd_i_tile * t) {
                     char       * dst = t.dst + t.batch[b].dst + j*(int64_t) sizeof(type);                 \
                     vector v[n];                                                                          \
                     GGML_ND_I_FOR(g, n/l) {                                                               \
-                        GGML_ND_I_FOR(r, l) GGML_ND_I_LOAD(v[g*l + r], src + t.writes[j + g*l + r].src)   \
+                        GGML_ND_I_LOAD(l, v[g*l + r], src + t.writes[j + g*l + r].src)                    \
                         GGML_ND_I_RIFFLE(v + g*l, 1, l, GGML_ND_I_ZIP_INSIDE, n, l)                       \
                     }                                                                                     \
-                    GGML_ND_I_FOR(r, l) {                                                                 \
-                        GGML_ND_I_RIFFLE(v + r, l, n/l, GGML_ND_I_ZIP_LANES, n, l)                        \
-                        GGML_ND_I_FOR(g, n/l) GGML_ND_I_STORE(dst + t.reads[i + g*l + r].dst, v[g*l + r]) \
+                    GGML_ND_I_FOR(c, l) {                                                                 \
+                        GGML_ND_I_RIFFLE(v + c, l, n/l, GGML_ND_I_ZIP_LANES, n, l)                        \
+                        GGML_ND_I_STORE(n/l, dst + t.reads[i + r*l + c].dst, v[r*l + c])                  \
                     }                                                                                     \
                 }                                                                                         \
             }                                                                                             \
@@ -255,32 +304,35 @@ static inline void ggml_nd_i_plain_tile(const struct ggml_nd_i_tile * t) {
     }
 
 #define GGML_ND_I_INTERLEAVE_ROWS(type, n, rows, SHUFFLE)                                                 \
+    GGML_ND_I_FOR(r, rows) { from[r] = t.writes[r].src; }                                                 \
     for (int64_t b = 0; b < t.n_batch; b++) {                                                             \
         const char * src = t.src + t.batch[b].src;                                                        \
         char       * dst = t.dst + t.batch[b].dst;                                                        \
         GGML_ND_I_STEPS(i, t.n_reads, n) {                                                                \
             vector v[rows];                                                                               \
-            GGML_ND_I_FOR(r, rows) GGML_ND_I_LOAD(v[r], src + t.writes[r].src + i*(int64_t) sizeof(type)) \
+            GGML_ND_I_LOAD(rows, v[r], src + from[r] + i*(int64_t) sizeof(type))                          \
             SHUFFLE                                                                                       \
-            GGML_ND_I_FOR(r, rows) GGML_ND_I_STORE(dst + (i*rows + r*n)*(int64_t) sizeof(type), v[r])     \
+            GGML_ND_I_STORE(rows, dst + (i*rows + r*n)*(int64_t) sizeof(type), v[r])                      \
         }                                                                                                 \
     }
 
 #define GGML_ND_I_DEINTERLEAVE_ROWS(type, n, rows, SHUFFLE)                                               \
+    GGML_ND_I_FOR(r, rows) { to[r] = t.reads[r].dst; }                                                    \
     for (int64_t b = 0; b < t.n_batch; b++) {                                                             \
         const char * src = t.src + t.batch[b].src;                                                        \
         char       * dst = t.dst + t.batch[b].dst;                                                        \
         GGML_ND_I_STEPS(j, t.n_writes, n) {                                                               \
             vector v[rows];                                                                               \
-            GGML_ND_I_FOR(r, rows) GGML_ND_I_LOAD(v[r], src + (j*rows + r*n)*(int64_t) sizeof(type))      \
+            GGML_ND_I_LOAD(rows, v[r], src + (j*rows + r*n)*(int64_t) sizeof(type))                       \
             SHUFFLE                                                                                       \
-            GGML_ND_I_FOR(r, rows) GGML_ND_I_STORE(dst + t.reads[r].dst + j*(int64_t) sizeof(type), v[r]) \
+            GGML_ND_I_STORE(rows, dst + to[r] + j*(int64_t) sizeof(type), v[r])                           \
         }                                                                                                 \
     }
 
 #define GGML_ND_I_DEFINE_WEAVES(type, n, l)                                                               \
-    static inline void ggml_nd_i_interleave_##type##_##n(const struct ggml_nd_i_tile t) {                 \
+    GGML_ND_I_INLINE void ggml_nd_i_interleave_##type##_##n(const struct ggml_nd_i_tile t, bool is_far) { \
         GGML_ND_I_VECTOR(type, n);                                                                        \
+        int64_t from[8];  /* in registers, while any store might change the table */                      \
         switch (t.n_writes) {                                                                             \
             case 2:  GGML_ND_I_INTERLEAVE_ROWS(type, n, 2, GGML_ND_I_RIFFLE(v, 1, 2, GGML_ND_I_ZIP, n, l)) break; \
             case 3:  GGML_ND_I_INTERLEAVE_ROWS(type, n, 3, GGML_ND_I_SHUFFLE3(v, GGML_ND_I_ZIP3, n))       break; \
@@ -288,8 +340,9 @@ static inline void ggml_nd_i_plain_tile(const struct ggml_nd_i_tile * t) {
             default: GGML_ND_I_INTERLEAVE_ROWS(type, n, 8, GGML_ND_I_RIFFLE(v, 1, 8, GGML_ND_I_ZIP, n, l)) break; \
         }                                                                                                 \
     }                                                                                                     \
-    static inline void ggml_nd_i_deinterleave_##type##_##n(const struct ggml_nd_i_tile t) {               \
+    GGML_ND_I_INLINE void ggml_nd_i_deinterleave_##type##_##n(const struct ggml_nd_i_tile t, bool is_far) { \
         GGML_ND_I_VECTOR(type, n);                                                                        \
+        int64_t to[8];                                                                                    \
         switch (t.n_reads) {                                                                              \
             case 2:  GGML_ND_I_DEINTERLEAVE_ROWS(type, n, 2, GGML_ND_I_UNRIFFLE(v, 2, n))                break; \
             case 3:  GGML_ND_I_DEINTERLEAVE_ROWS(type, n, 3, GGML_ND_I_SHUFFLE3(v, GGML_ND_I_UNZIP3, n)) break; \
@@ -319,7 +372,11 @@ GGML_ND_I_TYPES(GGML_ND_I_DEFINE_WEAVES)
 
 #define GGML_ND_I_TRY(kernel, type, n, length)                   \
     if (t->unit == (int64_t) sizeof(type) && (length) >= n) {    \
-        ggml_nd_i_##kernel##_##type##_##n(*t);                   \
+        if (t->is_far) {                                         \
+            ggml_nd_i_##kernel##_##type##_##n(*t, true);         \
+        } else {                                                 \
+            ggml_nd_i_##kernel##_##type##_##n(*t, false);        \
+        }                                                        \
         return;                                                  \
     }
 #define GGML_ND_I_TRY_TRANSPOSE(type, n, l)    GGML_ND_I_TRY(transpose, type, n, ggml_nd_i_min(t->n_reads, t->n_writes))
@@ -521,6 +578,22 @@ static inline int64_t ggml_nd_i_share(int64_t total, int ith, int nth) {
     return total/nth*ith + ggml_nd_i_min(ith, total % nth);
 }
 
+static inline void ggml_nd_i_copy_row(char * dst, const char * src, int64_t length, int64_t total, struct ggml_nd_i_offset next) {
+#ifdef GGML_ND_I_CAN_STREAM
+    if (total >= GGML_ND_I_HUGE_BYTES && ((uintptr_t) dst | (uintptr_t) length) % 16 == 0) {
+        ggml_nd_i_stream(dst, src, length, next.src);
+        return;
+    }
+#endif
+    if (!GGML_ND_VECTOR_BYTES || length < GGML_ND_I_LINE || length > GGML_ND_I_TILE_BYTES) {
+        memcpy(dst, src, (size_t) length);
+    } else if (total >= GGML_ND_I_FAR_BYTES) {
+        ggml_nd_i_move(dst, src, length, GGML_ND_I_LINE, true, next);
+    } else {
+        ggml_nd_i_move(dst, src, length, GGML_ND_I_LINE, false, next);
+    }
+}
+
 // Threads share the result's bytes, not its rows, since there may be fewer rows than threads.
 static inline void ggml_nd_i_copy_rows(struct ggml_nd_i_tiling * p, char * dst, const char * src, int64_t bytes, int ith, int nth) {
     const int64_t begin = ggml_nd_i_share(bytes, ith, nth), end = ggml_nd_i_share(bytes, ith + 1, nth);
@@ -533,14 +606,13 @@ static inline void ggml_nd_i_copy_rows(struct ggml_nd_i_tiling * p, char * dst, 
         const int64_t skipped = done - w.at.dst, length = ggml_nd_i_min(p->unit - skipped, end - done);
         const int64_t from = w.at.src + skipped;
         ggml_nd_i_advance(p, &w);
-        if (GGML_ND_VECTOR_BYTES && length >= GGML_ND_I_LINE && length <= GGML_ND_I_TILE_BYTES) {
-            const struct ggml_nd_i_offset next = { w.at.src - from, length };
-            ggml_nd_i_move(dst + done, src + from, length, GGML_ND_I_LINE, next);
-        } else {
-            memcpy(dst + done, src + from, (size_t) length);
-        }
+        const struct ggml_nd_i_offset next = { length > GGML_ND_I_TILE_BYTES ? 4096 : w.at.src - from, length };
+        ggml_nd_i_copy_row(dst + done, src + from, length, bytes, next);
         done += length;
     }
+#ifdef GGML_ND_I_CAN_STREAM
+    _mm_sfence();
+#endif
 }
 
 // Thread `ith` of `nth` does its share of gathering `axes`, outermost first, into the contiguous `dst`.
@@ -583,6 +655,7 @@ static inline void ggml_nd_i_copy(
     }
     struct ggml_nd_i_tile t;
     t.form   = p.form;
+    t.is_far = bytes >= GGML_ND_I_FAR_BYTES;
     t.unit   = p.unit;
     t.reads  = p.reads.at;
     t.writes = p.writes.at;

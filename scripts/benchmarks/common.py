@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import statistics
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,7 +31,9 @@ def hand_written(case: Case) -> tuple[Node, Node]:
     return source, x
 
 
+@cache
 def optional_torch() -> ModuleType | None:
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or PyTorch's idle threads spin through the next one's turn
     try:
         import torch
     except ImportError:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import ctypes
-import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -58,7 +57,6 @@ def _swin(path: Path, device: str, threads: int, native: bool, torch: ModuleType
 
 
 def run(arguments: argparse.Namespace) -> None:
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or PyTorch's idle threads spin through the next one's turn
     models = cases("models", arguments.only)
     with nd.Context(arguments.device) as ctx:
         moved = [

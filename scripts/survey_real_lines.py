@@ -108,8 +108,9 @@ def in_pytorch(code: str, reading: Reading, sizes: dict[str, int], x: torch.Tens
     values[reading.origin.text] = x if stand_in is None or reading.origin.trace else _Flat(x, stand_in.shape)
 
     *before, last = ast.parse(textwrap.dedent(code)).body
+    result = last.value.args[0] if getattr(getattr(last.value, "func", None), "attr", "") == "append" else last.value
     substitution = _Substitution(values)
-    module = ast.Module([*before, ast.Assign([ast.Name("result", ast.Store())], last.value)], [])
+    module = ast.Module([*before, ast.Assign([ast.Name("result", ast.Store())], result)], [])
     program = compile(ast.fix_missing_locations(substitution.visit(module)), "lines", "exec")
     scope = {"torch": torch, "np": np, "math": math, **values, **substitution.scope}
     exec(program, scope)

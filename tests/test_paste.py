@@ -129,6 +129,18 @@ def test_as_people_paste_it(text):
     assert_same_bytes(plan_of(text).run(x), x.transpose(1, 2, 0))
 
 
+def test_the_rank_follows_from_a_later_permute():
+    x = numbered((6, 4, 5, 7))
+    expected = x.reshape(2, 3, 4, 5, 7).transpose(0, 2, 1, 3, 4)
+    for start in (
+        "x.unflatten(0, (n, -1))",
+        "x[None, :].reshape((n, -1) + x.shape[1:])",
+        "x.unflatten(0, (*self.n[:1], 3))",
+    ):
+        plan = plan_of(f"out.append({start}.permute(0, 2, 1, *range(3, 5)))")
+        assert_same_bytes(plan.run(x, sizes={"n_0" if "self" in start else "n": 2}), expected)
+
+
 def test_what_is_assumed_is_said():
     plan = plan_of("q, k, v = self.qkv(x).reshape(B, N, 3, heads, d).permute(2, 0, 3, 1, 4).unbind(0)")
     assert "// the input is the result of self.qkv(x)" in plan.to_c()
@@ -145,6 +157,8 @@ def test_what_is_assumed_is_said():
         ("x.view(2, 3).view(4, -1)", "cannot reshape", "view(4, -1)"),
         ("x.view(2, 3).reshape(3, 2, order='F')", "order", "reshape(3, 2, order='F')"),
         ("x.view(2, 3)[::-1]", "negative step", "x.view(2, 3)[::-1]"),
+        ("x.view(2, 3)[[0, 1]]", "not supported", "x.view(2, 3)[[0, 1]]"),
+        ("x.view(2, 3).reshape(out_shape)", "how many sizes", "reshape(out_shape)"),
         ("x.view(a / 2, 2)", "may use only", "a / 2"),
         ("x.view(9**9**9)", "exponent", "9**9**9"),
         ("torch.einsum('ij,jk->ik', x, y)", "multiplies or sums", "torch.einsum('ij,jk->ik', x, y)"),

@@ -132,10 +132,10 @@ def _is_pattern(request: Request) -> bool:
     return "->" in request.text and not any(quote in request.text for quote in "'\"")
 
 
-def _convention(request: Request) -> list[str]:
+def _convention(rewrite: Rewrite) -> list[str]:
     """Why ggml_permute's arguments are not PyTorch's, where one ggml_permute would do."""
-    shape, found = request.shape, []
-    for move in request.moves:
+    shape, found = rewrite.request.shape, []
+    for move in rewrite.request.moves:
         if isinstance(move, Permute) and list(move.axes) != sorted(move.axes):
             found.append((len(shape), move.axes))
         shape = shape_after(move, shape)
@@ -150,7 +150,10 @@ def _convention(request: Request) -> list[str]:
     listed, padded = ", ".join(map(str, arguments)), (*axes, *range(rank, GGML_DIMS))
     moves = ", ".join(f"dim {dim} goes to {place}" for dim, place in enumerate(arguments) if dim != place)
     luck = "The numbers agree here only by luck." if padded == arguments else "PyTorch's numbers would be wrong here."
-    return [f"permute{axes} in PyTorch is ggml_permute(ctx, x, {listed}): {moves}.", *rule, luck]
+    lines = [f"permute{axes} in PyTorch is ggml_permute(ctx, x, {listed}): {moves}.", *rule, luck]
+    if any(node.op == "permute" and node.args[0] != arguments for node in in_order([rewrite.result])):
+        lines.append("The plan does the same with other arguments, as it first regroups the axes for a faster copy.")
+    return lines
 
 
 def explain(rewrite: Rewrite, name: str, proof: str) -> str:
@@ -165,7 +168,7 @@ def explain(rewrite: Rewrite, name: str, proof: str) -> str:
         head,
         explainer.picture(),
         explainer.orders(),
-        _convention(request),
+        _convention(rewrite),
         [*(f"note: {line}" for note in request.notes for line in comment_lines(note)), *warnings_for(rewrite)],
         [to_c(function_of(rewrite, name))],
     ]

@@ -13,11 +13,11 @@ from ggml_nd.notation.operations import ALIASES, NUMPY_ALIASES, OPERATIONS, PIXE
 from ggml_nd.notation.pattern import Pattern, check_names, for_rank, parse_pattern, pattern_moves
 from ggml_nd.notation.python_source import PythonSource
 from ggml_nd.notation.sizes import arithmetic
-from ggml_nd.notation.unknowns import ShapeOf, Unknown, Unknowns, needs_shape
+from ggml_nd.notation.unknowns import ShapeOf, Unknown, Unknowns
 from ggml_nd.shapes.movable import Trace
 from ggml_nd.shapes.moves import Slice
 from ggml_nd.shapes.orders import MAX_AXES, checked_axis, checked_shape
-from ggml_nd.shapes.size import Size, as_int, as_size, is_negative, product
+from ggml_nd.shapes.size import Size, as_int, as_size, is_negative, numbers, product
 
 _NUMPY = ("np", "numpy", "jnp")
 _LIBRARIES = (*_NUMPY, "torch", "F", "nn", "einops", "math")
@@ -58,6 +58,12 @@ def tensor_operand(node: ast.expr) -> ast.expr | None:
     return operands[0] if operands else None
 
 
+def _adds_unit_axes(node: ast.expr) -> bool:
+    if isinstance(node, ast.Subscript):
+        return all(ast.unparse(item) in ("None", ":", "...") for item in getattr(node.slice, "elts", [node.slice]))
+    return isinstance(node, ast.Call) and _callee(node) in (("unsqueeze", None), ("squeeze", None))
+
+
 class Evaluator:
     def __init__(self, source: PythonSource, unknowns: Unknowns) -> None:
         self.variables: dict[str, Any] = {}
@@ -76,9 +82,11 @@ class Evaluator:
 
     def unknown_at(self, node: ast.expr) -> Unknown:
         text = ast.unparse(node)
-        if isinstance(node, ast.Call):
-            return self._results.setdefault(node, Unknown(text, "x"))  # by node: its arguments may change
-        return self._unknowns.named(text, text.rpartition(".")[2])
+        if not isinstance(node, ast.Call):
+            return self._unknowns.named(text, text.rpartition(".")[2])
+        if node not in self._results:  # by node, not by text: its arguments may change
+            self._results[node] = self._unknowns.new(text, "x")
+        return self._results[node]
 
     def value(self, node: ast.expr, target: ast.expr | None = None) -> Any:
         """`target` is what the value will be assigned to, whose name a new size then takes."""
@@ -107,7 +115,7 @@ class Evaluator:
                 return self._binary(self.value(left), op, self.value(right))
             case ast.Slice(lower, upper, step):
                 return slice(*(part and self._size(self.value(part)) for part in (lower, upper, step)))
-            case ast.Subscript(owner, index):
+            case ast.Subscript(owner, index) if not isinstance(index, ast.List):  # a list would gather
                 return self.item(self.value(owner), self.value(index), name)
             case ast.Call():
                 return self._call(node, name)
@@ -117,8 +125,15 @@ class Evaluator:
         values: list[Any] = []
         for item in items:
             with self.located(item):
-                values += self._tuple(self.value(item.value)) if isinstance(item, ast.Starred) else [self.value(item)]
+                values += self._starred(item.value) if isinstance(item, ast.Starred) else [self.value(item)]
         return _within_limit(tuple(values))
+
+    def _starred(self, node: ast.expr) -> tuple[Any, ...]:
+        match node:
+            case ast.Subscript(owner, ast.Slice(None, ast.Constant(int(count)), None)) if count <= MAX_AXES:
+                if isinstance(sizes := self.value(owner), Unknown) and sizes.trace is None:  # *self.factors[:2]
+                    return tuple(self.item(sizes, index) for index in range(count))
+        return self._tuple(self.value(node))
 
     def _tuple(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, ShapeOf):
@@ -126,7 +141,7 @@ class Evaluator:
             if value.tensor.trace is not None:
                 return value.tensor.trace.shape[value.part]
             if (start < 0) != (stop is None or stop < 0):
-                raise needs_shape(value.tensor)
+                raise self._unknowns.needs_shape(value.tensor)
             return tuple(self._unknowns.extent(value.tensor, axis) for axis in range(start, stop or 0)[:MAX_AXES])
         if not isinstance(value, tuple):
             raise GgmlNdError("how many sizes this holds is not known; write them out one by one")
@@ -135,6 +150,8 @@ class Evaluator:
     def _size(self, value: Any) -> Size:
         if isinstance(value, Tracked) or (isinstance(value, Unknown) and value.trace is not None):
             raise GgmlNdError("this computes with a tensor; only calls that move data are supported")
+        if isinstance(value, Unknown) and value.text.endswith("shape"):
+            raise GgmlNdError(f"how many sizes {value.text} holds is not known; write them out one by one")
         return self._unknowns.size(value) if isinstance(value, Unknown) else as_size(value)
 
     def _plain(self, value: Any) -> Any:
@@ -158,7 +175,7 @@ class Evaluator:
     def _tracked(self, tensor: Any) -> Tracked:
         if isinstance(tensor, Unknown):
             if tensor.trace is None:
-                raise needs_shape(tensor)
+                raise self._unknowns.needs_shape(tensor)
             return Tracked(tensor, tensor.trace)
         if not isinstance(tensor, Tracked):
             raise GgmlNdError("this needs a tensor")
@@ -203,7 +220,7 @@ class Evaluator:
         name, library = _callee(node)
         if library in ("", "math") and name in _OPAQUE_SIZES:
             return self._opaque_size(node, name, target)
-        owner = self.value(node.func.value) if library is None and isinstance(node.func, ast.Attribute) else None
+        owner = self._owner(node.func.value, name) if library is None and isinstance(node.func, ast.Attribute) else None
         arguments = list(self._spread(node.args + (node.func.args if isinstance(node.func, ast.Call) else [])))
         if any(keyword.arg is None for keyword in node.keywords):
             raise GgmlNdError("** is not supported; write the arguments out")
@@ -231,7 +248,9 @@ class Evaluator:
                 return product(self._tuple(self._shape(owner)))
             case "prod", [] if isinstance(owner, tuple | ShapeOf):
                 return product(map(self._size, self._tuple(owner)))
-            case (("tuple" | "list" | "Size"), []):
+            case "range", [] | [_] if library == "":
+                return _within_limit(tuple(range(*numbers(self._plain((owner, *arguments))))[: MAX_AXES + 1]))
+            case (("tuple" | "list" | "Size"), []) if isinstance(owner, tuple | ShapeOf):
                 return owner
             case (("view_as" | "reshape_as"), [other]):
                 name, arguments, keywords = "reshape", [self._shape(other)], {}
@@ -242,6 +261,14 @@ class Evaluator:
             )
         arguments, keywords = positional(name, arguments, keywords)
         return self._move(name, owner, self._plain(tuple(arguments)), keywords)
+
+    def _owner(self, node: ast.expr, method: str) -> Any:
+        """Before a reshape, axes of size 1 do not matter, which spares knowing the rank."""
+        if ALIASES.get(method, method) == "reshape" and _adds_unit_axes(node):
+            inner = tensor_operand(node)
+            if isinstance(inner, ast.Name) and isinstance(tensor := self.value(inner), Unknown) and not tensor.trace:
+                return tensor
+        return self.value(node)
 
     def _opaque_size(self, node: ast.Call, function: str, target: str) -> Size:
         if function == "int" and len(node.args) == 1:
@@ -295,7 +322,7 @@ class Evaluator:
         unknowns = self._unknowns
         if isinstance(tensor, Unknown) and tensor.trace is None:
             if pattern.has_ellipsis and not (pattern.starts_with_ellipsis and all(axis < 0 for axis in tensor.extents)):
-                raise needs_shape(tensor)
+                raise self._unknowns.needs_shape(tensor)
             pattern = for_rank(pattern, pattern.default_rank)
             known, shape = unknowns.known_extents(tensor, len(pattern.left)), []
             for index, group in enumerate(pattern.left):

@@ -6,15 +6,18 @@ import ast
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.expressions import Evaluator, Tracked, tensor_operand
 from ggml_nd.notation.python_source import PythonSource, parse_python
-from ggml_nd.notation.unknowns import ShapeOf, Unknown, Unknowns, needs_shape
+from ggml_nd.notation.unknowns import ShapeOf, Unknown, Unknowns
 from ggml_nd.shapes.moves import Request, Reshape, map_sizes, sizes_in
 from ggml_nd.shapes.size import Shape, Size, names_in
+
+_MAX_GUESSED_RANK = 12
 
 
 @dataclass(frozen=True)
@@ -26,9 +29,9 @@ class Reading:
 
 
 class _Reader:
-    def __init__(self, source: PythonSource, sizes: Mapping[str, int]) -> None:
+    def __init__(self, source: PythonSource, sizes: Mapping[str, int], ranks: Mapping[str, int]) -> None:
         self.source = source
-        self.unknowns = Unknowns(source.identifiers, sizes)
+        self.unknowns = Unknowns(source.identifiers, sizes, ranks)
         self.evaluator = Evaluator(source, self.unknowns)
 
     def run(self) -> Any:
@@ -46,6 +49,8 @@ class _Reader:
         match statement:
             case ast.Assert() | ast.Pass() | ast.Expr(ast.Constant(str())) | ast.AnnAssign(value=None):
                 return None
+            case ast.Expr(ast.Call(ast.Attribute(_, "append"), [value], [])):
+                return self.evaluator.value(value)
             case ast.Expr(value) | ast.Return(ast.expr() as value):
                 return self.evaluator.value(value)
             case ast.Assign(targets, value):
@@ -101,12 +106,12 @@ class _Reader:
     def _unpack_shape(self, shape: ShapeOf, names: list[str], has_star: bool) -> Shape:
         tensor, start, stop = shape.tensor, shape.part.start or 0, shape.part.stop
         if has_star:
-            raise needs_shape(tensor)
+            raise self.unknowns.needs_shape(tensor)
         if start >= 0 and (stop is None or stop < 0):  # this tells the rank
             padded = [*[""] * start, *names, *[""] * -(stop or 0)]
             return self.unknowns.settle(tensor, padded, is_users=True).shape[shape.part]
         if len(range(start, stop or 0)) != len(names):
-            raise needs_shape(tensor)
+            raise self.unknowns.needs_shape(tensor)
         return tuple(self.unknowns.extent(tensor, start + index, name) for index, name in enumerate(names))
 
 
@@ -136,7 +141,24 @@ def _input_node(statements: Sequence[ast.stmt]) -> ast.expr | None:
 
 def read_python(text: str, shape: Shape | None, sizes: Mapping[str, int]) -> Reading:
     source = parse_python(text)
-    reader = _Reader(source, sizes)
+    reader = _Reader(source, sizes, {})
+    try:
+        return _read(reader, shape, sizes)
+    except GgmlNdError:
+        if (tensor := reader.unknowns.lacking_shape) is None:
+            raise
+        # A later permute often tells the rank.
+        readings = []
+        for rank in range(1, _MAX_GUESSED_RANK + 1):
+            with suppress(GgmlNdError):
+                readings.append(_read(_Reader(source, sizes, {tensor.text: rank}), shape, sizes))
+        if len(readings) != 1:
+            raise
+        return readings[0]
+
+
+def _read(reader: _Reader, shape: Shape | None, sizes: Mapping[str, int]) -> Reading:
+    source = reader.source
     unknowns, notes = reader.unknowns, reader.evaluator.notes
     described = None
     if shape is not None and (root := _input_node(source.statements)) is not None:

@@ -35,12 +35,10 @@ class ShapeOf:
     part: slice
 
 
-def needs_shape(tensor: Unknown) -> GgmlNdError:
-    return GgmlNdError(f"the shape of {tensor.text} cannot be worked out; give it with --shape, as in --shape B,C,H,W")
-
-
 class Unknowns:
-    def __init__(self, identifiers: set[str], given: Mapping[str, int]) -> None:
+    def __init__(self, identifiers: set[str], given: Mapping[str, int], ranks: Mapping[str, int]) -> None:
+        self.lacking_shape: Unknown | None = None
+        self._ranks = dict(ranks)
         self.assumptions = Assumptions()
         self.names: list[str] = []
         self.every: list[Unknown] = []
@@ -50,9 +48,18 @@ class Unknowns:
 
     def named(self, text: str, name: str) -> Unknown:
         if text not in self._by_text:
-            self._by_text[text] = Unknown(text, name)
-            self.every.append(self._by_text[text])
+            self._by_text[text] = self.new(text, name)
         return self._by_text[text]
+
+    def new(self, text: str, name: str) -> Unknown:
+        self.every.append(unknown := Unknown(text, name))
+        if text in self._ranks:
+            self.settle(unknown, [""] * self._ranks.pop(text))
+        return unknown
+
+    def needs_shape(self, tensor: Unknown) -> GgmlNdError:
+        self.lacking_shape = tensor
+        return GgmlNdError(f"the shape of {tensor.text} cannot be worked out; give it, as in --shape B,C,H,W")
 
     def forget(self, text: str) -> None:
         for known in [known for known in self._by_text if known == text or known.startswith((f"{text}.", f"{text}["))]:

@@ -10,7 +10,7 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Condition, divides
 from ggml_nd.shapes.moves import Request, sizes_in
 from ggml_nd.shapes.signature import isolate
-from ggml_nd.shapes.size import Quotient, Size, atoms_in, names_in, numbers, substitute
+from ggml_nd.shapes.size import Quotient, Size, atoms_in, names_in, numbers, substitute, terms_of
 
 _MOST_ELEMENTS = 1 << 18
 _ATTEMPTS = 60
@@ -47,7 +47,7 @@ def _repair(condition: Condition, values: dict[str, int], rng: random.Random) ->
         for name in rng.sample(only_left + only_right, len(only_left + only_right)):
             if (parts := isolate(name, condition)) is not None:
                 total, divisor = (_value(part, values) for part in parts)
-                if divisor and total % divisor == 0 and total // divisor > 1:
+                if divisor and total % divisor == 0 and total // divisor > (rng.random() < 0.7):  # 1 is a last resort
                     values[name] = total // divisor
                     return
         if only_right:
@@ -62,7 +62,8 @@ def _repair(condition: Condition, values: dict[str, int], rng: random.Random) ->
 def samples(request: Request, conditions: Sequence[Condition]) -> Iterator[dict[str, int]]:
     """Different values for the request's names that meet the conditions; the same on every run."""
     sizes = [*request.shape, *sizes_in(request.moves)]
-    exact = [divides(atom.denominator, atom.numerator) for atom in atoms_in(sizes) if isinstance(atom, Quotient)]
+    quotients = [atom for atom in atoms_in(sizes) if isinstance(atom, Quotient) and len(terms_of(atom.numerator)) == 1]
+    exact = [divides(atom.denominator, atom.numerator) for atom in quotients]
     rng, found = random.Random(0), []
     for attempt in range(_ATTEMPTS):
         pool = small_sizes(len(request.names))

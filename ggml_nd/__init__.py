@@ -1,11 +1,13 @@
 """N-dimensional permutations for ggml: planned, explained, checked and printed as C."""
 
+from typing import TYPE_CHECKING
+
 from ggml_nd.api import Plan, add_gguf_tensor, load_gguf, permute, plan, plan_pattern, rearrange
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.collapse import collapse, collapse_dims
-from ggml_nd.tensor.compiled import Program
-from ggml_nd.tensor.context import Context
-from ggml_nd.tensor.tensor import Tensor, concat, stack
+
+if TYPE_CHECKING:
+    from ggml_nd.tensor import Context, Program, Tensor, concat, stack
 
 __all__ = [
     "Context",
@@ -24,3 +26,16 @@ __all__ = [
     "rearrange",
     "stack",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The lazy tensor is imported on first use, which keeps the command quick to start."""
+    if name not in __all__:
+        raise AttributeError(f"module 'ggml_nd' has no attribute {name!r}")
+    from ggml_nd import tensor
+
+    return getattr(tensor, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ggml_nd.emit import plan_json
 from ggml_nd.emit.c import to_c
@@ -26,8 +26,10 @@ from ggml_nd.shapes.dtypes import dtype_of
 from ggml_nd.shapes.moves import Permute, Request, Reshape
 from ggml_nd.shapes.orders import checked_permutation
 from ggml_nd.shapes.size import numbers
-from ggml_nd.tensor.context import Context
 from ggml_nd.verify.comparison import prove
+
+if TYPE_CHECKING:
+    from ggml_nd.tensor.context import Context
 
 
 class Plan:

@@ -42,10 +42,16 @@ def _list(header: Header, as_json: bool) -> None:
         print(f"ggml rejects the file: {_printable(reason)}")
 
 
-def _show_progress(done: int, total: int) -> None:
-    if total >= _BAR_FROM_BYTES and sys.stderr.isatty():
-        bar = f"[{'#' * (_BAR_WIDTH * done // total):{_BAR_WIDTH}}] {100 * done // total:3}% of {amount(total)}"
-        print(f"\r{bar}", end="\n" * (done == total), file=sys.stderr, flush=True)
+class _ProgressBar:
+    def __init__(self) -> None:
+        self._shown = -1
+
+    def __call__(self, done: int, total: int) -> None:
+        percent = 100 * done // total
+        if percent != self._shown and total >= _BAR_FROM_BYTES and sys.stderr.isatty():
+            bar = f"[{'#' * (_BAR_WIDTH * percent // 100):{_BAR_WIDTH}}] {percent:3}% of {amount(total)}"
+            print(f"\r{bar}", end="\n" * (done == total), file=sys.stderr, flush=True)
+        self._shown = percent
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -61,7 +67,7 @@ def run(arguments: argparse.Namespace) -> int:
         moves = rewriting.rearrangements(
             header, arguments.pattern, parse_assignments(arguments.sizes), arguments.tensor
         )
-    rewriting.write(header, folds | moves, Path(arguments.output), _show_progress)
+    rewriting.write(header, folds | moves, Path(arguments.output), _ProgressBar())
 
     done = [f"rearranged {count_of(len(moves), 'tensor')}"] * bool(moves)
     done += [f"folded {count_of(len(folds.keys() - moves), 'tensor')}"] * bool(folds.keys() - moves or not moves)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.notation.paste import read_python
 from ggml_nd.notation.pattern import check_names, for_rank, input_shape, parse_pattern, pattern_moves
 from ggml_nd.notation.sizes import fresh_name
 from ggml_nd.shapes.conditions import Assumptions
@@ -77,4 +76,6 @@ def from_spec(text: str, shape: Shape | None, sizes: Mapping[str, int]) -> Reque
         code = code[1:-1]
     if is_pattern(code):
         return from_pattern(code, shape, sizes)
+    from ggml_nd.notation.paste import read_python  # a pattern's start-up time matters, and does not need it
+
     return read_python(text, shape, sizes).request

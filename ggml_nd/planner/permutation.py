@@ -19,6 +19,7 @@ from ggml_nd.shapes.typical import typical
 _BEAM = 48
 _MAX_TYPICAL_ELEMENTS = 2.0**26
 _CACHE_BLOCK = 64
+_MOST_COPIES_TO_SPLIT = 2  # longer plans have enough variety, and take long to search
 # Below this gain, the plan with fewer copies is the safer bet.
 _EXTRA_COPY_PENALTY = 1.04
 
@@ -50,7 +51,8 @@ def plan_copies(shape: Shape, axes: tuple[int, ...], dtype: DType, options: Opti
     fewest, count = fewest_copies(axes, dtype.quantized), options.choice + 1
     found = [(route.cost, route, shape) for route in cheapest_routes(sizes, axes, fewest, costs, count)]
     if options.target != "any":
-        for split_shape, split_axes in _with_split_axes(shape, axes, costs):
+        splits = _with_split_axes(shape, axes, costs) if fewest <= _MOST_COPIES_TO_SPLIT else [(shape, axes)]
+        for split_shape, split_axes in splits:
             routes = cheapest_routes(_typical_sizes(split_shape), split_axes, fewest + 1, costs, count, _BEAM)
             found += [(route.cost * _EXTRA_COPY_PENALTY, route, split_shape) for route in routes]
     found.sort(key=lambda entry: entry[0])

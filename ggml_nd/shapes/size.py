@@ -7,7 +7,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn, TypeAlias
 
 from ggml_nd.errors import GgmlNdError
@@ -40,8 +40,10 @@ Terms: TypeAlias = Mapping[Monomial, int]
 
 def _arithmetic(function: Callable[[Size, Size], Size]) -> Callable[[Symbolic, Size], Size]:
     def method(self: Symbolic, other: Size) -> Size:
-        if not isinstance(other, Symbolic) and not hasattr(other, "__index__"):
-            return NotImplemented  # type: ignore[no-any-return]
+        if isinstance(other, (Symbolic, int)):
+            return function(self, other)
+        if not hasattr(other, "__index__"):
+            return NotImplemented
         return function(self, as_size(other))
 
     return method
@@ -77,7 +79,7 @@ class Symbolic:
     __rmod__ = _arithmetic(lambda a, b: b - a * floor_divide(b, a))
 
     def __neg__(self) -> Size:
-        return _multiply(self, -1)
+        return from_terms({monomial: -count for monomial, count in self.terms.items()})
 
     def __pow__(self, exponent: int) -> Size:
         return product([self] * exponent)
@@ -121,6 +123,7 @@ def _add(a: Size, b: Size) -> Size:
     return from_terms(total)
 
 
+@lru_cache(maxsize=4096)  # a model repeats the same few products
 def _multiply(a: Size, b: Size) -> Size:
     total: Counter[Monomial] = Counter()
     for left, left_count in terms_of(a).items():
@@ -140,6 +143,7 @@ def _leading_term(size: Size) -> tuple[Monomial, int]:
     return max(terms_of(size).items(), key=lambda term: (len(term[0]), [str(atom) for atom in term[0]]))
 
 
+@lru_cache(maxsize=4096)
 def exact_divide(a: Size, b: Size) -> Size | None:
     """`a / b` if that is whole for every value of the names, else None."""
     if b == 0:
@@ -190,7 +194,7 @@ def floor_divide(a: Size, b: Size) -> Size:
 
 
 def is_negative(size: Size) -> bool:
-    return size != 0 and all(count < 0 for count in terms_of(size).values())
+    return size < 0 if isinstance(size, int) else all(count < 0 for count in size.terms.values())
 
 
 def is_nonnegative(size: Size) -> bool:

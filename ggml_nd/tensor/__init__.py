@@ -1,1 +1,7 @@
 """The lazy N-d tensor."""
+
+from ggml_nd.tensor.compiled import Program
+from ggml_nd.tensor.context import Context
+from ggml_nd.tensor.tensor import Tensor, concat, stack
+
+__all__ = ["Context", "Program", "Tensor", "concat", "stack"]

@@ -19,6 +19,7 @@ from ggml_nd.verify.c_machine import Outcome, run_c
 from ggml_nd.verify.comparison import agrees
 
 _MAX_GUESSES = 3000
+_CHEAP_ELEMENTS = 1 << 16
 
 
 class _UnnamedError(Exception):
@@ -56,7 +57,12 @@ class Trial:
         wanted, done = traced(request), traced_calls(request, outcome.result)
         if wanted is not None and done is not None:
             return wanted.factors == done[outcome.result].factors and wanted.offset == 0
-        return agrees(request, x, outcome.result, self.backend)
+        # This serves searches among many variants. Reshapes that cut across each other hardly ever come out right.
+        is_hopeless = wanted is not None and all(
+            node.op not in ("view", "repeat") for node in in_order([outcome.result])
+        )
+        is_cheap = numbers([x.count])[0] <= _CHEAP_ELEMENTS
+        return (is_cheap or not is_hopeless) and agrees(request, x, outcome.result, self.backend)
 
     def is_right_on_ggml(self, values: Mapping[str, int]) -> bool:
         x, outcome = self.run(values)

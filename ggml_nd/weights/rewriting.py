@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import fnmatch
+import os
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from gguf.constants import GGUF_MAGIC, GGUFValueType
@@ -24,7 +26,7 @@ from ggml_nd.weights.atomic import atomic_file
 from ggml_nd.weights.header import FORMATS, Entry, Header, encoded
 from ggml_nd.weights.true_shapes import COMFY_KEY, SHAPE_KEY, folded_ne, true_shape
 
-_CHUNK_BYTES = 1 << 26
+_CHUNK_BYTES = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -100,38 +102,51 @@ def _header_parts(header: Header, changes: Mapping[str, Change]) -> Iterator[byt
         offset += entry.byte_count + -entry.byte_count % header.alignment
 
 
-def _tensor_data(header: Header, changes: Mapping[str, Change]) -> Iterator[memoryview]:
-    """While one tensor is written, the next that moves is gathered into a second buffer."""
-    views = {name: change.view for name, change in changes.items() if change.view is not None}
-    order = [entry.name for entry in header.entries if entry.name in views]
-    largest = max((view.size for view in views.values()), default=0)
-    buffers = [allocate((largest,), np.dtype(np.uint8)) for _ in order[:2]]
+def _gathered(views: Sequence[Array]) -> Iterator[memoryview]:
+    """While one tensor is written, the next is gathered into a second buffer."""
+    buffers = [allocate((max(view.size for view in views),), np.dtype(np.uint8)) for _ in views[:2]]
 
     def gather(index: int) -> memoryview:
-        view = views[order[index]]
-        flat = buffers[index % 2][: view.size]
-        gathered(view, flat.reshape(view.shape), threads=1)
+        flat = buffers[index % 2][: views[index].size]
+        gathered(views[index], flat.reshape(views[index].shape), threads=1)
         return flat.data
 
     with ThreadPoolExecutor(1) as pool:
-        started, ahead = 1, pool.submit(gather, 0) if order else None
-        for entry in header.entries:
-            if ahead is None or entry.name not in views:
-                yield header.bytes_of(entry)
-                continue
-            data = ahead.result()
-            started, ahead = started + 1, pool.submit(gather, started) if started < len(order) else None
+        ahead = pool.submit(gather, 0)
+        for index in range(1, len(views)):
+            data, ahead = ahead.result(), pool.submit(gather, index)
             yield data
+        yield ahead.result()
+
+
+def _chunks(data: memoryview) -> Iterator[memoryview]:
+    return (data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES))
+
+
+def _unchanged(source: BinaryIO, start: int, count: int) -> Iterator[memoryview]:
+    """Reading through a buffer that stays in the cache is faster than writing from the mapped file."""
+    source.seek(start)
+    buffer = memoryview(bytearray(min(count, _CHUNK_BYTES)))
+    for done in range(0, count, _CHUNK_BYTES):
+        chunk = buffer[: count - done]
+        if source.readinto(chunk) != len(chunk):  # type: ignore[attr-defined]
+            raise GgmlNdError(f"{source.name} was cut short while it was read")
+        yield chunk
 
 
 def write(header: Header, changes: Mapping[str, Change], target: Path, progress: Callable[[int, int], None]) -> None:
     """`progress` is told the bytes done and their total."""
     done, total = 0, sum(entry.byte_count for entry in header.entries)
-    with atomic_file(target) as file:
+    views = [changes[entry.name].view if entry.name in changes else None for entry in header.entries]
+    moved = _gathered([view for view in views if view is not None])
+    with open(header.path, "rb") as source, atomic_file(target) as file:
+        if total and hasattr(os, "posix_fallocate"):  # a full disk shows at once, and writing takes half the time
+            os.posix_fallocate(file.fileno(), 0, total)
         file.writelines(_header_parts(header, changes))
-        for data in _tensor_data(header, changes):
+        for entry, view in zip(header.entries, views):
             file.write(bytes(-file.tell() % header.alignment))
-            for start in range(0, len(data), _CHUNK_BYTES):
-                done += file.write(data[start : start + _CHUNK_BYTES])
+            start = header.data_start + entry.offset
+            for chunk in _unchanged(source, start, entry.byte_count) if view is None else _chunks(next(moved)):
+                done += file.write(chunk)
                 progress(done, total)
         file.write(bytes(-file.tell() % header.alignment))

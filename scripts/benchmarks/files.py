@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.common import print_row
 
-_SHAPE, _TENSORS, _ROUNDS = (64, 128, 2, 16, 128), 60, 5  # 67 MB each in f16
+_SHAPE, _TENSORS, _ROUNDS = (64, 128, 2, 16, 128), 60, 7  # 67 MB each in f16
 
 
 def _write(path: Path) -> None:

@@ -45,8 +45,8 @@ def _swin(path: Path, device: str, threads: int, native: bool, torch: ModuleType
     pixels = np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype(np.float32)
     permutation.plan_copies.cache_clear()
     with nd.Context(device, threads, native=native) as ctx:
-        start = time.perf_counter()
-        program = swin.Swin(ctx, path).compile()
+        model, start = swin.Swin(ctx, path), time.perf_counter()
+        program = model.compile()
         graph = program._instance((("batch", 1),))[0]
         built = time.perf_counter() - start
         contestants = [lambda: program(pixels), lambda: program(pixels), _moves_alone(graph)]

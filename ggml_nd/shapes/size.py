@@ -123,8 +123,12 @@ def _add(a: Size, b: Size) -> Size:
     return from_terms(total)
 
 
-@lru_cache(maxsize=4096)  # a model repeats the same few products
 def _multiply(a: Size, b: Size) -> Size:
+    return a if b == 1 else _multiply_out(a, b)
+
+
+@lru_cache(maxsize=4096)  # a model repeats the same few products
+def _multiply_out(a: Size, b: Size) -> Size:
     total: Counter[Monomial] = Counter()
     for left, left_count in terms_of(a).items():
         for right, right_count in terms_of(b).items():

@@ -7,7 +7,7 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.collapse import collapse, collapse_dims
 
 if TYPE_CHECKING:
-    from ggml_nd.tensor import Context, Program, Tensor, concat, stack
+    from ggml_nd.tensor import Context, Program, Tensor, cat, concat, stack
 
 __all__ = [
     "Context",
@@ -16,6 +16,7 @@ __all__ = [
     "Program",
     "Tensor",
     "add_gguf_tensor",
+    "cat",
     "collapse",
     "collapse_dims",
     "concat",

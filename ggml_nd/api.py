@@ -17,7 +17,7 @@ from ggml_nd.notation.requests import from_axes, from_pattern
 from ggml_nd.notation.sizes import as_shape, checked_sizes, parse_axes
 from ggml_nd.planner.lowering import Rewrite, lower
 from ggml_nd.planner.options import Options
-from ggml_nd.runtime import chain, library
+from ggml_nd.runtime import callers_graph, chain, library
 from ggml_nd.runtime.devices import Backend, available_cores
 from ggml_nd.runtime.memory import Array, as_array, viewed
 from ggml_nd.runtime.one_pass import gathered
@@ -54,7 +54,7 @@ class Plan:
 
     @property
     def lower_bound(self) -> int:
-        """No plan has fewer copies. Through collapsed rank 9, some plan has this many."""
+        """No plan has fewer copies. Through collapsed rank 9 and without `view`, some plan has this many."""
         return self._rewrite.lower_bound
 
     @property
@@ -86,7 +86,7 @@ class Plan:
         `lib` is the ggml that owns them: ggml-python's module, a ctypes library or a folder. `sizes` gives those that
         cannot be read from `x`.
         """
-        return chain.build(self._rewrite, library.resolve(lib, x), ctx, x, checked_sizes(sizes))
+        return callers_graph.build(self._rewrite, library.resolve(lib, x), ctx, x, checked_sizes(sizes))
 
     def run(
         self, array: Any, device: str = "cpu", *, threads: int | None = None, sizes: Mapping[str, int] | None = None

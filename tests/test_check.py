@@ -3,7 +3,7 @@ import random
 
 import numpy as np
 import pytest
-from support import cases, each_case, numbered
+from support import each_case, numbered
 
 HEADS = "b t (h d) -> b h t d"
 UNSHUFFLE = "b c (h p) (w q) -> b (c p q) h w"
@@ -48,10 +48,6 @@ def test_real_ports_pass(check, case):
         assert check(text[text.index("//") :], *spec_of(case))[0] == 0
 
 
-def test_nine_ports_have_surplus_copies():
-    assert sum(case["copies"] > case["min_copies"] for case in cases("ports")) == 9
-
-
 def in_numpy(steps, ne):
     """None where ggml would abort."""
     x = numbered(ne[::-1], "u4")
@@ -64,7 +60,7 @@ def in_numpy(steps, ne):
             x = np.moveaxis(x.T, range(4), step["axes"]).T
         else:
             x = np.ascontiguousarray(x)
-    return x.ravel()
+    return x
 
 
 @each_case("ports", lambda case: np.prod(case["shape"]) < 3e6)
@@ -79,7 +75,12 @@ def test_every_mutation_that_changes_the_values_fails(check, case):
             rng.shuffle(step.get("ne") or step["axes"])
         values = in_numpy(steps, case["in_ne"])
         status, text = check(as_c(steps), *spec_of(case))
-        assert status == (0 if values is not None and np.array_equal(values, right) else 1), (steps, text)
+        if values is None or not np.array_equal(values.ravel(), right.ravel()):
+            assert status == 1, (steps, text)
+        elif values.shape == right.shape:
+            assert status == 0, (steps, text)
+        else:
+            assert status == 0 or "in the right order" in text, (steps, text)
 
 
 @pytest.mark.parametrize(
@@ -153,6 +154,22 @@ def test_our_own_code_passes(cli, check, spec, native):
             ["a b -> (b a)"],
             ["line 2: ggml_reshape of a non-contiguous tensor"],
         ),
+        (
+            SPLIT_HEADS.replace("int h)", "int n_head)").replace("x->ne[0] / h, h,", "n_head, x->ne[0] / n_head,"),
+            [HEADS],
+            ["n_head was taken to be h", "It would be right with n_head=d"],
+        ),
+        (
+            "x = ggml_cont(ctx, ggml_permute(ctx, ggml_reshape_4d(ctx, x, C, H, W, B), 2, 0, 1, 3));",
+            ["B (H W) C -> B C H W"],
+            ["in the right order", "right only when H = W"],
+        ),
+        (
+            "x = ggml_cont(ctx, ggml_permute(ctx, x, 2, 0, 1, 3));",
+            ["b c h w -> b h w c"],
+            ["where each dim comes from"],
+        ),
+        ("x = ggml_cont(ctx, b == 1 ? x : ggml_transpose(ctx, x));", ["b n c -> b c n"], ["at b=1"]),
         ("x = ggml_view_1d(ctx, x, a * b, 4);", ["a b -> (a b)"], ["reaches outside"]),
     ],
 )
@@ -175,12 +192,17 @@ def test_wrong_code_gets_its_cause(check, code, spec, expected):
         (SPLIT_HEADS.replace("1, 3)", "1)"), "4 more arguments"),
         (SPLIT_HEADS + SPLIT_HEADS.replace("split_heads", "other"), "--function: split_heads, other"),
         ("a = ggml_cont(ctx, a); b = ggml_cont(ctx, b);", "second input"),
+        ("if (b == 99) { x = ggml_roll(ctx, x); } x = ggml_cont(ctx, x);", "unknown call ggml_roll"),
+        ("x = fast ? x : ggml_cont(ctx, x);", "fast=0 or fast=1"),
+        ("x = ggml_reshape_1d(ctx, x, img.nx);", "cannot tell what the code means by img.nx"),
+        ("#define P 1+1\nx = ggml_reshape_1d(ctx, x, 8/P);", "expression in brackets"),
+        ("void g(C * c, T *& t) { t = ggml_cont(c, t); } T * f(C * c, T * x) { g(c, x); return x; }", "reference"),
         ("int main() {}", "no call of ggml_reshape"),
         ("x = " + "ggml_cont(ctx, " * 500 + "x" + ")" * 500, "at most 200 deep"),
         ("T * f(C * c, T * x) { return f(c, ggml_cont(c, x)); }", "too deep"),
         ("// padding\n" * 200_000, "at most 2,000,000"),
     ],
-    ids=range(11),
+    ids=range(16),
 )
 def test_what_cannot_be_read_is_named(check, code, cause):
     status, text = check(code, HEADS)
@@ -193,5 +215,15 @@ def test_choosing_a_function_and_naming_its_sizes(check):
     assert "n_head was taken to be h" in check(code, HEADS, "--function", "split_heads")[1]
     assert check(code, HEADS, "h=4", "n_head=4", "--function", "split_heads")[0] == 0
     assert check(code, HEADS, "h=4", "n_head=2", "--function", "split_heads")[0] == 1
+    for meaning, status in (("n_head=12", 0), ("n_head=h", 0), ("n_head=d", 1), ("n_head=z", 2)):
+        assert check(code, HEADS, meaning, "--function", "split_heads")[0] == status
     assert check(code, HEADS, "--function", "wrong")[0] == 1
     assert check(code, HEADS, "--function", "absent")[0] == 2
+
+
+def test_methods_and_their_members(check):
+    method = "T * forward(C * c, T * x) { T * y = ggml_cont(c, ggml_transpose(c, ggml_reshape_2d(c, x, k, 12 / k)));"
+    method += 'ggml_set_name(x, "in"); }'
+    code = f"struct A {{ int k = 3; {method} }}; struct B {{ int k = 4; {method} }};"
+    assert "A::forward, B::forward" in check(code, "a b -> b a")[1]
+    assert [check(code, "(a b) -> b a", "a=4", "b=3", "--function", f"{name}::forward")[0] for name in "AB"] == [0, 1]

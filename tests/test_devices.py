@@ -1,5 +1,6 @@
 """What must hold on every device. `pytest --device NAME` picks one; test_other_ggml.py runs these on Vulkan."""
 
+import gguf
 import numpy as np
 import pytest
 from random_programs import ARITHMETIC, MOVES, Walk, assert_close
@@ -39,6 +40,31 @@ def test_random_arithmetic(device, dtype):
         for seed in range(2000, 2080):
             walk = Walk(seed, ctx.tensor, dtype).take(8, MOVES + ARITHMETIC * 2)
             assert_close(walk, walk.x.numpy(), 1e-2)  # GPUs multiply matrices in f16
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+def test_attention_over_part_of_a_cache(device, dtype):
+    rng = np.random.default_rng(0)
+    q, cache = (rng.integers(-3, 4, shape).astype(dtype) for shape in ((2, 2, 1, 8), (2, 2, 20, 8)))
+    with nd.Context(device) as ctx:
+        for part in (np.s_[:, :, :12], np.s_[:, :, 8:], np.s_[..., ::2, :]):
+            assert_same_bytes((ctx.tensor(q) @ ctx.tensor(cache)[part].mT).numpy(), q @ cache[part].swapaxes(2, 3))
+
+
+@pytest.mark.parametrize("rows", [4, 128])
+def test_part_of_a_quantized_weight_is_right_or_refused(device, rows):
+    kind = gguf.GGMLQuantizationType.Q8_0
+    packed, x = (
+        gguf.quantize(np.random.default_rng(0).normal(size=(rows, 64)).astype("f4"), kind),
+        np.ones((1, 64), "f4"),
+    )
+    with nd.Context(device) as ctx:
+        try:
+            y = (ctx.tensor(x) @ ctx.tensor(packed, "q8_0").chunk(2)[1].T).numpy()
+        except nd.GgmlNdError:
+            assert backend_of(device) != "CPU" and rows == 4  # that half starts at an unaligned offset
+        else:
+            np.testing.assert_allclose(y, x @ gguf.dequantize(packed, kind)[rows // 2 :].T, atol=0.1)
 
 
 def test_a_program_takes_new_inputs(device):

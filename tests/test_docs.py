@@ -49,8 +49,11 @@ def test_transcripts(page, cli, tmp_path, monkeypatch):
 
 @each_page
 def test_links(page):
-    for target in re.findall(r"\]\(([^)#]+)[)#]", page.read_text(encoding="utf-8")):
+    for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], anchor
 
 
 @pytest.mark.parametrize("name", ["api", "shapes.collapse", "tensor.context"])

@@ -75,6 +75,19 @@ def test_reported_shapes_survive(tmp_path, case):
     assert reader.fields["ggml_nd.shape.w"].types == [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.INT64]
 
 
+def test_other_ways_to_hold_the_data(tmp_path):
+    x = np.arange(64, dtype="f4").reshape(2, 1, 1, 1, 32)
+
+    def fill(writer):
+        nd.add_gguf_tensor(writer, "bytes", gguf.quantize(x, gguf.GGMLQuantizationType.BF16), "bf16")
+        nd.add_gguf_tensor(writer, "lazy", ctx.tensor(x).astype("bf16"))
+        nd.add_gguf_tensor(writer, "signed", gguf.quantize(x, Q8_0).view("i1"), Q8_0)
+
+    with nd.Context() as ctx:
+        for tensor in nd.load_gguf(written(tmp_path / "a.gguf", fill), ctx).values():
+            np.testing.assert_allclose(np.asarray(tensor), x, atol=0.25)
+
+
 def test_a_leading_1_survives_a_writer_that_drops_it(tmp_path):
     path = by_hand(tmp_path / "a.gguf", [shape_field("ggml_nd.shape.w", (1, 6, 4))], [("w", numbered((6, 4)))])
     assert nd.load_gguf(path)["w"].shape == (1, 6, 4)

@@ -10,7 +10,8 @@ OURS = """
 import numpy as np, ggml_nd as nd
 x = np.arange(720, dtype='f4').reshape(2, 3, 4, 5, 6)
 assert np.array_equal(nd.plan(x.shape, (4, 2, 0, 3, 1)).run(x), x.transpose(4, 2, 0, 3, 1))
-assert np.array_equal(nd.permute(np.ones((1500, 1500), 'f4'), (1, 0), threads=2), np.ones((1500, 1500)))
+x = np.arange(1500 * 1400, dtype='f4').reshape(1500, 1400)
+assert np.array_equal(nd.permute(x, (1, 0), threads=2), x.T)
 """
 THEIRS = """
 import ctypes, ggml, numpy as np
@@ -88,6 +89,57 @@ with pytest.raises(nd.GgmlNdError, match='truncates strides of 2 GiB'):
     nd.plan_pattern('a b c d -> b a d c').build(meta, large)
 """
     run_python(THEIRS + code)
+
+
+def test_the_callers_memory_is_safe():
+    needs("ggml")
+    code = """
+import gc, pytest, ggml_nd as nd
+def no_alloc(): return ggml.ggml_init(ggml.ggml_init_params(1 << 20, None, True))
+with pytest.raises(nd.GgmlNdError, match='pass lib=ggml'):
+    nd.Context().tensor(a).T.ggml(ctx)
+with pytest.raises(nd.GgmlNdError, match='no memory yet'):
+    nd.Context(lib=ggml).wrap(ggml.ggml_new_tensor_1d(no_alloc(), 0, 3)).numpy()
+
+lazy = nd.Context(lib=ggml)
+x = lazy.input(('n', 15))
+program = lazy.compile(x, x + lazy.wrap(ggml.ggml_scale(no_alloc(), tensor(a[:1, :1, :1]), 2)))
+for n in (1, 2, 3, 1):
+    assert np.array_equal(program(a[0, 0, :n]), a[0, 0, :n] + 2 * a[0, 0, 0])
+
+meta, backend = no_alloc(), ggml.ggml_backend_cpu_init()
+x = ggml.ggml_new_tensor_1d(meta, 0, 4)
+y = ggml.ggml_scale(meta, x, 2)
+z = ggml.ggml_scale(meta, nd.Context(lib=ggml).wrap(y).pad(1, 7).ggml(meta), 1)
+gc.collect()
+ggml.ggml_set_output(y)
+graph = ggml.ggml_new_graph(meta)
+ggml.ggml_build_forward_expand(graph, z)
+ggml.ggml_gallocr_alloc_graph(ggml.ggml_gallocr_new(ggml.ggml_backend_get_default_buffer_type(backend)), graph)
+ggml.ggml_backend_tensor_set(x, a.ctypes.data, 0, 16)
+ggml.ggml_backend_graph_compute(backend, graph)
+for _ in range(2):
+    assert (lazy.wrap(y) + 1).numpy().tolist() == [1, 3, 5, 7]
+    assert lazy.wrap(z).numpy().tolist() == [7, 0, 2, 4, 6, 7]
+"""
+    run_python(THEIRS + code)
+
+
+def test_models_and_random_programs_on_ggml_python():
+    needs("ggml")
+    code = """
+import ggml, ggml_nd as nd
+from random_programs import ARITHMETIC, MOVES, Walk, assert_close
+from support import assert_same_bytes, cases, numbered, small_shape
+with nd.Context(lib=ggml) as ctx:
+    for case in cases('models'):
+        x = numbered(small_shape(case['shape']))
+        assert_same_bytes(ctx.tensor(x).permute(case['axes']).numpy(), x.transpose(case['axes']))
+    for seed in range(100):
+        walk = Walk(seed, ctx.tensor, 'f4').take(8, MOVES + ARITHMETIC)
+        assert_close(walk, walk.x.numpy(), 1e-5)
+"""
+    run_python(code)
 
 
 @pytest.mark.parametrize("device", ["cpu", "Vulkan0"])

@@ -143,12 +143,19 @@ def test_a_view_spares_the_last_copy():
     assert_same_bytes(plan.run(x), x.reshape(2, 5, 3, 4).transpose(0, 2, 1, 3))
     for axes in itertools.permutations(range(5)):
         plain, view = (nd.plan((2, 3, 4, 5, 6), axes, view=view) for view in (False, True))
-        assert view.copies <= plain.copies
+        # A view can show any order of the four dims, of which the first holds two axes.
+        in_four_dims = axes[0] + 1 == axes[1]
+        assert view.copies == 0 if in_four_dims else 1 <= view.copies <= plain.copies
         assert view.verify()
 
 
-def test_tuning_keeps_the_values_and_needs_sizes():
+def test_tuning_takes_the_winner_and_needs_sizes(monkeypatch):
     x = numbered((3, 8, 2, 10, 2))
+    for times, is_first in (([1, 2], True), ([2, 1], False)):
+        with monkeypatch.context() as patch:
+            patch.setattr("ggml_nd.runtime.tuning.median_seconds", lambda *_, times=times: times)
+            plans = [nd.plan(x.shape, (0, 2, 4, 1, 3), tune=tune) for tune in (False, True)]
+        assert (plans[0].steps == plans[1].steps) == is_first and plans[1].verify()
     assert_same_bytes(nd.plan(x.shape, (0, 2, 4, 1, 3), tune=True).run(x), x.transpose(0, 2, 4, 1, 3))
     with pytest.raises(nd.GgmlNdError, match="open: a, b"):
         nd.plan_pattern("a b -> b a", tune=True)

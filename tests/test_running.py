@@ -4,6 +4,7 @@ import ctypes
 import random
 import sys
 
+import einops
 import gguf
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ def test_the_result_never_shares_the_input():
 @pytest.mark.parametrize("native", [False, True])
 def test_build_in_a_callers_graph(native):
     x = numbered((2, 3, 8, 15))
-    expected = nd.rearrange(x, UNSHUFFLE, p=2, q=3)
+    expected = einops.rearrange(x, UNSHUFFLE, p=2, q=3)
     plan = nd.plan_pattern(UNSHUFFLE, sizes={"p": 2}, native=native)
     with RawGgml() as raw:
         for tensor in (raw.tensor(x), raw.strided(x)):
@@ -84,7 +85,7 @@ def test_build_in_a_callers_graph(native):
             ({}, "pass sizes"),
             ({"q": 4}, "expected an input"),
             ({"z": 1}, "no size called"),
-            ({"q": 0}, "0"),
+            ({"q": 0}, "divided by 0"),
         ):
             with pytest.raises(nd.GgmlNdError, match=cause):
                 plan.build(raw.ctx, tensor, sizes=sizes)

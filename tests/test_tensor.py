@@ -1,3 +1,6 @@
+import math
+import random
+
 import einops
 import einops.array_api
 import gguf
@@ -142,6 +145,10 @@ def test_pytorchs_spellings(ctx):
     assert_same_bytes(x.repeat(2, 1, 3).numpy(), np.tile(array, (2, 1, 3)))
     assert_same_bytes(x.repeat(2, axis=1).numpy(), array.repeat(2, 1))
     assert_same_bytes(x[:, :1].expand(-1, 5, -1).numpy(), np.broadcast_to(array[:, :1], (2, 5, 4)))
+    assert (x.size(), x.size(-1), x.dim(), x.numel(), len(x)) == ((2, 3, 4), 4, 3, 24, 2)
+    assert_same_bytes(
+        nd.cat([x, x], dim=1).permute(dims=(2, 0, 1)).numpy(), np.tile(array, (1, 2, 1)).transpose(2, 0, 1)
+    )
     assert_same_bytes(x.roll(shifts=5).numpy(), np.roll(array, 5))
     assert_same_bytes((array - x[0]).numpy(), array - array[0])
 
@@ -216,6 +223,12 @@ def test_a_graph_of_many_thousand_nodes(ctx):
         (lambda c, x: x.sum(3), "out of range"),
         (lambda c, x: x.broadcast_to(2, 6, 6), "cannot broadcast"),
         (lambda c, x: x.pad(-1), "negative"),
+        (lambda c, x: x.pad((1, 2)), "last axis in PyTorch but all in NumPy"),
+        (lambda c, x: x.split(0), "divided by 0"),
+        (lambda c, x: x == x, "no values to compare"),
+        (lambda c, x: x.ggml(x.ggml()), "this is a tensor"),
+        (lambda c, x: c.size("n") ** -1, "known only at run time"),
+        (lambda c, x: c.tensor(["a"], "f32"), "cannot convert"),
         (lambda c, x: x.apply("norm", -1), "eps"),
         (lambda c, x: x.apply("rope"), "choose from"),
         (lambda c, x: x + "1", "expected a tensor"),
@@ -238,3 +251,88 @@ def test_a_graph_of_many_thousand_nodes(ctx):
 def test_bad_input(ctx, make, cause):
     with pytest.raises(nd.GgmlNdError, match=cause):
         make(ctx, ctx.tensor(floats(2, 3, 6)))
+
+
+def test_what_an_operation_assumes_stays_with_its_result(ctx):
+    x = ctx.input(("b", 4))
+    for failing in (
+        lambda: nd.concat([x, ctx.tensor(np.zeros((2, 1), "i4"))], 1),
+        lambda: x + floats(3, 5),
+        lambda: x.view(7),
+    ):
+        with pytest.raises(nd.GgmlNdError):
+            failing()
+    sixth, array = floats(4) + x[5], floats(3, 4)
+    assert_same_bytes(ctx.compile(x, x[:1])(array), array[:1])
+    with pytest.raises(nd.GgmlNdError, match="6 <= b"):
+        ctx.compile(x, nd.stack([x[0], sixth]).sum(0))(array)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_programs_with_open_sizes(seed):
+    """The same lines, on names and then on numbers."""
+
+    def step(x, xp, rng):
+        axis, other = rng.randrange(x.ndim), rng.randrange(x.ndim)
+        along = (slice(None),) * axis
+        steps = [
+            lambda: x.transpose(tuple(rng.sample(range(x.ndim), x.ndim))),
+            lambda: x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :]),
+            lambda: x[(*along, slice(None, None, 2))],
+            lambda: xp.stack([x, x * 2], axis),
+            lambda: x - x.mean(other, keepdims=True),
+            lambda: x.repeat(2, axis=axis),
+            lambda: x[(*along, None)] + x[(*along, slice(1), None)],
+        ]
+        return rng.choice(steps)()
+
+    def program(x, xp, rng):
+        for _ in range(6):
+            x = step(x, xp, rng)
+        return x
+
+    for start in range(10 * seed, 10 * seed + 10):
+        with nd.Context(native=start % 2) as ctx:
+            x = ctx.input(("a", "b", 2, "c", "d"))
+            compiled = ctx.compile(x, program(x, nd, random.Random(start)))
+            assert "static inline" in compiled.to_c()
+            for shape in ((2, 3, 2, 2, 1), (1, 1, 2, 3, 2)):
+                array = floats(*shape)
+                np.testing.assert_allclose(compiled(array), program(array, np, random.Random(start)), atol=1e-4)
+
+
+def test_every_op_of_apply(ctx):
+    a = np.abs(floats(3, 2, 5)) + 0.1
+    sigmoid, squares = 1 / (1 + np.exp(-a)), (a * a).sum(-1, keepdims=True)
+    expected = {
+        "silu": a * sigmoid,
+        "relu": a,
+        "tanh": np.tanh(a),
+        "sigmoid": sigmoid,
+        "exp": np.exp(a),
+        "log": np.log(a),
+    }
+    expected |= {"sqr": a * a, "sqrt": np.sqrt(a), "abs": a, "neg": -a, "gelu_quick": a / (1 + np.exp(-1.702 * a))}
+    expected |= {"rms_norm": a / np.sqrt(squares / 5), "l2_norm": a / np.sqrt(squares)}
+    expected["gelu_erf"] = a / 2 * (1 + np.vectorize(math.erf)(a / math.sqrt(2)))
+    for name, values in expected.items():
+        np.testing.assert_allclose(ctx.tensor(a).apply(name).numpy(), values, atol=3e-3, err_msg=name)
+    np.testing.assert_allclose(ctx.tensor(a).softmax(0).numpy(), np.exp(a) / np.exp(a).sum(0), atol=1e-6)
+
+
+def test_types_that_only_ride_keep_their_meaning(ctx):
+    for dtype in (np.uint8, "u8", "uint8"):
+        assert_same_bytes(ctx.tensor([200], dtype).numpy(), np.uint8([200]))
+    assert ctx.tensor(np.array([1, 2], ">i4")).astype("f32").numpy().tolist() == [1, 2]
+    assert np.asarray(ctx.tensor([1.5], "f32").astype("bf16")).tolist() == [1.5]
+    for make in (lambda: ctx.tensor(np.uint32([3e9])).astype("f32"), lambda: ctx.tensor(floats(2)).astype(np.uint32)):
+        with pytest.raises(nd.GgmlNdError, match="only moves uint32"):
+            make()
+
+
+def test_a_printed_program_outlives_its_context(tmp_path):
+    with nd.Context() as ctx:
+        x = ctx.input((2, 3), name="out")
+        program = ctx.compile(x, [x.pad(1, 7), x.T])
+    assert "holding 7.0" in program.to_c()
+    assert all(compile_functions(tmp_path, program.to_c(), ["forward"]))

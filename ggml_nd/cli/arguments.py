@@ -16,7 +16,7 @@ _EXAMPLES = """examples:
   ggml-nd check port.cpp "b t (h d) -> b h t d" --function split_heads
 """
 _SPEC = "an einops pattern, PyTorch or NumPy lines, or a file of those (- for standard input)"
-_ASSIGNMENT = re.compile(r"([^\W\d][\w.]*\s*=\s*[-+\w.*]*[,\s]*)+")
+_ASSIGNMENT = re.compile(r"([^\W\d][\w.]*\s*=\s*[-+\w.*/]*[,\s]*)+")
 
 
 def _add_request(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,9 @@ def _parser() -> argparse.ArgumentParser:
     explain = commands.add_parser("explain", help="rewrite a permutation as ggml calls")
     _add_request(explain)
     explain.set_defaults(file=None)
-    explain.add_argument("--target", default="any", choices=TARGETS, help="any: the fewest copies; else the least time")
+    explain.add_argument(
+        "--target", default="any", choices=TARGETS, type=str.lower, help="any: the fewest copies; else the least time"
+    )
     explain.add_argument("--threads", type=int, default=8, help="the CPU threads to plan for (default: 8)")
     explain.add_argument("--format", default="text", choices=("text", "c", "python", "json"))
     explain.add_argument("--name", default=DEFAULT_NAME, metavar="FUNCTION", help="the printed function's name")

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import argparse
-import re
 
+from ggml_nd.check.verdict import check, mentions
 from ggml_nd.cli.inputs import read_text, request_of, spec_text
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.c_source import parse_c
-from ggml_nd.notation.sizes import parse_assignments
+from ggml_nd.notation.sizes import parse_meanings
 from ggml_nd.runtime import library
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.shapes.dtypes import dtype_of
-from ggml_nd.verify.check import check
-
-
-def _mentions(text: str, name: str) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text))
 
 
 def run(arguments: argparse.Namespace) -> int:
-    code, text, sizes = read_text(arguments.file), spec_text(arguments), parse_assignments(arguments.sizes)
+    code, text, sizes = read_text(arguments.file), spec_text(arguments), parse_meanings(arguments.sizes)
     # A size that only the code names is not the spec's business.
     spec = f"{text or ''} {arguments.shape or ''}"
-    for_spec = {name: size for name, size in sizes.items() if _mentions(spec, name) or not _mentions(code, name)}
+    for_spec = {
+        name: size
+        for name, size in sizes.items()
+        if isinstance(size, int) and (mentions(spec, name) or not mentions(code.replace("->", "."), name))
+    }
     request, dtype = request_of(arguments, text, for_spec), dtype_of(arguments.dtype)
     if dtype.quantized:
         raise GgmlNdError(

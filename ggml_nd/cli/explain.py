@@ -22,13 +22,13 @@ from ggml_nd.runtime.devices import Backend
 from ggml_nd.verify.comparison import MismatchError, prove
 
 
-def _proof(rewrite: Rewrite, device: str | None) -> str:
+def _proof(rewrite: Rewrite, device: str | None) -> tuple[bool, str]:
     try:
-        return str(prove(rewrite, Backend(library.default(), device or "cpu", 1)))
+        return True, str(prove(rewrite, Backend(library.default(), device or "cpu", 1)))
     except GgmlNdError as error:
         if isinstance(error, MismatchError) or device is not None:
             raise
-        return f"not run: {error}"  # printing needs no native library
+        return False, f"not run: {error}"  # printing needs no native library
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     request = request_of(arguments, spec_text(arguments), parse_assignments(arguments.sizes))
     options = Options(arguments.target, arguments.threads, arguments.view, arguments.native)
     rewrite = rewrite_for(request, arguments.dtype, options, arguments.tune and (arguments.device or True))
-    proof = _proof(rewrite, arguments.device)
+    is_proven, proof = _proof(rewrite, arguments.device)
     if arguments.format == "text":
         print(explain(rewrite, name, proof), end="")
         return 0
@@ -44,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(to_json(rewrite), end="")
     else:
         print((to_c if arguments.format == "c" else to_python)(function_of(rewrite, name)), end="")
-    for line in [*[proof] * proof.startswith("not run"), *warnings_for(rewrite)]:
+    if not is_proven:
+        print(proof, file=sys.stderr)
+    for line in warnings_for(rewrite):
         print(line, file=sys.stderr)
     return 0

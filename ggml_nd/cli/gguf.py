@@ -8,8 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from ggml_nd.emit.explanation import count_of, table
-from ggml_nd.emit.kernels import amount
+from ggml_nd.emit.text import amount, count_of, table
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.sizes import parse_assignments
 from ggml_nd.weights import rewriting
@@ -60,6 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
         _list(header, arguments.json)
         return 0
     refuse_shard(header)
+    if arguments.output.endswith(os.sep) or os.path.isdir(arguments.output):
+        raise GgmlNdError(f"{arguments.output} names a folder, and OUT must be a file")
     if os.path.lexists(arguments.output) and not arguments.force:
         raise GgmlNdError(f"{arguments.output} exists; pass --force to replace it")
     folds, moves = rewriting.folds(header), {}
@@ -69,9 +70,9 @@ def run(arguments: argparse.Namespace) -> int:
         )
     rewriting.write(header, folds | moves, Path(arguments.output), _ProgressBar())
 
-    done = [f"rearranged {count_of(len(moves), 'tensor')}"] * bool(moves)
-    done += [f"folded {count_of(len(folds.keys() - moves), 'tensor')}"] * bool(folds.keys() - moves or not moves)
-    print(f"wrote {arguments.output}: {' and '.join(done)}", file=sys.stderr)
+    rearranged = f"rearranged {count_of(len(moves), 'tensor')} and " if moves else ""
+    folded = count_of(len(folds.keys() - moves), "tensor")
+    print(f"wrote {arguments.output}: {rearranged}folded {folded}", file=sys.stderr)
     written = read_header(arguments.output)
     remaining = [f"{entry.name}: {reason}" for entry in written.entries for reason in rejections(entry)]
     for reason in [*file_rejections(written), *remaining][:10]:

@@ -31,6 +31,7 @@ _KEYS: dict[str, Any] = {
     "sizes": dict,
     **_OPTIONS,
 }
+_KINDS = {str: "text", int: "a number", bool: "true or false", dict: "a table", list | str: "a list or text"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def _check_keys(table: dict[str, Any], allowed: dict[str, Any], advice: str = ""
         if key not in allowed:
             raise GgmlNdError(f"unknown key {key!r}; the keys here are {', '.join(allowed)}{advice}")
         if not isinstance(value, allowed[key]):
-            raise GgmlNdError(f"{key} cannot be {value!r}")
+            raise GgmlNdError(f"{key} must be {_KINDS[allowed[key]]}, not {value!r}")
 
 
 def _op(name: str, entry: Any, defaults: dict[str, Any]) -> Op:

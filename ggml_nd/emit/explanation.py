@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from ggml_nd.emit.axes import Pieces, pattern_of, pieces_of, request_layouts, traced_calls
 from ggml_nd.emit.c import to_c
-from ggml_nd.emit.kernels import amount, kernel_text
+from ggml_nd.emit.kernels import kernel_text
 from ggml_nd.emit.listing import function_of
 from ggml_nd.emit.names import comment_lines
+from ggml_nd.emit.text import amount, count_of, table
 from ggml_nd.graph.backends import hazards
 from ggml_nd.graph.node import COPIES, Node, in_order
 from ggml_nd.graph.spelling import used_dims
@@ -21,18 +22,6 @@ from ggml_nd.shapes.orders import GGML_DIMS, permute_arguments
 from ggml_nd.shapes.size import Atom, Size, render
 
 _WIDTH = 120
-
-
-def count_of(number: int, noun: str, plural: str = "") -> str:
-    return f"{number} {noun if number == 1 else plural or noun + 's'}"
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Columns line up; a row's last cell may run on."""
-    widths = [max((len(row[k]) for row in rows if k + 1 < len(row)), default=0) for k in range(max(map(len, rows)))]
-    return [
-        "   ".join(cell.ljust(min(width, _WIDTH // 2)) for cell, width in zip(row, widths)).rstrip() for row in rows
-    ]
 
 
 class _Explainer:

@@ -10,12 +10,6 @@ from ggml_nd.shapes.size import Size
 from ggml_nd.shapes.typical import typical
 
 _SHORT_ROW_BYTES = 64
-_UNITS = (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10))
-
-
-def amount(size: int) -> str:
-    unit = next(((name, scale) for name, scale in _UNITS if size >= scale), None)
-    return f"{size / unit[1]:.1f} {unit[0]}" if unit else f"{size} bytes"
 
 
 def _is_tiled(target: str, view: Node) -> bool:

@@ -81,7 +81,7 @@ class Language(ABC):
 class _Writer:
     def __init__(self, function: Function, language: Language) -> None:
         self.function, self.language, self.program = function, language, function.program
-        self.taken = {"ctx", "out", "ggml", checked_function_name(function.name)} - {*function.input_names} | {"ctx"}
+        self.taken = {"ctx", "out", "ggml"} | {checked_function_name(function.name)} - {*function.input_names}
         self.inputs = [identifier(name, self.taken) for name in function.input_names]
         extents = [[f"{name}{language.member}ne[{dim}]" for dim in range(GGML_DIMS)] for name in self.inputs]
         count = f"{language.prefix}ggml_nelements({self.inputs[0]})" if self.inputs else ""

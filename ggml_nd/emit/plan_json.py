@@ -1,4 +1,4 @@
-"""Plans as JSON, and back. docs/formats.md describes the format, which every later release must read."""
+"""Plans as JSON, and back. docs/plans.md describes the format, which every later release must read."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from ggml_nd.shapes.orders import GGML_DIMS, checked_axis, checked_permutation, 
 from ggml_nd.shapes.size import Shape, Size, as_int, is_known, names_in, product, render
 
 VERSION = 1
+_OPTIONS = ("target", "threads", "view", "native")
 _MAX_STEPS = 10_000
 Json = dict[str, Any]
 
@@ -69,12 +70,7 @@ def to_json(rewrite: Rewrite) -> str:
         "copies": rewrite.copies,
         "lower_bound": rewrite.lower_bound,
         "dtype": rewrite.dtype.name,
-        "options": {
-            "target": options.target,
-            "threads": options.threads,
-            "view": options.view,
-            "native": options.native,
-        },
+        "options": {key: getattr(options, key) for key in _OPTIONS},
         "shape": _sizes(request.shape),
         "out_shape": _sizes(request.out_shape),
         "in_ne": _sizes(rewrite.source.ne),
@@ -190,7 +186,8 @@ def from_json(text: str | bytes) -> Rewrite:
             raise GgmlNdError(f"it has more than {_MAX_STEPS:,} steps")
         request = _read_request(document) if "moves" in document else _request_of_steps(steps, dtype)
         source = source_of(request, dtype)
-        rewrite = Rewrite(request, Options(**document.get("options", {})), source, _read_steps(steps, source))
+        options = {key: value for key, value in document.get("options", {}).items() if key in _OPTIONS}
+        rewrite = Rewrite(request, Options(**options), source, _read_steps(steps, source))
         _check_agreement(rewrite)
     except KeyError as error:
         raise GgmlNdError(f"cannot read this plan: the key {error} is missing") from None

@@ -149,8 +149,7 @@ def _arithmetic(op: str, a: Node, b: Node) -> _Result:
 
 def _mul_mat(op: str, a: Node, b: Node) -> _Result:
     is_weight = a.dtype in FLOATS or (a.dtype.quantized and a.dtype.name not in _STORAGE_ONLY)
-    is_input = b.dtype == F32 or a.dtype == b.dtype == F16
-    _refuse_if(not (is_weight and is_input), op, f"has no kernel for {a.dtype.name} with {b.dtype.name}")
+    _refuse_if(not is_weight or b.dtype != F32, op, f"has no kernel for {a.dtype.name} with {b.dtype.name}")
     unfit = any(_differ(a.ne[dim], b.ne[dim]) for dim in (0, 2, 3))
     _refuse_if(unfit, op, f"cannot multiply ne = {list(a.ne)} and {list(b.ne)}")
     _refuse_if(0 in a.ne or 0 in b.ne, op, "cannot take an empty tensor")

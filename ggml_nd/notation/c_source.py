@@ -12,7 +12,6 @@ from ggml_nd.errors import GgmlNdError, SourceError
 if TYPE_CHECKING:
     from tree_sitter import Node as Syntax
 
-MAX_BYTES = 2_000_000
 MAX_DEPTH = 200
 _MOVES_DATA = re.compile(rb"\bggml_(reshape|view|permute|transpose|cont|nd_permute)")
 _SNIPPET_START = "void snippet() { "
@@ -23,7 +22,7 @@ class CSource:
     text: str
     function: Syntax
     functions: dict[str, Syntax]  # all of the file's, which may be called as helpers
-    constants: dict[str, Syntax]  # the values of its macros and global constants
+    constants: dict[str, Syntax | None]  # None for a macro that is no plain value
     shift: int = 0  # bytes that stand before the user's text in the tree
 
     def error(self, problem: str, node: Syntax, advice: str = "") -> SourceError:
@@ -83,11 +82,27 @@ def _calls(function: Syntax) -> set[str]:
     return {text_of(node.child_by_field_name("function")).rpartition("::")[2] for node in calls}
 
 
+def _class_of(node: Syntax) -> str:
+    outer = node.parent
+    while outer is not None and outer.type not in ("struct_specifier", "class_specifier"):
+        outer = outer.parent
+    return text_of(outer and outer.child_by_field_name("name"))
+
+
+def _qualified_name(function: Syntax) -> str:
+    declarator = function.child_by_field_name("declarator")
+    name = declared_name(declarator)
+    written = re.search(rf"(\w+)::{re.escape(name)}\s*\(", text_of(declarator))
+    return "::".join(filter(None, [written[1] if written else _class_of(function), name]))
+
+
 def _choose(definitions: list[tuple[str, Syntax]], wanted: str | None) -> Syntax | None:
     if wanted is not None:
-        chosen = [node for name, node in definitions if name == wanted.rpartition("::")[2]]
+        chosen = [
+            node for name, node in definitions if name == wanted or f"::{wanted}".endswith(f"::{_qualified_name(node)}")
+        ]
         if len(chosen) != 1:
-            names = ", ".join(dict.fromkeys(name for name, _ in definitions[:30])) or "none"
+            names = ", ".join(_qualified_name(node) for _, node in definitions[:30]) or "none"
             raise GgmlNdError(f"the file has {len(chosen) or 'no'} functions called {wanted}; it has: {names}")
         return chosen[0]
     calls = [(name, node, _calls(node)) for name, node in definitions if node.text and b"ggml_" in node.text]
@@ -95,44 +110,47 @@ def _choose(definitions: list[tuple[str, Syntax]], wanted: str | None) -> Syntax
     candidates = [(name, node) for name, node, called in calls if name in moving or called & moving]
     outermost = [(name, node) for name, node in candidates if not any(name in c for n, _, c in calls if n != name)]
     if len(outermost) > 1:
-        names = ", ".join(name for name, _ in outermost[:30])
+        names = ", ".join(_qualified_name(node) for _, node in outermost[:30])
         raise GgmlNdError(f"the file has several functions that move data; choose one with --function: {names}")
     return outermost[0][1] if outermost else calls[0][1] if len(calls) == 1 else None
 
 
-def _constants(root: Syntax) -> dict[str, Syntax]:
-    found = {}
+def _macro_value(body: Syntax) -> Syntax | None:
+    """The grammar leaves a macro's body as text. Without brackets, its meaning depends on where it is used."""
+    nodes = (node for node, _ in descendants(_parse(f"int n = {text_of(body)}\n;")))
+    value = next((node.child_by_field_name("value") for node in nodes if node.type == "init_declarator"), None)
+    return None if value is None or value.type in ("binary_expression", "conditional_expression") else value
+
+
+def _constants(root: Syntax, function: Syntax | None) -> dict[str, Syntax | None]:
+    """Macros, globals, and the members of the function's own class."""
+    found: dict[str, Syntax | None] = {}
+    owner = _qualified_name(function).rpartition("::")[0] if function else ""
     for node, _ in descendants(root, stop_at="function_definition"):
-        value = (
-            node.child_by_field_name("value") if node.type in ("preproc_def", "init_declarator", "enumerator") else None
-        )
-        if value is not None and node.type == "preproc_def":  # the grammar leaves a macro's body as text
-            wrapped = (part for part, _ in descendants(_parse(f"int n = {text_of(value)}\n;")))
-            value = next(
-                (part.child_by_field_name("value") for part in wrapped if part.type == "init_declarator"), None
-            )
-        if value is not None:
+        value = node.child_by_field_name("default_value" if node.type == "field_declaration" else "value")
+        if value is not None and node.type == "preproc_def":
+            found[declared_name(node)] = _macro_value(value)
+        elif (value is not None and node.type in ("init_declarator", "enumerator")) or (
+            value is not None and node.type == "field_declaration" and _class_of(node) == owner
+        ):
             found[declared_name(node)] = value
     return found
 
 
 def parse_c(text: str, function: str | None) -> CSource:
-    if len(text) > MAX_BYTES:
-        raise GgmlNdError(f"the file may have at most {MAX_BYTES:,} characters; cut the function out of it")
     root = _parse(text)
     nodes = (node for node, _ in descendants(root, stop_at="function_definition") if node.type == "function_definition")
     definitions = [(declared_name(node.child_by_field_name("declarator")), node) for node in nodes]
     chosen = _choose(definitions, function)
     if chosen is not None:
-        source = CSource(text, chosen, dict(definitions), _constants(root))
+        source = CSource(text, chosen, dict(definitions), _constants(root, chosen))
     elif _MOVES_DATA.search(text.encode()):
         wrapped = _parse(f"{_SNIPPET_START}{text}\n;}}")
-        source = CSource(text, wrapped.children[0], {}, _constants(root), len(_SNIPPET_START))
+        source = CSource(text, wrapped.children[0], {}, _constants(root, None), len(_SNIPPET_START))
         if len(wrapped.children) > 1 or wrapped.children[0].type != "function_definition":
             raise source.error("cannot parse this as C or C++; do its brackets match?", wrapped.children[-1])
     else:
         raise GgmlNdError("the file has no call of ggml_reshape, ggml_view, ggml_permute, ggml_transpose or ggml_cont")
-    require_readable(source, source.function)
     return source
 
 

@@ -150,6 +150,10 @@ class Evaluator:
     def _size(self, value: Any) -> Size:
         if isinstance(value, Tracked) or (isinstance(value, Unknown) and value.trace is not None):
             raise GgmlNdError("this computes with a tensor; only calls that move data are supported")
+        if isinstance(value, Unknown) and (
+            (value.text.split(".")[0] in _LIBRARIES and "." in value.text) or "dtype" in value.text
+        ):
+            raise GgmlNdError(f"{value.text} is no size; changing a tensor's type is not supported")
         if isinstance(value, Unknown) and value.text.endswith("shape"):
             raise GgmlNdError(f"how many sizes {value.text} holds is not known; write them out one by one")
         return self._unknowns.size(value) if isinstance(value, Unknown) else as_size(value)
@@ -229,6 +233,10 @@ class Evaluator:
             if any(isinstance(argument, Tracked) for argument in (*arguments, *keywords.values())):
                 raise GgmlNdError(f"self.{name} may do anything; paste the lines before it or those after it")
             return self.unknown_at(node)
+        if name == "Rearrange":  # the layer, applied or not
+            layer = node.func if isinstance(node.func, ast.Call) else node
+            keywords = {str(keyword.arg): self.value(keyword.value) for keyword in layer.keywords}
+            name, arguments = "rearrange", [*[self._unknowns.named("x", "x")] * (layer is node), *arguments]
         if library is not None and name in _OF_PATTERNS and (name != "repeat" or library in ("", "einops")):
             return self._pattern_call(name, arguments, keywords)
         if library is not None:
@@ -256,9 +264,7 @@ class Evaluator:
                 name, arguments, keywords = "reshape", [self._shape(other)], {}
         name = ALIASES.get(name, NUMPY_ALIASES.get(name, name) if library in _NUMPY else name)
         if name not in OPERATIONS:
-            raise GgmlNdError(
-                f"{name or 'this call'} is not supported: only reshaping, permuting, slicing and repeating are"
-            )
+            raise GgmlNdError(f"{name or 'this call'} is not supported; docs/explain.md lists the calls that are")
         arguments, keywords = positional(name, arguments, keywords)
         return self._move(name, owner, self._plain(tuple(arguments)), keywords)
 

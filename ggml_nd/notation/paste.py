@@ -14,7 +14,7 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.expressions import Evaluator, Tracked, tensor_operand
 from ggml_nd.notation.python_source import PythonSource, parse_python
 from ggml_nd.notation.unknowns import ShapeOf, Unknown, Unknowns
-from ggml_nd.shapes.moves import Request, Reshape, map_sizes, sizes_in
+from ggml_nd.shapes.moves import Broadcast, Move, Permute, Request, Reshape, map_sizes, sizes_in
 from ggml_nd.shapes.size import Shape, Size, names_in
 
 _MAX_GUESSED_RANK = 12
@@ -40,6 +40,10 @@ class _Reader:
         for statement in self.source.statements:
             with self.evaluator.located(statement):
                 value = self._statement(statement)
+                if len({tensor.origin for tensor in (*_tensors_in(result), *_tensors_in(value))}) > 1:
+                    raise GgmlNdError("this moves a second tensor; paste the lines of one")
+                if len(tensors := _tensors_in(value)) > 1 and statement is self.source.statements[-1]:
+                    _shared_moves(tensors)  # to refuse here, with carets
             if isinstance(statement, ast.Return):
                 return value
             result = value if _tensors_in(value) else result
@@ -119,6 +123,15 @@ def _tensors_in(value: Any) -> list[Tracked]:
     return [item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, Tracked)]
 
 
+def _shared_moves(tensors: Sequence[Tracked]) -> tuple[Move, ...]:
+    """The moves that lead to the tensor which these are all cut from."""
+    steps = zip(*(tensor.trace.moves for tensor in tensors))
+    shared = tuple(step[0] for step in itertools.takewhile(lambda step: len(set(step)) == 1, steps))
+    if any(isinstance(move, Permute | Broadcast) for tensor in tensors for move in tensor.trace.moves[len(shared) :]):
+        raise GgmlNdError("this gives several tensors that are moved each by itself; keep one of them")
+    return shared
+
+
 def _input_node(statements: Sequence[ast.stmt]) -> ast.expr | None:
     """Follows the last moved tensor back through the assignments, to find whose shape --shape gives."""
     found: ast.expr | None = None
@@ -169,12 +182,10 @@ def _read(reader: _Reader, shape: Shape | None, sizes: Mapping[str, int]) -> Rea
     if not results:
         raise GgmlNdError("these lines reshape or permute no tensor; an einops pattern would need ->")
     origin, trace = results[0].origin, results[0].trace
-    if any(result.origin is not origin for result in results) or (shape is not None and described is not origin):
-        raise GgmlNdError("these lines move several tensors; paste those of one")
-    moves = trace.moves
+    if shape is not None and described is not origin:
+        raise GgmlNdError(f"cannot tell whether --shape is that of {origin.text}; paste only the lines that move it")
+    moves = _shared_moves(results)
     if len(results) > 1:
-        steps = zip(*(result.trace.moves for result in results))
-        moves = tuple(step[0] for step in itertools.takewhile(lambda step: len(set(step)) == 1, steps))
         notes.append(f"the lines end in {len(results)} tensors; this gives the one that they are cut from")
     if unused := [name for name in sizes if name not in unknowns.used]:
         raise GgmlNdError(

@@ -55,8 +55,8 @@ class Pattern:
 
     @property
     def default_rank(self) -> int:
-        """A leading `...` fills ggml's dims up, which is right for inputs of every rank. Any other is one axis."""
-        spare = GGML_DIMS - min(len(self.left), len(self.right)) if self.starts_with_ellipsis else 0
+        """A leading `...` fills ggml's dims up, so that the input may have any rank. Any other is one axis."""
+        spare = GGML_DIMS - len(self.left) if self.starts_with_ellipsis else 0
         return len(self.left) + max(spare, 0)
 
     def error(self, problem: str, where: Axis | Group, advice: str = "") -> SourceError:

@@ -105,17 +105,20 @@ def checked_sizes(sizes: Any) -> dict[str, int]:
     return result
 
 
-def parse_assignments(items: Iterable[str]) -> dict[str, int]:
-    """`p=2 q=2`, also with commas between them or spaces around the signs."""
-    sizes: dict[str, int] = {}
+def parse_meanings(items: Iterable[str]) -> dict[str, Size]:
+    """`p=2 n=h*w`, also with commas between them or spaces around the signs."""
+    sizes: dict[str, Size] = {}
     for item in re.sub(r"\s*=\s*", "=", " ".join(items)).replace(",", " ").split():
         name, _, text = item.partition("=")
         if not text or not re.fullmatch(rf"{NAME}(\.{NAME})*", name):
             raise GgmlNdError(f"expected NAME=SIZE, not {item!r}; put a pattern in quotes")
-        value = as_int(parse_size(text), f"the size {name}")
-        if sizes.setdefault(name, value) != value:
+        if sizes.setdefault(name, value := parse_size(text)) != value:
             raise GgmlNdError(f"the size {name} is given twice, as {sizes[name]} and {value}")
-    return checked_sizes(sizes)
+    return sizes
+
+
+def parse_assignments(items: Iterable[str]) -> dict[str, int]:
+    return checked_sizes(parse_meanings(items))
 
 
 def fresh_name(wanted: str, taken: set[str]) -> str:

@@ -39,6 +39,8 @@ class Unknowns:
     def __init__(self, identifiers: set[str], given: Mapping[str, int], ranks: Mapping[str, int]) -> None:
         self.lacking_shape: Unknown | None = None
         self._ranks = dict(ranks)
+        self._described: Unknown | None = None
+        self._shape_sizes: dict[str, Size] = {}
         self.assumptions = Assumptions()
         self.names: list[str] = []
         self.every: list[Unknown] = []
@@ -59,7 +61,10 @@ class Unknowns:
 
     def needs_shape(self, tensor: Unknown) -> GgmlNdError:
         self.lacking_shape = tensor
-        return GgmlNdError(f"the shape of {tensor.text} cannot be worked out; give it, as in --shape B,C,H,W")
+        advice = "give it, as in --shape B,C,H,W"
+        if self._described is not None:
+            advice = f"--shape is that of {self._described.text}, so write these sizes out"
+        return GgmlNdError(f"the shape of {tensor.text} cannot be worked out; {advice}")
 
     def forget(self, text: str) -> None:
         for known in [known for known in self._by_text if known == text or known.startswith((f"{text}.", f"{text}["))]:
@@ -67,6 +72,8 @@ class Unknowns:
 
     def new_size(self, name: str, *spellings: str, is_users: bool = False) -> Size:
         """A parameter, or the number that the user gave for it. A made-up name avoids those in the text."""
+        if is_users and name in self._shape_sizes:
+            return self._shape_sizes[name]
         name = fresh_name(
             re.sub(r"\W", "_", name).strip("_") or "n", self._taken | (set() if is_users else self._identifiers)
         )
@@ -95,6 +102,7 @@ class Unknowns:
     def give_shape(self, tensor: Unknown, shape: Shape, names: Sequence[str]) -> None:
         """From --shape, whose names are the text's own."""
         values = {name: self.size(self.named(name, name)) for name in names}
+        self._described, self._shape_sizes = tensor, values
         tensor.trace = Trace(checked_shape(substitute(size, values) for size in shape), self.assumptions)
 
     def settle(self, tensor: Unknown, names: Sequence[str], is_users: bool = False) -> Trace:

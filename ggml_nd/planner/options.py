@@ -27,6 +27,7 @@ class Options:
     choice: int = 0  # 0 for the best predicted plan, 1 for the runner-up, and so on
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "target", str(self.target).strip().lower())
         if self.target not in TARGETS:
             raise GgmlNdError(f"unknown target {self.target!r}; choose from {', '.join(TARGETS)}")
         if self.native and self.target not in ("any", "cpu"):

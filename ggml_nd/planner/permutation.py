@@ -12,7 +12,7 @@ from ggml_nd.planner.options import Options
 from ggml_nd.planner.search import EXACT_RANK, BlockCopy, cheapest_routes, fewest_copies, greedy_copy, least_copies
 from ggml_nd.shapes.collapse import neighbour_runs
 from ggml_nd.shapes.dtypes import DType
-from ggml_nd.shapes.orders import inverse, permute_arguments, stored_ne
+from ggml_nd.shapes.orders import permute_arguments, ranks, stored_ne
 from ggml_nd.shapes.size import Shape, Size, is_known, numbers, product
 from ggml_nd.shapes.typical import typical
 
@@ -99,4 +99,4 @@ def _after(copy: BlockCopy, shape: Shape, axes: Sequence[int]) -> tuple[Shape, t
     in_memory = [axis for block in copy.order for axis in copy.blocks[block]]
     runs = neighbour_runs([in_memory.index(axis) for axis in axes])
     merged = tuple(product(shape[in_memory[position]] for position in run) for run in sorted(runs))
-    return merged, inverse(inverse([run[0] for run in runs]))
+    return merged, ranks([run[0] for run in runs])

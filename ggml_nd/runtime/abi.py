@@ -8,7 +8,7 @@ from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 
-DEVICE_CPU, DEVICE_GPU = 0, 1
+DEVICE_CPU = 0
 
 
 class InitParams(ctypes.Structure):
@@ -50,10 +50,22 @@ def pointer_like(example: Any, address: int) -> Any:
     return address if isinstance(example, int) else ctypes.cast(address, type(example))
 
 
-def tensor_pointer(binding: Any, address: int) -> Any:
-    """As the binding's own functions would return it, or a plain address."""
+class _Address(int):
+    """An int that can hold a reference."""
+
+
+def tensor_pointer(binding: Any, address: int, keep_alive: object) -> Any:
+    """As the binding's own functions would return it, or else a number."""
     structure = getattr(binding, "ggml_tensor", None)
-    return ctypes.cast(address, ctypes.POINTER(structure)) if isinstance(structure, type) else address
+    pointer: Any = ctypes.cast(address, ctypes.POINTER(structure)) if isinstance(structure, type) else _Address(address)
+    pointer.keep_alive = keep_alive
+    return pointer
+
+
+def context_address(pointer: Any) -> int:
+    if isinstance(pointer, _Address) or getattr(getattr(pointer, "_type_", None), "__name__", "") == "ggml_tensor":
+        raise GgmlNdError("ctx must be a ggml_context, but this is a tensor")
+    return address_of(pointer, "ctx")
 
 
 _P = c_void_p

@@ -76,8 +76,11 @@
 #define GGML_ND_I_TILE_BYTES 16384  // this tile and the next, read and written, stay in the inner caches
 #define GGML_ND_I_LONG_ROW   1024   // from here on, a unit needs no tiling
 #define GGML_ND_I_GROUP_MAX  256
-#define GGML_ND_I_FAR_BYTES  (4 << 20)   // from here on, a tensor is likely to come from memory, and prefetching pays
-#define GGML_ND_I_HUGE_BYTES (12 << 20)  // from here on, it will not stay in the cache either
+
+#ifndef GGML_ND_I_FAR_BYTES
+#    define GGML_ND_I_FAR_BYTES (4 << 20)  // from here on, a tensor is likely to come from memory, and prefetching pays
+#endif
+#define GGML_ND_I_HUGE_BYTES (3*GGML_ND_I_FAR_BYTES)  // from here on, it will not stay in the cache either
 
 struct ggml_nd_i_axis {
     int64_t size;

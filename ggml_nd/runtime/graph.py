@@ -9,7 +9,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import VIEWS, Node, in_order
 from ggml_nd.runtime.abi import head
-from ggml_nd.runtime.building import add_node, byte_count, context_bytes, new_context, new_tensor, refuse_hazards
+from ggml_nd.runtime.building import (
+    add_node,
+    byte_count,
+    context_bytes,
+    describe,
+    new_context,
+    new_tensor,
+    refuse_hazards,
+)
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.memory import Array, require_memory
 from ggml_nd.shapes.orders import shape_of
@@ -53,7 +61,12 @@ class Graph:
         outputs = [output for output in outputs if output.count != 0]
         self.nodes = in_order(outputs)
         refuse_hazards(lib, backend.device.backend, self.nodes)
-        foreign = upstream(existing[node] for node in self.nodes if node in existing)
+        given = {node: existing[node] for node in self.nodes if node in existing}
+        # A tensor in a backend's buffer is taken as it stands: its allocator may have reused what it came from.
+        settled = {node: tensor for node, tensor in given.items() if head(tensor).buffer and head(tensor).src[0]}
+        foreign = upstream(tensor for node, tensor in given.items() if node not in settled)
+        if any(not head(tensor).data and not head(tensor).src[0] and describe(tensor).count for tensor in foreign):
+            raise GgmlNdError("it depends on a ggml tensor that has no memory yet")
         capacity = 2 * len(self.nodes) + len(foreign) + 1
         size = context_bytes(lib, self.nodes, with_data=False) + lib.ggml_graph_overhead_custom(capacity, False)
         ctx, self._metadata = new_context(lib, size)
@@ -65,8 +78,11 @@ class Graph:
             if node.op != "leaf":
                 add_node(lib, ctx, node, self.tensors)
                 self._require_support(node)
-            elif node not in existing:
+            elif node not in existing or node in settled:
                 self.tensors[node] = new_tensor(lib, ctx, node)
+            if node in settled:
+                ours, theirs = head(self.tensors[node]), head(settled[node])
+                ours.nb, ours.data, ours.buffer = theirs.nb, theirs.data, theirs.buffer
             if node in memory:  # now, since a view takes its pointer when it is made
                 head(self.tensors[node]).data = memory[node].ctypes.data
             # One by one, because ggml walks the graph by recursion.
@@ -74,6 +90,7 @@ class Graph:
 
         # A caller's tensors that have no memory get some only until this graph is released.
         unplaced = [tensor for tensor in foreign if not head(tensor).data]
+        self.borrows = bool(unplaced)
         saved = [(tensor, head(tensor).buffer, head(tensor).flags) for tensor in unplaced]
         self._allocator = lib.ggml_gallocr_new(lib.ggml_backend_get_default_buffer_type(backend.handle))
         self.release = weakref.finalize(self, _release, lib.ggml_gallocr_free, self._allocator, saved)
@@ -89,7 +106,8 @@ class Graph:
         device = self._backend.device
         if device.is_cpu or node.op in VIEWS:
             return
-        if not self._lib.ggml_backend_supports_op(self._backend.handle, self.tensors[node]):
+        # Vulkan accepts a copy of a quantized view, and ignores its offset.
+        if node.dtype.quantized or not self._lib.ggml_backend_supports_op(self._backend.handle, self.tensors[node]):
             kinds = " and ".join(source.dtype.name for source in node.sources)
             raise GgmlNdError(f"{device.name} has no ggml_{node.op} for {kinds} of shape {shape_of(node.ne)}")
 

@@ -88,7 +88,9 @@ def from_folder(folder: Path) -> Library:
     for path in sorted([*folder.glob("libggml*.so*"), *folder.glob("libggml*.dylib")], key=lambda p: len(p.name)):
         files.setdefault(path.name.split(".")[0], path)
     if "libggml" not in files:
-        raise GgmlNdError(f"{folder} holds no libggml.so or libggml.dylib; {VARIABLE} must name the folder that does")
+        raise GgmlNdError(
+            f"{folder} holds no libggml.so or libggml.dylib; name the folder that does, in lib= or {VARIABLE}"
+        )
     # ggml-python loads its ggml globally, and would otherwise capture the calls between these libraries.
     mode = ctypes.RTLD_LOCAL | getattr(os, "RTLD_DEEPBIND", 0)
     library = Library([_open(files.pop(name), mode) for name in _CORE if name in files], str(folder))
@@ -121,11 +123,22 @@ def owner_of(pointer: Any) -> Library | None:
     return resolve(module) if hasattr(module, "ggml_init") and hasattr(module, "lib") else None
 
 
+def require_sole_ggml(taker: str) -> None:
+    """A bare address does not say which ggml it belongs to."""
+    if hasattr(sys.modules.get("ggml"), "ggml_init"):
+        raise GgmlNdError(
+            f"ggml-python is loaded, and nodes must be made by the ggml that runs them: pass lib=ggml to {taker}"
+        )
+
+
 def resolve(lib: Any, pointer: Any = None) -> Library:
     """The ggml that `lib` stands for: ggml-python's module, a ctypes library, or a folder."""
     if lib is None:
         # Nodes made by our ggml would mean other ops to the one that owns this pointer.
-        return owner_of(pointer) or default()
+        owner = owner_of(pointer)
+        if owner is None and pointer is not None:
+            require_sole_ggml("build")
+        return owner or default()
     if isinstance(lib, Library):
         return lib
     if isinstance(lib, str | os.PathLike):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import statistics
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +13,33 @@ from ggml_nd.emit.plan_json import steps_of
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.lowering import Rewrite, lower
 from ggml_nd.runtime.building import byte_count
-from ggml_nd.runtime.chain import Chain, median_seconds
+from ggml_nd.runtime.chain import Chain
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.memory import allocate
 
 _CANDIDATES = 8
 _SECONDS_PER_RACE = 0.25
+
+
+def median_seconds(
+    contestants: Sequence[Callable[[], object]], budget: float, least_rounds: int = 5, warm: bool = False
+) -> list[float]:
+    """Runs them in turn, so that a machine's changing speed hits all alike.
+
+    With `warm`, each runs twice and the second counts, so that none inherits the caches as another left them.
+    """
+    times: list[list[float]] = [[] for _ in contestants]
+    for contestant in contestants:
+        contestant()
+    deadline = time.perf_counter() + budget
+    while len(times[0]) < least_rounds or time.perf_counter() < deadline:
+        for contestant, samples in zip(contestants, times):
+            if warm:
+                contestant()
+            start = time.perf_counter()
+            contestant()
+            samples.append(time.perf_counter() - start)
+    return [statistics.median(samples) for samples in times]
 
 
 def tuned(rewrite: Rewrite, backend: Backend) -> Rewrite:

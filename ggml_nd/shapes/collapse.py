@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.shapes.orders import as_tuple, checked_axis, checked_permutation, checked_shape, inverse
+from ggml_nd.shapes.orders import as_tuple, checked_axis, checked_permutation, checked_shape, ranks
 from ggml_nd.shapes.size import Size, as_int, numbers, product
 
 
@@ -50,7 +50,7 @@ def collapse(shape: Sequence[int], axes: Sequence[int]) -> tuple[tuple[int, ...]
     kept = [axis for axis, size in enumerate(sizes) if size != 1]
     runs = neighbour_runs([kept.index(axis) for axis in checked_permutation(axes, sizes) if axis in kept])
     merged = numbers(product(sizes[kept[axis]] for axis in run) for run in sorted(runs))
-    return merged, inverse(inverse([run[0] for run in runs]))
+    return merged, ranks([run[0] for run in runs])
 
 
 def collapse_dims(

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
+from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.size import (
     Atom,
     Quotient,
@@ -72,6 +75,22 @@ class Assumptions:
         self.conditions: list[Condition] = []
         self._rewrites: list[tuple[Size, Size]] = []
 
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """What an operation assumed is forgotten if it fails."""
+        conditions, rewrites = list(self.conditions), list(self._rewrites)
+        try:
+            yield
+        except GgmlNdError:
+            self.conditions, self._rewrites = conditions, rewrites
+            raise
+
+    def take_bounds(self) -> tuple[Condition, ...]:
+        """Removes the inequalities. Unlike equalities, they say nothing of other tensors."""
+        bounds = tuple(condition for condition in self.conditions if condition.relation == "<=")
+        self.conditions = [condition for condition in self.conditions if condition.relation == "=="]
+        return bounds
+
     def simplify(self, size: Size) -> Size:
         for old, new in self._rewrites:
             size = _rewrite(size, old, new)
@@ -97,7 +116,8 @@ class Assumptions:
         if (truth := Condition(a, "==", b).truth()) is not None:
             return truth
         a, b = cancel(a, b)
-        if isinstance(a - b, int):
+        terms = dict(terms_of(a - b))
+        if terms.pop((), 0) % math.gcd(*terms.values()):  # such as 8*n == 105
             return False
         if not self._equal_if_divisions_are_exact(a, b):
             self._require(Condition(a, "==", b))

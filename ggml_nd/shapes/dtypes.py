@@ -117,3 +117,16 @@ def dtype_of(value: Any) -> DType:
     if dtype.hasobject or dtype.itemsize not in (1, 2, 4, 8):
         raise GgmlNdError(f"ggml has no type that can hold {dtype}: it takes plain data of 1, 2, 4 or 8 bytes")
     return BF16 if dtype.name == "bfloat16" else BY_NAME[f"i{8 * dtype.itemsize}"]
+
+
+def carrier_of(value: Any) -> np.dtype[Any]:
+    """How NumPy holds this type: uint8 stays uint8, though it rides on i8."""
+    dtype = dtype_of(value)
+    if isinstance(value, str) and (name := value.strip().lower()) in ("u8", "u16", "u32", "u64"):
+        return np.dtype(f"uint{name[1:]}")
+    if isinstance(value, str) and name in (*BY_NAME, *_ALIASES):
+        return dtype.carrier
+    try:
+        return dtype.carrier if dtype == BF16 else np.dtype(value)
+    except (TypeError, ValueError, SyntaxError):  # a name of ggml's or PyTorch's
+        return dtype.carrier

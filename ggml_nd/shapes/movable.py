@@ -3,28 +3,39 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Assumptions
 from ggml_nd.shapes.indexing import index_moves
 from ggml_nd.shapes.moves import Broadcast, Move, Permute, Reshape, Slice, shape_after
-from ggml_nd.shapes.orders import checked_axes, checked_axis, checked_permutation, checked_shape
-from ggml_nd.shapes.size import Shape, Size, as_int, as_size, product
+from ggml_nd.shapes.orders import checked_axes, checked_axis, checked_permutation, checked_shape, is_sequence
+from ggml_nd.shapes.size import Shape, Size, as_int, as_size, floor_divide, product
 
 M = TypeVar("M", bound="Movable")
+F = TypeVar("F", bound=Callable[..., Any])
 _MAX_PARTS = 1 << 16
 
 
 def _spread(arguments: Sequence[Any]) -> tuple[Any, ...]:
     """Both `f(2, 3)` and `f((2, 3))`."""
-    return tuple(arguments[0] if len(arguments) == 1 and isinstance(arguments[0], Iterable) else arguments)
+    return tuple(arguments[0] if len(arguments) == 1 and is_sequence(arguments[0]) else arguments)
 
 
 def either(axis: Any, dim: Any, default: Any) -> Any:
     """NumPy says `axis` where PyTorch says `dim`."""
     return axis if axis is not None else dim if dim is not None else default
+
+
+def _all_or_nothing(method: F) -> F:
+    @wraps(method)
+    def attempted(self: Movable, *arguments: Any, **keywords: Any) -> Any:
+        with self._assumptions.attempt():
+            return method(self, *arguments, **keywords)
+
+    return cast(F, attempted)
 
 
 class Movable(ABC):
@@ -41,6 +52,7 @@ class Movable(ABC):
     def ndim(self) -> int:
         return len(self.shape)
 
+    @_all_or_nothing
     def reshape(self: M, *shape: Any) -> M:
         """One size may be -1."""
         asked = tuple(as_size(size) for size in _spread(shape))
@@ -56,8 +68,8 @@ class Movable(ABC):
 
     view = reshape
 
-    def permute(self: M, *axes: Any) -> M:
-        return self._moved(Permute(checked_permutation(_spread(axes), self.shape)))
+    def permute(self: M, *axes: Any, dims: Any = None) -> M:
+        return self._moved(Permute(checked_permutation(either(dims, None, _spread(axes)), self.shape)))
 
     def swapaxes(self: M, first: int, second: int) -> M:
         order = list(range(self.ndim))
@@ -65,8 +77,9 @@ class Movable(ABC):
         order[i], order[j] = j, i
         return self.permute(order)
 
-    def transpose(self: M, *axes: Any) -> M:
+    def transpose(self: M, *axes: Any, dim0: int | None = None, dim1: int | None = None) -> M:
         """Two axes swap, as in PyTorch. A whole order permutes, and none reverses, as in NumPy."""
+        axes += tuple(axis for axis in (dim0, dim1) if axis is not None)
         if len(axes) == 2:
             return self.swapaxes(*axes)
         return self.permute(*axes) if axes else self.permute(range(self.ndim)[::-1])
@@ -97,6 +110,7 @@ class Movable(ABC):
             raise GgmlNdError(f"cannot flatten {shape} from axis {start_dim} back to axis {end_dim}")
         return self.reshape(*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :])
 
+    @_all_or_nothing
     def unflatten(self: M, dim: int, sizes: Any) -> M:
         axis, shape = checked_axis(dim, self.shape), self.shape
         # Splitting the axis by itself finds a -1 even when other axes are empty.
@@ -124,9 +138,11 @@ class Movable(ABC):
 
     clone = contiguous
 
+    @_all_or_nothing
     def __getitem__(self: M, index: Any) -> M:
         return self._moved(*index_moves(self.shape, index, self._assumptions))
 
+    @_all_or_nothing
     def broadcast_to(self: M, *shape: Any) -> M:
         target = checked_shape(_spread(shape))
         padded = (1,) * (len(target) - self.ndim) + self.shape
@@ -168,7 +184,7 @@ class Movable(ABC):
             return self.repeat_interleave(counts[0], axis)
         if axis is not None or not counts:
             raise GgmlNdError("write repeat(n, axis=a) to repeat each element, or repeat(n0, n1, ...) to tile")
-        fits_numpy = len(counts) <= 2 and not isinstance(counts[0], Iterable)
+        fits_numpy = len(counts) <= 2 and not is_sequence(counts[0])
         if len(counts) == 2 and fits_numpy:
             fits_numpy = isinstance(counts[1], int) and -self.ndim <= counts[1] < self.ndim
         fits_torch = len(_spread(counts)) >= self.ndim
@@ -182,15 +198,16 @@ class Movable(ABC):
             raise GgmlNdError(f"repeat needs a count for each axis of {self.shape}, but got {_spread(counts)}")
         return self.repeat_interleave(*counts) if fits_numpy else self.tile(*counts)
 
+    @_all_or_nothing
     def split(self: M, sizes: Any, axis: int | None = None, *, dim: int | None = None) -> tuple[M, ...]:
         """Parts of the given size, or of each size in a list, as in PyTorch."""
         index = checked_axis(either(axis, dim, 0), self.shape)
         total = self._assumptions.simplify(self.shape[index])
-        if isinstance(sizes, Iterable):
+        if is_sequence(sizes):
             parts = [checked_shape([size])[0] for size in sizes]
         else:
             (size,) = checked_shape([sizes])
-            count = total // self._assumptions.simplify(size) if total != 0 else 1
+            count = floor_divide(total, self._assumptions.simplify(size)) if total != 0 else 1
             if not isinstance(count, int) or count > _MAX_PARTS:
                 raise GgmlNdError(f"cannot split {total} into parts of {size}: their number is open or too large")
             rest = total - count * size if isinstance(total, int) else 0

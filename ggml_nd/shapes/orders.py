@@ -26,6 +26,11 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
+def ranks(values: Sequence[int]) -> tuple[int, ...]:
+    """Each value's place among them all, counted from the smallest."""
+    return inverse(inverse(values))
+
+
 def permute_arguments(axes: Sequence[int]) -> tuple[int, ...]:
     """ggml_permute's arguments for NumPy's `axes`: counted from the inside, and saying where each dim goes."""
     last = len(axes) - 1
@@ -37,8 +42,13 @@ def permuted_axes(arguments: Sequence[int]) -> tuple[int, ...]:
     return tuple(GGML_DIMS - 1 - source for source in reversed(inverse(arguments)))
 
 
+def is_sequence(value: Any) -> bool:
+    """An array of no axes claims to be iterable, but is a number."""
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1) != 0
+
+
 def as_tuple(values: Any, what: str) -> tuple[Any, ...]:
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+    if not is_sequence(values):
         raise GgmlNdError(f"{what} must be a sequence, not {values!r}")
     return tuple(values)
 
@@ -64,7 +74,7 @@ def checked_axis(axis: Any, shape: Sequence[Size], extra: int = 0) -> int:
 
 def checked_axes(axes: Any, shape: Sequence[Size], extra: int = 0) -> tuple[int, ...]:
     """One axis or several, all different."""
-    given = as_tuple(axes, "axes") if isinstance(axes, Iterable) else (axes,)
+    given = as_tuple(axes, "axes") if is_sequence(axes) else (axes,)
     result = tuple(checked_axis(axis, shape, extra) for axis in given)
     for axis in result:
         if result.count(axis) > 1:

@@ -66,9 +66,9 @@ class Symbolic:
         return render(self)
 
     def _unknown(self, *_: object) -> NoReturn:
-        raise GgmlNdError(f"the size {self} is known only at run time, so it cannot be compared or tested here")
+        raise GgmlNdError(f"the size {self} is known only at run time, so only + - * // % and whole powers work on it")
 
-    __bool__ = __lt__ = __le__ = __gt__ = __ge__ = _unknown
+    __bool__ = __lt__ = __le__ = __gt__ = __ge__ = __truediv__ = __rtruediv__ = __float__ = _unknown
     __add__ = __radd__ = _arithmetic(lambda a, b: _add(a, b))
     __mul__ = __rmul__ = _arithmetic(lambda a, b: _multiply(a, b))
     __sub__ = _arithmetic(lambda a, b: a + -b)
@@ -82,6 +82,8 @@ class Symbolic:
         return from_terms({monomial: -count for monomial, count in self.terms.items()})
 
     def __pow__(self, exponent: int) -> Size:
+        if not isinstance(exponent, int) or exponent < 0:
+            self._unknown()
         return product([self] * exponent)
 
 

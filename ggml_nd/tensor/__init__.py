@@ -4,4 +4,6 @@ from ggml_nd.tensor.compiled import Program
 from ggml_nd.tensor.context import Context
 from ggml_nd.tensor.tensor import Tensor, concat, stack
 
-__all__ = ["Context", "Program", "Tensor", "concat", "stack"]
+cat = concat
+
+__all__ = ["Context", "Program", "Tensor", "cat", "concat", "stack"]

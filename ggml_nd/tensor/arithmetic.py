@@ -20,10 +20,12 @@ from ggml_nd.shapes.size import Size, product
 from ggml_nd.shapes.typical import typical
 from ggml_nd.tensor.workspace import Workspace
 
+CONVERT_FIRST = 'convert the array as it comes in, with ctx.tensor(array, "f32")'
+
 
 def require_float(dtype: DType) -> None:
     if dtype not in FLOATS:
-        raise GgmlNdError(f"ggml computes in f32, f16 and bf16, not in {dtype.name}; convert with astype")
+        raise GgmlNdError(f"ggml computes in f32, f16 and bf16, not in {dtype.name}; {CONVERT_FIRST}")
 
 
 def _repeats(tensor: Placed) -> bool:
@@ -51,6 +53,8 @@ def cast(space: Workspace, x: Placed, dtype: DType) -> Placed:
         return x
     if x.node.dtype.quantized:  # whole, since the layout may cut through blocks
         return cast(space, Placed(call("cast", [x.node], F32), x.layout, x.count), dtype)
+    if x.node.dtype not in FLOATS and x.node.dtype.name != "i32":
+        raise GgmlNdError(f"ggml cannot convert {x.node.dtype.name}; {CONVERT_FIRST}")
     if F32 not in (x.node.dtype, dtype):  # the only conversions that every backend has
         x = cast(space, x, F32)
     return map_elements(space, x, lambda node: call("cast", [node], dtype))

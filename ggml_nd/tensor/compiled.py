@@ -19,7 +19,7 @@ from ggml_nd.notation.sizes import checked_sizes
 from ggml_nd.runtime.graph import Graph
 from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, as_array
 from ggml_nd.shapes.orders import shape_of
-from ggml_nd.shapes.size import Size, names_in, numbers, substitute
+from ggml_nd.shapes.size import Size, names_in, numbers, substitute, symbol
 from ggml_nd.tensor.tensor import Tensor
 from ggml_nd.tensor.workspace import Workspace
 
@@ -44,6 +44,9 @@ class Program:
         names = names_in([*sizes, *(size for node in nodes for size in sizes_used(node))])
         # The context may hold other programs, whose conditions speak of other names.
         conditions = [c for c in space.assumptions.conditions if set(names_in([c.left, c.right])) <= set(names)]
+        conditions += dict.fromkeys(limit for tensor in outputs for limit in tensor._bounds)
+        names = names_in([*map(symbol, names), *(side for c in conditions for side in (c.left, c.right))])
+        self._single_values = {n: space.arrays[n].item() for n in self._constants if n in space.arrays and n.count == 1}
         self._calls = program.Program(sources, results, shapes, tuple(names), tuple(conditions))
         self._instance = lru_cache(_GRAPHS_KEPT)(self._build)
 
@@ -87,6 +90,9 @@ class Program:
         for node, tensor in zip(results, self._outputs):
             shape = numbers(substitute(size, values) for size in tensor._raw.shape)
             found.append(graph.read(node, allocate(node.dtype.carrier_shape(shape), tensor._carrier)))
+        if graph.borrows:  # memory for a caller's nodes, which another graph may need next
+            graph.release()
+            self._instance.cache_clear()
         return found[0] if self._is_single else tuple(found)
 
     def to_c(self, name: str = "forward") -> str:
@@ -96,8 +102,7 @@ class Program:
         labels = [names.get(node) or f"c{index}" for index, node in enumerate(inputs, -len(calls.inputs))]
         title = [f"{label}: {node.dtype.name} {shape}" for label, node, shape in zip(labels, inputs, calls.shapes)]
         for label, node in zip(labels[len(calls.inputs) :], self._constants):
-            array = self._space.arrays.get(node)
-            value = f", holding {array.item()}" if array is not None and array.size == 1 else ""
+            value = f", holding {self._single_values[node]}" if node in self._single_values else ""
             title.append(f"{label}: {node.dtype.name} constant with ne = {list(node.ne)}{value}")
         everything = program.Program(inputs, calls.outputs, calls.shapes, calls.names, calls.conditions)
         return to_c(Function(everything, name, "\n".join(title), labels))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.sizes import as_shape, parse_size
+from ggml_nd.planner.options import Options
 from ggml_nd.runtime import library
 from ggml_nd.runtime.devices import Backend
-from ggml_nd.shapes.dtypes import dtype_of
+from ggml_nd.shapes.dtypes import carrier_of, dtype_of
 from ggml_nd.shapes.orders import as_tuple
 from ggml_nd.shapes.size import Size
 from ggml_nd.tensor import exchange
@@ -38,8 +37,10 @@ class Context:
         backend = Backend(library.resolve(lib), device, threads)
         if native and not backend.device.is_cpu:
             raise GgmlNdError(f"the one-pass operator runs on the CPU only, not on {backend.device.name}")
-        self._space = Workspace(backend, bool(native))
-        self._inputs = weakref.WeakSet[Tensor]()
+        # For any target, and not for this machine's cores, so that a printed program is the same everywhere.
+        options = Options(native=bool(native))
+        self._space = Workspace(backend, options if threads is None else replace(options, threads=threads))
+        self._space.is_lib_chosen = lib is not None
 
     def __enter__(self) -> Context:
         return self
@@ -63,9 +64,8 @@ class Context:
         kind = dtype_of(dtype)
         placed = self._space.placeholder(as_shape(shape), kind)
         self._space.names[placed.node] = str(name)
-        is_numpy = isinstance(dtype, np.dtype | type)
-        tensor = Tensor(self._space, placed, np.dtype(dtype) if is_numpy else kind.carrier)
-        self._inputs.add(tensor)
+        tensor = Tensor(self._space, placed, carrier_of(dtype))
+        tensor._is_input = True
         return tensor
 
     def size(self, name: str) -> Size:
@@ -74,17 +74,18 @@ class Context:
 
     def wrap(self, tensor: Any, shape: Any = None) -> Tensor:
         """A caller's `ggml_tensor`, which must outlive its uses here. Without a shape, leading 1s are dropped."""
-        placed = exchange.from_ggml(self._space, tensor, None if shape is None else as_shape(shape))
-        return Tensor(self._space, placed, placed.node.dtype.carrier)
+        placed = exchange.from_ggml(self._space, tensor)
+        wrapped = Tensor(self._space, placed, placed.node.dtype.carrier)
+        return wrapped if shape is None else wrapped.reshape(as_shape(shape) if isinstance(shape, str) else shape)
 
     def compile(self, inputs: Tensor | Sequence[Tensor], outputs: Tensor | Sequence[Tensor]) -> Program:
         """The program from tensors made by `input` to tensors computed from them."""
         self._space.require_open()
         sources, results = self._own(inputs, "inputs"), self._own(outputs, "outputs")
         for tensor in sources:
-            if tensor not in self._inputs:
+            if not tensor._is_input:
                 raise GgmlNdError(f"the tensor of shape {tensor.shape} did not come from input()")
-        if not results or len(set(sources)) < len(sources):
+        if not results or len(set(map(id, sources))) < len(sources):
             raise GgmlNdError("a program needs an output, and each of its inputs once")
         return Program(self._space, sources, results, isinstance(outputs, Tensor))
 

@@ -12,16 +12,16 @@ from ggml_nd.graph.node import Node, in_order, leaf
 from ggml_nd.graph.rules import call
 from ggml_nd.planner.placed import Placed
 from ggml_nd.runtime import library
-from ggml_nd.runtime.abi import address_of, head, tensor_pointer
+from ggml_nd.runtime.abi import address_of, context_address, head, tensor_pointer
 from ggml_nd.runtime.building import add_nodes, byte_count, describe, new_tensor, refuse_hazards, require_room
 from ggml_nd.runtime.graph import upstream
 from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, as_array
 from ggml_nd.shapes.collapse import Factor
-from ggml_nd.shapes.dtypes import BF16, DType, dtype_of
+from ggml_nd.shapes.dtypes import BF16, DType, carrier_of, dtype_of
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Reshape
 from ggml_nd.shapes.orders import shape_of, stored_ne
-from ggml_nd.shapes.size import Shape, is_known, names_in, numbers, product
+from ggml_nd.shapes.size import Shape, is_known, names_in, numbers
 from ggml_nd.tensor.workspace import Workspace
 
 
@@ -30,13 +30,14 @@ def from_array(space: Workspace, value: Any, dtype: Any) -> tuple[Placed, np.dty
     space.require_open()
     array = as_array(value)
     kind = dtype_of(array.dtype if dtype is None else dtype)
-    if dtype is not None and kind.numpy and array.dtype != kind.carrier:
-        array = array.astype(kind.carrier)
-    elif kind == BF16 and array.dtype.kind == "f":
+    if kind == BF16 and array.dtype.kind == "f":
         raise GgmlNdError("bf16 data is passed as its bits in uint16; to convert, use tensor(array).astype('bf16')")
-    elif array.dtype.kind == "f" and not array.dtype.isnative:
-        array = array.astype(array.dtype.newbyteorder("="))
-        kind = dtype_of(array.dtype)
+    wanted = (carrier_of(dtype) if dtype is not None and kind.numpy else array.dtype).newbyteorder("=")
+    try:
+        array = array.astype(wanted, copy=False)
+    except (TypeError, ValueError) as error:
+        raise GgmlNdError(f"cannot convert {array.dtype} to {wanted}: {error}") from None
+    kind = dtype_of(wanted) if kind.numpy else kind
     owner = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
@@ -77,7 +78,8 @@ def to_array(space: Workspace, tensor: Placed, carrier: np.dtype[Any]) -> Array:
         graph.release()
 
 
-def from_ggml(space: Workspace, pointer: Any, shape: Shape | None) -> Placed:
+def from_ggml(space: Workspace, pointer: Any) -> Placed:
+    """Without its leading dims of size 1."""
     space.require_open()
     lib, tensor = space.backend.lib, address_of(pointer, "the tensor")
     if library.owner_of(pointer) not in (None, lib):
@@ -90,10 +92,7 @@ def from_ggml(space: Workspace, pointer: Any, shape: Shape | None) -> Placed:
         raise GgmlNdError(f"this tensor does not lie on the context's device, {space.backend.device.name}")
     space.wrapped[node] = tensor
     own = shape_of(node.ne)
-    if shape is None:
-        shape = own[next((axis for axis, size in enumerate(own) if size != 1), len(own) - 1) :]
-    if product(shape) != node.count:
-        raise GgmlNdError(f"a tensor with ne = {list(node.ne)} has {node.count} elements, so its shape is not {shape}")
+    shape = own[next((axis for axis, size in enumerate(own) if size != 1), len(own) - 1) :]
     if node.nb[0] != 1 or 0 in node.nb:  # ggml_view takes no such source
         return Placed.whole(call("cont", [node]), shape)
     if node.is_contiguous:
@@ -106,11 +105,22 @@ def to_computed(space: Workspace, tensor: Placed, carrier: np.dtype[Any]) -> Any
     result = DeviceTensor(space.backend, leaf(tensor.node.dtype, stored_ne(_require_known(tensor.shape))))
     result.write(to_array(space, tensor, carrier))
     space.lent.append(result)
-    return tensor_pointer(space.backend.lib.binding, result.tensor)
+    return tensor_pointer(space.backend.lib.binding, result.tensor, keep_alive=result)
+
+
+_FILLS: dict[tuple[int, DType, bytes], DeviceTensor] = {}
+
+
+def _lasting_fill(space: Workspace, node: Node) -> int:
+    """A single element that the caller knows nothing of, and so cannot keep alive."""
+    key = (space.backend.device.handle, node.dtype, space.arrays[node].tobytes())
+    return _FILLS.setdefault(key, space.uploaded(node)).tensor
 
 
 def to_graph(space: Workspace, result: Node, ctx: Any) -> Any:
-    lib, context = space.backend.lib, address_of(ctx, "ctx")
+    lib, context = space.backend.lib, context_address(ctx)
+    if not space.is_lib_chosen:
+        library.require_sole_ggml("Context")
     nodes = in_order([result])
     tensors = {node: space.wrapped[node] for node in nodes if node in space.wrapped}
     constants = [node for node in nodes if node.op == "leaf" and node not in tensors]
@@ -124,8 +134,10 @@ def to_graph(space: Workspace, result: Node, ctx: Any) -> Any:
         if has_memory:
             tensors[node] = new_tensor(lib, context, node)
             ctypes.memmove(head(tensors[node]).data or 0, space.arrays[node].ctypes.data, byte_count(node))
+        elif node in space.fills:
+            tensors[node] = _lasting_fill(space, node)
         else:
             space.lent.append(space.uploaded(node))
             tensors[node] = space.lent[-1].tensor
     add_nodes(lib, context, calls, tensors)
-    return tensor_pointer(lib.binding, tensors[result])
+    return tensor_pointer(lib.binding, tensors[result], keep_alive=space.lent)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.rules import call
@@ -10,7 +11,7 @@ from ggml_nd.planner.placed import Placed
 from ggml_nd.runtime.memory import Array
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.moves import Reshape, Slice
-from ggml_nd.shapes.orders import GGML_DIMS, checked_shape, stored_ne
+from ggml_nd.shapes.orders import GGML_DIMS, checked_shape, is_sequence, stored_ne
 from ggml_nd.shapes.size import Shape, Size, is_negative, product
 from ggml_nd.shapes.typical import typical
 from ggml_nd.tensor.workspace import Workspace
@@ -41,6 +42,25 @@ def concat(space: Workspace, parts: Sequence[Placed], axis: int) -> Placed:
         dims = (outer, half.shape[axis], inner) if has_rows else (outer, half.shape[axis] * inner)
         operands.append(space.rows(half, dims) or space.dense(half, stored_ne(dims)))
     return Placed.whole(space.copying_call("concat", operands, int(has_rows)), shape)
+
+
+def pad_amounts(widths: Any, rank: int) -> list[tuple[Size, Size]]:
+    """Before and after each axis, from NumPy's or PyTorch's way to say it."""
+    items = list(widths) if is_sequence(widths) else [widths]
+    if all(map(is_sequence, items)):
+        pairs = [tuple(item) for item in items] * (rank if len(items) == 1 else 1)
+    elif len(items) == 2 and rank > 1:
+        pair = f"{items[0]}, {items[1]}"
+        raise GgmlNdError(
+            f"({pair}) pads the last axis in PyTorch but all in NumPy; write ({pair}, 0, 0) or [({pair})]"
+        )
+    elif len(items) <= 2:
+        pairs = [(items[0], items[-1])] * rank
+    else:
+        pairs = [(0, 0)] * (rank - len(items) // 2) + [tuple(items[k : k + 2]) for k in range(0, len(items), 2)][::-1]
+    if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
+        raise GgmlNdError(f"expected a pair of widths for each of its {rank} axes, not {widths}")
+    return [(before, after) for before, after in map(checked_shape, pairs)]
 
 
 def pad(space: Workspace, x: Placed, amounts: Sequence[tuple[Size, Size]], fill: Array) -> Placed:

@@ -7,7 +7,7 @@ import numpy as np
 from ggml_nd.graph.node import Node
 from ggml_nd.graph.rules import call
 from ggml_nd.planner.placed import Placed
-from ggml_nd.shapes.dtypes import F16, F32
+from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.moves import Permute, Reshape
 from ggml_nd.shapes.orders import inverse
 from ggml_nd.shapes.size import Shape, product
@@ -29,8 +29,7 @@ def matmul(space: Workspace, a: Placed, b: Placed, batch: Shape) -> Placed:
         return cast(space, space.filled(np.array(0, np.float32), F32, (*batch, a.shape[-2], b.shape[-2])), dtype)
     if a.node.dtype != F32 and b.node.dtype == F32:  # ggml wants the narrow type first
         return space.moved(matmul(space, b, a, batch), Permute((*range(rank), rank + 1, rank)))
-    if not a.node.dtype == b.node.dtype == F16:
-        a = cast(space, a, F32)
+    a = cast(space, a, F32)  # the only type for this side that every backend takes
 
     shared = [axis for axis in range(rank) if a.shape[axis] != 1 and b.shape[axis] != 1]
     of_b = [axis for axis in range(rank) if axis not in shared and b.shape[axis] != 1]

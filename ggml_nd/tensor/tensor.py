@@ -3,29 +3,31 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import count_copies
-from ggml_nd.graph.rules import ELEMENT_OPS, ROW_OPS
 from ggml_nd.planner.lowering import left_as_view
 from ggml_nd.planner.placed import Placed
 from ggml_nd.runtime.memory import Array
-from ggml_nd.shapes.dtypes import dtype_of
+from ggml_nd.shapes.conditions import Condition
+from ggml_nd.shapes.dtypes import BF16, carrier_of, dtype_of
 from ggml_nd.shapes.movable import Movable, either
 from ggml_nd.shapes.moves import Move, Slice
-from ggml_nd.shapes.orders import as_tuple, checked_axes, checked_axis, checked_shape
-from ggml_nd.shapes.size import Shape, Size, as_size, is_negative
+from ggml_nd.shapes.orders import as_tuple, checked_axes, checked_axis, is_sequence
+from ggml_nd.shapes.size import Shape, Size, as_int, as_size, is_negative, product
 from ggml_nd.tensor import arithmetic, exchange, joins
 from ggml_nd.tensor.matmul import matmul
 from ggml_nd.tensor.workspace import Workspace
 
-_APPLICABLE = ROW_OPS | ELEMENT_OPS
+_NORMS = ("norm", "rms_norm", "l2_norm")
+_ACTIVATIONS = ("gelu", "gelu_erf", "gelu_quick", "silu", "relu", "tanh", "sigmoid")
+_APPLICABLE = ("soft_max", *_NORMS, *_ACTIVATIONS, "exp", "log", "sqr", "sqrt", "abs", "neg")
 _DEFAULT_EPS = 1e-5
 _VERBS = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide"}
 
@@ -35,7 +37,8 @@ def _attempt(what: str, *tensors: Tensor) -> Iterator[None]:
     """Puts the user's shapes in front of an error that speaks of ggml's."""
     tensors[0]._space.require_open()
     try:
-        yield
+        with tensors[0]._assumptions.attempt():
+            yield
     except GgmlNdError as error:
         operands = " and ".join(f"{tensor.dtype} {tensor.shape}" for tensor in tensors[:8])
         raise GgmlNdError(f"cannot {what} {operands}: {error}") from None
@@ -46,10 +49,10 @@ def _operator(op: str, is_reflected: bool = False) -> Callable[[Tensor, Any], Te
         if isinstance(other, numbers.Real):
             with _attempt(_VERBS[op], self):
                 return self._like(arithmetic.with_scalar(self._space, op, self._placed, _as_float(other), is_reflected))
-        a, b = (self, self._partner(other))[:: -1 if is_reflected else 1]
+        a, b = (self._partner(other), self) if is_reflected else (self, self._partner(other))
         with _attempt(_VERBS[op], a, b):
             shape = self._broadcast_shape(a.shape, b.shape)
-            return self._like(arithmetic.binary(self._space, op, *(x.broadcast_to(shape)._placed for x in (a, b))))
+            return a._like(arithmetic.binary(self._space, op, *(x.broadcast_to(shape)._placed for x in (a, b))), b)
 
     return method
 
@@ -71,15 +74,21 @@ class Tensor(Movable):
 
     def __init__(self, space: Workspace, placed: Placed, carrier: np.dtype[Any]) -> None:
         self._space, self._raw, self._carrier, self._assumptions = space, placed, carrier, space.assumptions
+        self._bounds: dict[Condition, None] = {}  # on open sizes, for the slices that it came from
+        self._is_input = False
 
     @property
     def _placed(self) -> Placed:
         self._space.require_open()
         return self._space.moved(self._raw)
 
-    def _like(self, placed: Placed) -> Tensor:
+    def _like(self, placed: Placed, *others: Tensor) -> Tensor:
+        """The result of an operation on this tensor and those others."""
         dtype = placed.node.dtype
-        return Tensor(self._space, placed, self._carrier if dtype == self._raw.node.dtype else dtype.carrier)
+        result = Tensor(self._space, placed, self._carrier if dtype == self._raw.node.dtype else dtype.carrier)
+        inherited = (bound for tensor in (self, *others) for bound in tensor._bounds)
+        result._bounds = dict.fromkeys([*inherited, *self._assumptions.take_bounds()])
+        return result
 
     def _moved(self, *moves: Move) -> Tensor:
         placed = self._placed
@@ -95,7 +104,7 @@ class Tensor(Movable):
         if isinstance(other, np.ndarray):
             return Tensor(self._space, *exchange.from_array(self._space, other, None))
         if not isinstance(other, Tensor):
-            raise GgmlNdError(f"expected a tensor or a NumPy array, not {type(other).__name__}")
+            raise GgmlNdError(f"expected a tensor of ggml-nd or a NumPy array, not {type(other)}")
         if other._space is not self._space:
             raise GgmlNdError(f"the tensors of shape {self.shape} and {other.shape} belong to different contexts")
         return other
@@ -112,6 +121,25 @@ class Tensor(Movable):
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter(self.unbind())
+
+    def __len__(self) -> int:
+        return as_int(self.size(0), "a length")
+
+    def _no_value(self, *_: object) -> NoReturn:
+        raise GgmlNdError(f"a lazy tensor of shape {self.shape} has no values to compare or test; take numpy() first")
+
+    __bool__ = __eq__ = _no_value
+    __hash__ = object.__hash__
+
+    def size(self, dim: int | None = None) -> Any:
+        """As in PyTorch: the shape, or one size."""
+        return self.shape if dim is None else self.shape[checked_axis(dim, self.shape)]
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def numel(self) -> Size:
+        return product(self.shape)
 
     @property
     def shape(self) -> Shape:
@@ -132,7 +160,8 @@ class Tensor(Movable):
             return exchange.to_array(self._space, self._placed, self._carrier)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self.numpy(), dtype)
+        is_encoded = self._raw.node.dtype.quantized or self._raw.node.dtype == BF16
+        return np.asarray((self.astype("f32") if is_encoded else self).numpy(), dtype)
 
     def ggml(self, ctx: Any = None, *, view: bool = False) -> Any:
         """The `ggml_tensor`, with the three innermost axes in ne[0..2] and the rest merged in ne[3].
@@ -150,18 +179,24 @@ class Tensor(Movable):
     def astype(self, dtype: Any) -> Tensor:
         """Between the float types, f32 and i32, or from a quantized type."""
         with _attempt("convert", self):
+            for kind, carrier in ((self._raw.node.dtype, self._carrier), (dtype_of(dtype), carrier_of(dtype))):
+                if kind.numpy and carrier != kind.carrier:
+                    raise GgmlNdError(f"ggml only moves {carrier}; {arithmetic.CONVERT_FIRST}")
             return self._like(arithmetic.cast(self._space, self._placed, dtype_of(dtype)))
 
-    def apply(self, op: str, *arguments: float) -> Tensor:
-        """A ggml op by name, such as "gelu", or "soft_max" and "norm" over the last axis. A norm takes its eps."""
+    def apply(self, op: str, eps: float | None = None) -> Tensor:
+        """A ggml op by name, such as "gelu", or over the last axis "soft_max" and "norm". A norm takes an `eps`."""
         name = str(op).removeprefix("ggml_").replace("softmax", "soft_max")
         with _attempt(f"apply {name} to", self):
             if name not in _APPLICABLE:
                 raise GgmlNdError(f"choose from {', '.join(_APPLICABLE)}")
-            values = [_as_float(value) for value in arguments] or [_DEFAULT_EPS] * name.endswith("norm")
-            if len(values) != _APPLICABLE[name]:
-                raise GgmlNdError(f"it takes {_APPLICABLE[name]} numbers, not {len(values)}")
-            return self._like(arithmetic.apply(self._space, self._placed, name, values))
+            if eps is not None and name not in _NORMS:
+                raise GgmlNdError("only a norm takes an eps")
+            arguments = [_as_float(_DEFAULT_EPS if eps is None else eps)] if name in _NORMS else []
+            return self._like(arithmetic.apply(self._space, self._placed, name, arguments))
+
+    def softmax(self, dim: int = -1) -> Tensor:
+        return self.swapaxes(dim, -1).apply("soft_max").swapaxes(dim, -1)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -181,7 +216,7 @@ class Tensor(Movable):
                 raise GgmlNdError(f"the inner sizes {a.shape[-1]} and {b.shape[-1]} differ")
             batch = self._broadcast_shape(a.shape[:-2], b.shape[:-2])
             a, b = (x[(None,) * (len(batch) + 2 - x.ndim)] for x in (a, b))
-            result = self._like(matmul(self._space, a._placed, b._placed, batch))
+            result = self._like(matmul(self._space, a._placed, b._placed, batch), second)
             return result[..., 0 if self.ndim == 1 else slice(None), 0 if second.ndim == 1 else slice(None)]
 
     __matmul__ = matmul
@@ -201,19 +236,19 @@ class Tensor(Movable):
     def mean(self, axis: Any = None, keepdims: bool = False, *, dim: Any = None, keepdim: bool = False) -> Tensor:
         return self._reduce("mean", either(axis, dim, None), keepdims or keepdim)
 
-    def pad(self, widths: Any, value: float = 0) -> Tensor:
-        """NumPy's `((before, after), ...)` for each axis, or one pair or number for all.
+    def pad(self, widths: Any, value: float | None = None) -> Tensor:
+        """NumPy's `((before, after), ...)` for each axis, or one number for all.
 
-        A flat list of four or more is PyTorch's, which starts at the last axis.
+        A flat list of four or more is PyTorch's, which starts at the last axis. A flat pair could be either's.
         """
         with _attempt("pad", self):
-            fill = exchange.element(value, self._raw.node.dtype, self._carrier)
-            return self._like(joins.pad(self._space, self._placed, _pad_amounts(widths, self.ndim), fill))
+            fill = exchange.element(0 if value is None else value, self._raw.node.dtype, self._carrier)
+            return self._like(joins.pad(self._space, self._placed, joins.pad_amounts(widths, self.ndim), fill))
 
     def roll(self, shifts: Any, axis: Any = None, *, dims: Any = None) -> Tensor:
         if (chosen := either(axis, dims, None)) is None:
             return self.flatten().roll(shifts, 0).reshape(self.shape)
-        axes, amounts = (list(x) if isinstance(x, Iterable) else [x] for x in (chosen, shifts))
+        axes, amounts = (list(x) if is_sequence(x) else [x] for x in (chosen, shifts))
         with _attempt("roll", self):
             if len(amounts) not in (1, len(axes)):
                 raise GgmlNdError(f"there are {len(amounts)} shifts for {len(axes)} axes")
@@ -225,19 +260,6 @@ class Tensor(Movable):
     def __array_namespace__(self, api_version: str | None = None) -> Any:
         """As much of the array API as einops uses."""
         return _NAMESPACE
-
-
-def _pad_amounts(widths: Any, rank: int) -> list[tuple[Size, Size]]:
-    items = list(widths) if isinstance(widths, Iterable) else [widths]
-    if all(isinstance(item, Iterable) for item in items):
-        pairs = [tuple(item) for item in items] * (rank if len(items) == 1 else 1)
-    elif len(items) <= 2:
-        pairs = [(items[0], items[-1])] * rank
-    else:
-        pairs = [(0, 0)] * (rank - len(items) // 2) + [tuple(items[k : k + 2]) for k in range(0, len(items), 2)][::-1]
-    if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
-        raise GgmlNdError(f"expected a pair of widths for each of its {rank} axes, not {widths}")
-    return [(before, after) for before, after in map(checked_shape, pairs)]
 
 
 def _of_one_context(tensors: Sequence[Any]) -> list[Tensor]:
@@ -261,7 +283,7 @@ def concat(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None =
             if (part.dtype, part._carrier) != (first.dtype, first._carrier):
                 raise GgmlNdError("their types differ; convert one with astype")
     with _attempt("concat", *parts):
-        return first._like(joins.concat(first._space, [part._placed for part in parts], index))
+        return first._like(joins.concat(first._space, [part._placed for part in parts], index), *parts)
 
 
 def stack(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> Tensor:

@@ -14,7 +14,7 @@ from ggml_nd.graph.node import Node, in_order, leaf
 from ggml_nd.graph.rules import call, need_whole_blocks
 from ggml_nd.planner.gather import Gatherer
 from ggml_nd.planner.options import Options
-from ggml_nd.planner.placed import Placed
+from ggml_nd.planner.placed import Placed, is_run
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.graph import Graph, has_kernel
 from ggml_nd.runtime.memory import Array, DeviceTensor
@@ -24,6 +24,8 @@ from ggml_nd.shapes.dtypes import BF16, F16, F32, DType
 from ggml_nd.shapes.moves import Broadcast, Move, Reshape, map_sizes
 from ggml_nd.shapes.orders import stored_ne
 from ggml_nd.shapes.size import Shape, Size
+
+_VIEW_ALIGNMENT = 256  # the most that Vulkan lets a device ask for
 
 
 def _copying_call(backend: Backend, op: str, sources: Sequence[Node], arguments: Any) -> Node:
@@ -39,17 +41,18 @@ def _copying_call(backend: Backend, op: str, sources: Sequence[Node], arguments:
 
 
 class Workspace:
-    def __init__(self, backend: Backend, native: bool) -> None:
+    def __init__(self, backend: Backend, options: Options) -> None:
         self.backend, self.is_open = backend, True
+        self.is_lib_chosen = False
         self.assumptions = Assumptions()
         self.copying_call = partial(_copying_call, backend)
-        # Fewest copies on every device, so that a program printed here suits them all.
-        self.gatherer = Gatherer(Options(threads=backend.threads, native=native), self.copying_call)
+        self.gatherer = Gatherer(options, self.copying_call)
         self.arrays = weakref.WeakKeyDictionary[Node, Array]()
         self.wrapped = weakref.WeakKeyDictionary[Node, int]()
         self.names = weakref.WeakKeyDictionary[Node, str]()
         self._uploaded = weakref.WeakKeyDictionary[Node, DeviceTensor]()
         self.lent: list[DeviceTensor] = []  # to a caller's graph
+        self.fills = weakref.WeakSet[Node]()  # constants that the user never saw
 
     def require_open(self) -> None:
         if not self.is_open:
@@ -71,7 +74,9 @@ class Workspace:
         return tensor
 
     def filled(self, element: Array, dtype: DType, shape: Shape) -> Placed:
-        return self.moved(self.constant(np.array(element), dtype), Reshape((1,) * len(shape)), Broadcast(shape))
+        single = self.constant(np.array(element), dtype)
+        self.fills.add(single.node)
+        return self.moved(single, Reshape((1,) * len(shape)), Broadcast(shape))
 
     def moved(self, tensor: Placed, *moves: Move) -> Placed:
         if self.assumptions.conditions:
@@ -87,14 +92,18 @@ class Workspace:
     def rows(self, tensor: Placed, shape: Shape) -> Node | None:
         """A view with up to four axes and contiguous rows, if that takes no copy."""
         regrouped = tensor.moved(Reshape(shape))
-        if regrouped is None or not self._may_read(tensor) or any(len(axis) > 1 for axis in regrouped.layout.axes):
+        # Vulkan's ggml_mul_mat silently ignores some strides between batches.
+        is_safe = self.backend.device.is_cpu or (is_run(tensor.layout.factors) and self._may_read(tensor))
+        if regrouped is None or not is_safe or any(len(axis) > 1 for axis in regrouped.layout.axes):
             return None
         factors = [axis[0] if axis else Factor(1, 0) for axis in regrouped.layout.axes]
         return regrouped.view(factors) if factors[-1].size == 1 or factors[-1].stride == 1 else None
 
     def _may_read(self, tensor: Placed) -> bool:
         """Vulkan aborts in most ops when a view starts at an unaligned offset."""
-        return self.backend.device.is_cpu or tensor.layout.offset == 0
+        offset, dtype = tensor.layout.offset, tensor.node.dtype
+        is_aligned = isinstance(offset, int) and offset * dtype.block_bytes % (_VIEW_ALIGNMENT * dtype.block) == 0
+        return self.backend.device.is_cpu or is_aligned
 
     def uploaded(self, node: Node) -> DeviceTensor:
         if node not in self._uploaded:

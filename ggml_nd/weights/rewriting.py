@@ -7,6 +7,7 @@ import os
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -140,7 +141,7 @@ def write(header: Header, changes: Mapping[str, Change], target: Path, progress:
     views = [changes[entry.name].view if entry.name in changes else None for entry in header.entries]
     moved = _gathered([view for view in views if view is not None])
     with open(header.path, "rb") as source, atomic_file(target) as file:
-        if total and hasattr(os, "posix_fallocate"):  # a full disk shows at once, and writing takes half the time
+        with suppress(AttributeError, OSError):  # where it works, it halves the time; a full disk shows again below
             os.posix_fallocate(file.fileno(), 0, total)
         file.writelines(_header_parts(header, changes))
         for entry, view in zip(header.entries, views):

@@ -15,10 +15,10 @@ from benchmarks.common import Case, cases, optional_torch, print_row, print_summ
 from ggml_nd.graph.node import leaf
 from ggml_nd.graph.rules import call
 from ggml_nd.runtime import library
-from ggml_nd.runtime.chain import median_seconds
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.graph import Graph
 from ggml_nd.runtime.memory import allocate
+from ggml_nd.runtime.tuning import median_seconds
 from ggml_nd.shapes.dtypes import dtype_of
 
 _GROWN_BYTES = range(32 << 20, 128 << 20)  # out of the cache at both sizes

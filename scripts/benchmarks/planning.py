@@ -18,7 +18,7 @@ import numpy as np
 import ggml_nd as nd
 from benchmarks.common import cases, print_row
 from ggml_nd.planner import lowering, permutation, search
-from ggml_nd.runtime.chain import median_seconds
+from ggml_nd.runtime.tuning import median_seconds
 
 
 def _uncached_ms(planner: Callable[[], object]) -> float:

@@ -12,8 +12,9 @@ import numpy as np
 from benchmarks.common import Case, cases, hand_written, optional_torch, print_row, print_summary
 from ggml_nd import plan
 from ggml_nd.runtime import library
-from ggml_nd.runtime.chain import Chain, median_seconds
+from ggml_nd.runtime.chain import Chain
 from ggml_nd.runtime.devices import Backend
+from ggml_nd.runtime.tuning import median_seconds
 
 
 def _torch_on_cuda(torch: ModuleType, case: Case) -> Callable[[], object]:

@@ -18,8 +18,8 @@ from benchmarks.common import cases, optional_torch, print_row
 from ggml_nd.graph.node import COPIES
 from ggml_nd.planner import permutation
 from ggml_nd.runtime.building import new_context
-from ggml_nd.runtime.chain import median_seconds
 from ggml_nd.runtime.graph import Graph
+from ggml_nd.runtime.tuning import median_seconds
 
 
 def _moves_alone(graph: Graph) -> Callable[[], object]:

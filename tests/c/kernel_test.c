@@ -1,6 +1,7 @@
 // Seeded random copies through ggml_nd.h's kernel against a plain loop. It calls nothing of ggml's, so that it can be
 // built for any CPU. Buffers have their exact size, for AddressSanitizer, or else guard bytes.
 
+#define GGML_ND_I_FAR_BYTES 5000  // so that small copies take the paths of large ones too
 #include "ggml_nd.h"
 
 #include <stdlib.h>

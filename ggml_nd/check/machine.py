@@ -9,11 +9,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ggml_nd.check import calls
+from ggml_nd.check.calls import WouldAbortError
 from ggml_nd.errors import GgmlNdError, SourceError
 from ggml_nd.graph.node import Node
 from ggml_nd.notation.c_source import (
     CSource,
     declared_name,
+    descendants,
     line_of,
     parameters_of,
     parts_of,
@@ -21,11 +24,11 @@ from ggml_nd.notation.c_source import (
     text_of,
 )
 from ggml_nd.shapes.dtypes import dtype_of
-from ggml_nd.verify import c_calls
-from ggml_nd.verify.c_calls import WouldAbortError
 
 if TYPE_CHECKING:
     from tree_sitter import Node as Syntax
+
+SizeOf = Callable[[str, int | None, bool], int]  # from a name, its default value, and whether it decides a branch
 
 _MAX_STEPS = 200_000
 _MAX_DEPTH = 220
@@ -40,6 +43,9 @@ _SIZES_OF = {
     "int64_t": 8,
 }
 _CASTS = re.compile(r"(static|const)_cast<.*>|(std::)?(u?int\d*(_t)?|size_t|long)")
+_OF_TWO_NUMBERS: dict[str, Callable[[int, int], int]] = {"std::min": min, "MIN": min, "std::max": max, "MAX": max}
+_OF_TWO_NUMBERS["GGML_PAD"] = lambda size, step: (size + step - 1) & -step
+_WITHOUT_EFFECT = (*calls.ANNOTATIONS, "ggml_build_forward_expand", "GGML_ASSERT", "assert", "GGML_UNUSED")
 _OPERATORS: dict[str, Callable[[int, int], int]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "&": operator.and_, "|": operator.or_},
     **{"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
@@ -70,9 +76,7 @@ class Outcome:
 
 
 class _Machine:
-    def __init__(
-        self, source: CSource, x: Node, size_of: Callable[[str, int | None], int], edits: Mapping[int, tuple[int, ...]]
-    ) -> None:
+    def __init__(self, source: CSource, x: Node, size_of: SizeOf, edits: Mapping[int, tuple[int, ...]]) -> None:
         self.source, self.x, self.size_of, self.edits = source, x, size_of, edits
         self.outcome, self.scope = Outcome(), ChainMap[str, Any]()
         self.input_name: str | None = None
@@ -122,10 +126,10 @@ class _Machine:
         finally:
             self.depth -= 1
 
-    def number(self, node: Syntax | None) -> int:
+    def number(self, node: Syntax | None, is_flag: bool = False) -> int:
         value = self.value(node)
         if isinstance(value, _Open) and value.name != self.input_name:
-            return self.size_of(value.name, value.default)
+            return self.size_of(value.name, value.default, is_flag)
         if not isinstance(value, int):
             assert node is not None
             raise self.source.error("expected a whole number here", node)
@@ -158,9 +162,11 @@ class _Machine:
             case "declaration":
                 for declarator in node.children_by_field_name("declarator"):
                     name, initial = declared_name(declarator), declarator.child_by_field_name("value")
+                    if text_of(declarator).lstrip("& ").startswith("["):
+                        raise GgmlNdError("structured bindings are not supported")
                     self.scope[name] = _Open(name) if initial is None else self._noted(self.value(initial))
             case "if_statement":
-                branch = part("consequence") if self.number(part("condition")) else part("alternative")
+                branch = part("consequence") if self.number(part("condition"), is_flag=True) else part("alternative")
                 return branch and self.value(branch)
             case "return_statement":
                 raise _Returned(self.value(parts[0]) if parts else None)
@@ -196,12 +202,14 @@ class _Machine:
             case "sizeof_expression" if (name := text.removeprefix("sizeof").strip("() ")) in _SIZES_OF:
                 return _SIZES_OF[name]
             case "unary_expression" if (sign := text_of(part("operator"))) in ("-", "+", "!"):
-                number = self.number(part("argument"))
+                number = self.number(part("argument"), is_flag=sign == "!")
                 return int(not number) if sign == "!" else -number if sign == "-" else number
             case "binary_expression":
                 return self._binary(text_of(part("operator")), part("left"), part("right"))
             case "conditional_expression":
-                return self.value(part("consequence" if self.number(part("condition")) else "alternative"))
+                return self.value(
+                    part("consequence" if self.number(part("condition"), is_flag=True) else "alternative")
+                )
             case "assignment_expression":
                 return self._assign(text_of(part("operator")), part("left"), part("right"))
             case "field_expression":
@@ -209,7 +217,7 @@ class _Machine:
             case "subscript_expression":
                 return self._subscript(node)
             case "call_expression":
-                return self._noted(self._call(node))
+                return self._call(node)
             case "preproc_include" | "preproc_def" | "preproc_call":
                 return None
         raise GgmlNdError("this is not supported; only ggml calls that move data, and integer arithmetic, are")
@@ -219,12 +227,16 @@ class _Machine:
             return self.scope[name]
         if name.startswith("GGML_TYPE_"):
             return dtype_of(name)
-        return self.value(self.source.constants[name]) if name in self.source.constants else _Open(name)
+        if name not in self.source.constants:
+            return _Open(name)
+        if (value := self.source.constants[name]) is None:
+            raise GgmlNdError(f"the macro {name} must be a number, or an expression in brackets")
+        return self.value(value)
 
     def _binary(self, sign: str, left: Syntax | None, right: Syntax | None) -> int:
         if sign in ("&&", "||"):
-            first = bool(self.number(left))
-            return int(first if first == (sign == "||") else bool(self.number(right)))
+            first = bool(self.number(left, is_flag=True))
+            return int(first if first == (sign == "||") else bool(self.number(right, is_flag=True)))
         if sign in ("==", "!=") and ("TYPE" in text_of(right) or text_of(right) in ("NULL", "nullptr")):
             return _OPERATORS[sign](self.value(left), self.value(right)) + 0
         if sign not in _OPERATORS:
@@ -246,9 +258,11 @@ class _Machine:
 
     def _field(self, node: Syntax) -> Any:
         owner, name = node.child_by_field_name("argument"), text_of(node.child_by_field_name("field"))
+        if text_of(owner) == "this":
+            return self._name(name)
         if name in ("ne", "nb", "type"):
             x = self.tensor(owner)
-            return list(x.ne) if name == "ne" else c_calls.byte_strides(x) if name == "nb" else x.dtype
+            return list(x.ne) if name == "ne" else calls.byte_strides(x) if name == "nb" else x.dtype
         if text_of(node) not in self.scope and not isinstance(self.value(owner), _Open):
             raise GgmlNdError(f"the field {name} is not supported")
         return self.scope.get(text_of(node), _Open(text_of(node)))
@@ -267,21 +281,25 @@ class _Machine:
     def _call(self, node: Syntax) -> Any:
         name, arguments = text_of(node.child_by_field_name("function")), parts_of(node.child_by_field_name("arguments"))
         if (helper := self.source.functions.get(name.rpartition("::")[2])) is not None:
-            require_readable(self.source, helper)
+            if any(
+                re.search(r"\*\s*[&*]|int\w*\s*&", re.sub(r"const \w+\s*&", "", text_of(p)))
+                for p in parameters_of(helper)
+            ):
+                raise GgmlNdError(f"{name} changes its arguments through a reference, which is not supported")
             return self.invoke(
                 helper, [_Open(text_of(item)) if _is_getter(item) else self.value(item) for item in arguments]
             )
-        if c_calls.is_builder(name) and len(arguments) >= 2:
+        if calls.is_builder(name) and len(arguments) >= 2:
             x, rest = self.tensor(arguments[1]), [self._argument(item) for item in arguments[2:]]
             if name == "ggml_permute":
                 rest = list(self.edits.get(len(self.outcome.permutes), rest))
                 self.outcome.permutes.append((line_of(node), tuple(rest)))
-            return c_calls.build(name, x, rest)
-        if c_calls.is_tensor_query(name):
-            return c_calls.query(name, [self.tensor(item) for item in arguments])
-        if c_calls.is_type_query(name):
-            return c_calls.query(name, [self._argument(item) for item in arguments])
-        if name in c_calls.ANNOTATIONS and arguments:
+            return self._noted(calls.build(name, x, rest))
+        if calls.is_tensor_query(name):
+            return calls.query(name, [self.tensor(item) for item in arguments])
+        if calls.is_type_query(name):
+            return calls.query(name, [self._argument(item) for item in arguments])
+        if name in calls.ANNOTATIONS and arguments:
             return self.tensor(arguments[0])
         if name == "ggml_build_forward_expand" and len(arguments) == 2:
             return self.tensor(arguments[1])
@@ -291,14 +309,13 @@ class _Machine:
             return None
         if (name == "GGML_UNUSED" or _CASTS.fullmatch(name)) and len(arguments) == 1:
             return None if name == "GGML_UNUSED" else self.value(arguments[0])
-        if name in ("std::min", "std::max", "MIN", "MAX") and len(arguments) == 2:
-            return (min if name.lower().endswith("min") else max)(map(self.number, arguments))
-        advice = "check reads ggml's reshape, view, permute, transpose and cont, and helpers that the file defines."
-        raise self.source.error(f"unknown call {name}", node, advice)
+        if name in _OF_TWO_NUMBERS and len(arguments) == 2:
+            return _OF_TWO_NUMBERS[name](*map(self.number, arguments))
+        raise GgmlNdError(f"these arguments do not fit {name}")
 
     def _argument(self, node: Syntax) -> Any:
         value = self.value(node)
-        return self.size_of(value.name, value.default) if isinstance(value, _Open) else value
+        return self.size_of(value.name, value.default, False) if isinstance(value, _Open) else value
 
 
 def _is_getter(node: Syntax) -> bool:
@@ -306,9 +323,23 @@ def _is_getter(node: Syntax) -> bool:
     return node.type == "call_expression" and bool(re.fullmatch(r"\w+(\.|->)get\(\)", text_of(node)))
 
 
-def run_c(
-    source: CSource, x: Node, size_of: Callable[[str, int | None], int], edits: Mapping[int, tuple[int, ...]]
-) -> Outcome:
+def require_known_calls(source: CSource) -> None:
+    """Also on branches that no size takes, and in every helper that is called."""
+    functions = [source.function]
+    for function in functions:
+        require_readable(source, function)
+        for node, _ in descendants(function.child_by_field_name("body") or function):
+            name = text_of(node.child_by_field_name("function"))
+            if node.type != "call_expression" or _is_getter(node) or _CASTS.fullmatch(name):
+                continue
+            if (helper := source.functions.get(name.rpartition("::")[2])) is not None:
+                functions.extend({helper} - set(functions))
+            elif not (calls.is_known(name) or name in (*_WITHOUT_EFFECT, *_OF_TWO_NUMBERS)):
+                advice = "check reads ggml's reshape, view, permute, transpose and cont, and the file's own helpers."
+                raise source.error(f"unknown call {name}", node, advice)
+
+
+def run_c(source: CSource, x: Node, size_of: SizeOf, edits: Mapping[int, tuple[int, ...]]) -> Outcome:
     """`size_of` is asked for each size that the code leaves open. `edits` gives the n-th permute new arguments."""
     machine = _Machine(source, x, size_of, edits)
     try:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Mapping
+from contextlib import suppress
 
+from ggml_nd.check.trial import Trial, Values
 from ggml_nd.emit.axes import pieces_of, request_layouts, traced_calls
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import Node
@@ -12,10 +15,10 @@ from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Request, Reshape
 from ggml_nd.shapes.orders import GGML_DIMS, inverse, permute_arguments
 from ggml_nd.shapes.size import names_in
-from ggml_nd.verify.trial import Trial
 
 _MAX_PERMUTES = 8
 _MAX_NAMES = 12
+_BATCH = re.compile(r"[bBnN]|bs|bsz|.*batch.*")
 Order = tuple[int, ...]
 
 
@@ -50,62 +53,69 @@ def performed(request: Request, result: Node) -> list[str]:
     return lines
 
 
-def _misreadings(arguments: Order) -> list[Order]:
-    """What was meant, if these are PyTorch's axes, as they stand or counted from the inside."""
+def _from_pytorch(arguments: Order) -> list[Order]:
+    """What was meant, if these are PyTorch's axes for a tensor of four axes or fewer."""
     ranks = [rank for rank in range(GGML_DIMS, 1, -1) if sorted(arguments[:rank]) == list(range(rank))]
-    return [*(permute_arguments(arguments[:rank]) for rank in ranks), *[inverse(arguments)] * bool(ranks)]
+    return [permute_arguments(arguments[:rank]) for rank in ranks]
 
 
-def _mends(trial: Trial, tried: list[dict[str, int]], edits: Mapping[int, Order]) -> bool:
+def _from_sources(arguments: Order) -> list[Order]:
+    return [inverse(arguments)] if sorted(arguments) == list(range(GGML_DIMS)) else []
+
+
+_MISREADINGS = (
+    (
+        _from_pytorch,
+        "PyTorch's axes were passed to ggml_permute. It counts from the inside, and lists where each dim goes",
+    ),
+    (_from_sources, "ggml_permute was told where each dim comes from, as with PyTorch's axes, not where each goes"),
+)
+
+
+def _mends(trial: Trial, tried: list[Values], edits: Mapping[int, Order]) -> bool:
     return all(trial.is_right(values, edits) for values in tried)
 
 
-def wrong_permutes(trial: Trial, tried: list[dict[str, int]]) -> list[str]:
+def wrong_permutes(trial: Trial, tried: list[Values]) -> list[str]:
     permutes = trial.run(tried[0])[1].permutes[:_MAX_PERMUTES]
 
     def advice(edits: Mapping[int, Order]) -> list[str]:
         changed = [(*permutes[index], new) for index, new in edits.items() if new != permutes[index][1]]
         return [f"    line {line}: ggml_permute needs {new}, not {old}" for line, old, new in changed]
 
-    options = [dict.fromkeys([old, *_misreadings(old)]) for _, old in permutes]
-    for choice in itertools.islice(itertools.product(*options), 256):
-        if _mends(trial, tried, edits := dict(enumerate(choice))):
-            cause = "Likely cause: PyTorch's axes were passed to ggml_permute."
-            return [f"{cause} It counts from the inside, and lists where each dim goes.", *advice(edits)]
+    for meant, cause in _MISREADINGS:
+        options = [dict.fromkeys([old, *meant(old)]) for _, old in permutes]
+        for choice in itertools.islice(itertools.product(*options), 256):
+            if _mends(trial, tried, edits := dict(enumerate(choice))):
+                return [f"Likely cause: {cause}.", *advice(edits)]
     for index, order in itertools.product(range(len(permutes)), itertools.permutations(range(GGML_DIMS))):
         if _mends(trial, tried, {index: order}):
             return ["One change makes it right:", *advice({index: order})]
     return []
 
 
-def _special_cases(request: Request, values: dict[str, int]) -> Iterator[tuple[str, dict[str, int]]]:
-    names = list(request.names[:_MAX_NAMES])
+def _special_cases(request: Request, values: Values) -> list[list[tuple[str, dict[str, int]]]]:
+    """Sizes under which mistakes hide, by kind, the commonest kind first."""
     batch = names_in(request.shape[:1])[:1] if len(request.shape) > 1 else []
-    ones = [(f"at batch 1 ({name} = 1)" if name in batch else f"when {name} = 1", {name: 1}) for name in names]
-    pairs = list(itertools.combinations(names, 2))
-    equal = [(f"{a} = {b}", {a: max(values[a], values[b]), b: max(values[a], values[b])}) for a, b in pairs]
+    ones = [(f"at batch 1 ({name} = 1)" if _BATCH.fullmatch(name) else f"when {name} = 1", {name: 1}) for name in batch]
+    pairs = itertools.combinations(request.names[:_MAX_NAMES], 2)
+    equal = [(f"{a} = {b}", dict.fromkeys((a, b), max(values[a], values[b]))) for a, b in pairs]
     twice = [(f"{s} and {t}", u | v) for (s, u), (t, v) in itertools.combinations(equal, 2) if not u.keys() & v.keys()]
-    squares = [(f"when {text}, as on a square grid", change) for text, change in equal + twice[:200]]
-    yield from ones[: len(batch)]
-    yield from squares[: len(equal)]
-    yield from ones[len(batch) :]
-    yield from squares[len(equal) :]
-    for (text, one), (other_text, other) in itertools.product(ones[: len(batch)], squares[: len(equal)]):
-        yield f"{text} and {other_text}", other | one
+    square, squares = (
+        [(f"when {text}, as on a square grid", change) for text, change in kind] for kind in (equal, twice[:200])
+    )
+    return [ones, square, squares, [(f"{s} and {t}", v | u) for (s, u), (t, v) in itertools.product(ones, square)]]
 
 
-def right_only(trial: Trial, values: dict[str, int]) -> list[str]:
+def right_only(trial: Trial, values: Values) -> list[str]:
     """The special sizes at which the code is right after all, which is how its mistake hid."""
-    found: list[str] = []
-    for text, change in _special_cases(trial.request, values):
-        if found and ("square" in text) != ("square" in found[0]):
-            break
-        try:
-            special = values | change
-            is_allowed = all(condition.substitute(special).truth() for condition in trial.request.conditions)
-            found += [text] * (is_allowed and trial.is_right(special))
-        except GgmlNdError:
-            continue
-        if found and "batch" in found[0]:
-            break
-    return [f"Likely cause: it is right only {', or '.join(found[:3])}."] if found else []
+
+    def is_right(special: Values) -> bool:
+        with suppress(GgmlNdError):  # the sizes may not fit the spec
+            return all(c.substitute(special).truth() for c in trial.request.conditions) and trial.is_right(special)
+        return False
+
+    for kind in _special_cases(trial.request, values) if 1 not in values.values() else ():
+        if found := [text for text, change in kind if is_right({**values, **change})]:
+            return [f"Likely cause: it is right only {', or '.join(found[:3])}."]
+    return []

@@ -48,6 +48,10 @@ def is_type_query(name: str) -> bool:
     return name in _OF_TYPES
 
 
+def is_known(name: str) -> bool:
+    return is_builder(name) or is_tensor_query(name) or is_type_query(name)
+
+
 def query(name: str, arguments: Sequence[Any]) -> int:
     is_fit = len(arguments) == 1 + (name == "ggml_row_size") and isinstance(
         arguments[0], Node if name in _QUERIES else DType
@@ -74,7 +78,7 @@ def build(name: str, x: Node, arguments: Sequence[Any]) -> Node:
     try:
         return _build(op, x, ne, dims, arguments)
     except GgmlNdError as error:
-        raise WouldAbortError(str(error)) from None
+        raise WouldAbortError(str(error).replace("ggml_reshape", name) if op == "cont" else str(error)) from None
 
 
 def _build(op: str, x: Node, ne: tuple[int, ...], dims: int, arguments: Sequence[Any]) -> Node:

@@ -1,0 +1,1 @@
+"""Hand-written ggml code, run against what it should do."""

@@ -1,0 +1,42 @@
+"""A plan's calls added to a caller's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.node import in_order, needs_contiguous
+from ggml_nd.graph.rules import bound, call, reshape
+from ggml_nd.planner.lowering import Rewrite
+from ggml_nd.runtime.abi import address_of, context_address, pointer_like
+from ggml_nd.runtime.building import add_nodes, describe
+from ggml_nd.runtime.library import Library
+from ggml_nd.shapes.dtypes import DType
+from ggml_nd.shapes.orders import shape_of
+from ggml_nd.shapes.signature import bind
+from ggml_nd.shapes.size import numbers, substitute
+
+
+def build(rewrite: Rewrite, lib: Library, ctx: Any, x: Any, sizes: Mapping[str, int] | None) -> Any:
+    context, tensor = context_address(ctx), address_of(x, "x")
+    given, program = describe(tensor), rewrite.program
+    if _kind(given.dtype) != _kind(rewrite.dtype):
+        raise GgmlNdError(f"the plan is for {rewrite.dtype.name}, but x is {given.dtype.name}")
+    declared, actual = shape_of(rewrite.source.ne), numbers(shape_of(given.ne))
+    is_regrouped = program.any_shape and given.count == rewrite.source.count
+    values = bind([declared], [numbers(declared) if is_regrouped else actual], program.conditions, program.names, sizes)
+
+    ne = tuple(substitute(size, values) for size in rewrite.source.ne)
+    start = given
+    if given.ne != ne or needs_contiguous(rewrite.source, program.nodes, program.outputs):
+        start = reshape(given if given.is_contiguous else call("cont", [given]), ne)
+    (result,) = bound([rewrite.result], values, {rewrite.source: start})
+    tensors = {given: tensor}
+    add_nodes(lib, context, in_order([result], [given]), tensors)
+    return pointer_like(x, tensors[result])
+
+
+def _kind(dtype: DType) -> DType | None:
+    """One plan is right for every unquantized type."""
+    return dtype if dtype.quantized else None

@@ -105,14 +105,22 @@ def _choose(definitions: list[tuple[str, Syntax]], wanted: str | None) -> Syntax
             names = ", ".join(_qualified_name(node) for _, node in definitions[:30]) or "none"
             raise GgmlNdError(f"the file has {len(chosen) or 'no'} functions called {wanted}; it has: {names}")
         return chosen[0]
-    calls = [(name, node, _calls(node)) for name, node in definitions if node.text and b"ggml_" in node.text]
-    moving = {name for name, _, called in calls if any(_MOVES_DATA.match(call.encode()) for call in called)}
-    candidates = [(name, node) for name, node, called in calls if name in moving or called & moving]
-    outermost = [(name, node) for name, node in candidates if not any(name in c for n, _, c in calls if n != name)]
+    callers: dict[str, set[str]] = {}
+    for name, node in definitions:
+        for callee in _calls(node) - {name}:
+            callers.setdefault(callee, set()).add(name)
+    pending = [callee for callee in callers if _MOVES_DATA.match(callee.encode())]
+    moving: set[str] = set()
+    while pending:
+        found = callers.get(pending.pop(), set()) - moving
+        moving |= found
+        pending += found
+    outermost = [(name, node) for name, node in definitions if name in moving and name not in callers]
     if len(outermost) > 1:
         names = ", ".join(_qualified_name(node) for _, node in outermost[:30])
         raise GgmlNdError(f"the file has several functions that move data; choose one with --function: {names}")
-    return outermost[0][1] if outermost else calls[0][1] if len(calls) == 1 else None
+    with_ggml = [node for _, node in definitions if b"ggml_" in (node.text or b"")]
+    return outermost[0][1] if outermost else with_ggml[0] if len(with_ggml) == 1 else None
 
 
 def _macro_value(body: Syntax) -> Syntax | None:

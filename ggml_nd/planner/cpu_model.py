@@ -14,25 +14,31 @@ Floats = NDArray[np.float64]
 LINE, PAGE = 64, 4096
 L1, L2, L3 = 32 << 10, 1 << 20, 8 << 20
 TLB_PAGES = 2048
+# How far a core runs ahead. Waits for memory overlap within that, and add up beyond it.
+_AHEAD_ELEMENTS, _AHEAD_BYTES = 64, 1024
 
-# Nanoseconds for each thing counted. Two cores that share a cache cannot show these, which cost more with many cores.
-ASSUMED_WEIGHTS = {"copies": 1000.0, "shared lines": 3.0}
+# Nanoseconds for each thing counted. A fit on two cores cannot show these: two cost more with many cores, and L1 misses
+# hide behind page hops.
+ASSUMED_WEIGHTS = {"copies": 1000.0, "shared lines": 3.0, "L1 misses": 0.08}
 # From scripts/fit_cpu_model.py.
 WEIGHTS = ASSUMED_WEIGHTS | {
-    "elements": 2.39,
-    "rows": 2.66,
-    "element loops": 0.464,
-    "outer loops": 0.0516,
-    "row bytes": 0.0291,
-    "row bytes beyond L2": 0.0129,
-    "row bytes beyond L3": 0.00696,
-    "all threads' row bytes beyond L3": 0.0412,
-    "element bytes beyond L3": 0.052,
-    "L1 misses": 0.0849,
-    "L3 misses": 0.114,
-    "jumps beyond L3": 1.91,
-    "page misses": 1.58,
-    "thread chunks": 191,
+    "elements": 2.17,
+    "rows": 1.98,
+    "element loops": 0.785,
+    "outer loops": 1.54,
+    "row bytes": 0.0343,
+    "row bytes beyond L2": 0.00944,
+    "row starts beyond L3": 20.2,
+    "all threads' row bytes beyond L3": 0.0201,
+    "element bytes beyond L3": 0.0612,
+    "L3 misses": 1.74,
+    "L3 misses far apart": 4.17,
+    "page hops beyond L2": 0.474,
+    "jumps beyond L3": 0.835,
+    "jumps to new lines": 4.73,
+    "jumps that stall": 27.3,
+    "page misses": 0.51,
+    "thread chunks": 130,
 }
 
 
@@ -85,6 +91,7 @@ def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Fl
     _, unforeseen = misses(32 * PAGE, PAGE, 1, PAGE)
     jumps = np.minimum(unforeseen, l3_jumps)
     chunks = is_shared * ne[2] * ne[3]
+    refetched = np.maximum(l3_lines - own_bytes / LINE, 0) * beyond_l3
     return {
         "copies": np.ones_like(rows),
         "elements": ~is_rows * rows * ne[0],
@@ -93,12 +100,16 @@ def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Fl
         "outer loops": ne[2] * ne[3],
         "row bytes": is_rows * own_bytes,
         "row bytes beyond L2": is_rows * own_bytes * beyond_l2,
-        "row bytes beyond L3": is_rows * own_bytes * beyond_l3,
+        "row starts beyond L3": is_rows * np.minimum(rows, own_bytes / _AHEAD_BYTES) * beyond_l3,
         "all threads' row bytes beyond L3": is_rows * total_bytes * beyond_l3,
         "element bytes beyond L3": ~is_rows * own_bytes * beyond_l3,
         "L1 misses": np.maximum(l1_lines - own_bytes / LINE, 0),
-        "L3 misses": np.maximum(l3_lines - own_bytes / LINE, 0) * beyond_l3,
+        "L3 misses": refetched,
+        "L3 misses far apart": refetched * (nb[0] * element > 4 * LINE),
+        "page hops beyond L2": unforeseen * beyond_l2,
         "jumps beyond L3": jumps * beyond_l3,
+        "jumps to new lines": np.minimum(unforeseen, own_bytes / LINE) * beyond_l3,
+        "jumps that stall": ~is_rows * np.minimum(jumps, rows * ne[0] / _AHEAD_ELEMENTS) * beyond_l3,
         "page misses": pages * beyond_l3,
         "shared lines": chunks * np.minimum(ne[0] * ne[1] * element / LINE, 1),
         "thread chunks": chunks * np.minimum(ne[0] * ne[1] * element / PAGE, 1),

@@ -16,12 +16,18 @@ from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, require_memory
 from ggml_nd.shapes.size import numbers, substitute
 
 _BYTE = np.dtype(np.uint8)
+Buffers = dict[tuple[int, int], Array]  # by turn and size
 
 
 class Chain:
-    """The graph from `source` to `result` on one input. On the CPU its copies take turns in two buffers."""
+    """The graph from `source` to `result` on one input. On the CPU its copies take turns in two buffers.
 
-    def __init__(self, backend: Backend, source: Node, result: Node, array: Array) -> None:
+    Chains that race share those through `buffers`, since where memory lies changes a copy's speed by a tenth.
+    """
+
+    def __init__(
+        self, backend: Backend, source: Node, result: Node, array: Array, buffers: Buffers | None = None
+    ) -> None:
         if not result.is_contiguous or (result.op in VIEWS and result.owner is source):
             result = call("cont", [result])
         self._result, self._output = result, None
@@ -37,12 +43,14 @@ class Chain:
         turns = turns[:-1] if is_usable else turns
         sizes = [max(map(byte_count, turns[parity::2]), default=0) for parity in (0, 1)]
         require_memory(array.nbytes + sum(sizes))
-        buffers = [allocate((size,), _BYTE) for size in sizes]
-        memory = {source: array} | {node: buffers[turn % 2] for turn, node in enumerate(turns)}
+        buffers = {} if buffers is None else buffers
+        buffers |= {key: allocate(key[1:], _BYTE) for key in enumerate(sizes) if key not in buffers}
+        own = [buffers[key] for key in enumerate(sizes)]
+        memory = {source: array} | {node: own[turn % 2] for turn, node in enumerate(turns)}
         if not is_usable:
             memory[source][: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
         if sizes[0] == byte_count(result):
-            self._output = buffers[0]
+            self._output = own[0]
         self.graph = Graph(backend, [result], {}, memory)
 
     def run(self) -> Array:

@@ -13,7 +13,7 @@ from ggml_nd.emit.plan_json import steps_of
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.lowering import Rewrite, lower
 from ggml_nd.runtime.building import byte_count
-from ggml_nd.runtime.chain import Chain
+from ggml_nd.runtime.chain import Buffers, Chain
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.memory import allocate
 
@@ -51,10 +51,11 @@ def tuned(rewrite: Rewrite, backend: Backend) -> Rewrite:
         return best
     data = allocate((byte_count(rewrite.source),), np.dtype(np.uint8))
     data.fill(1)
-    # In pairs, since each candidate needs two more tensors of memory.
-    champion = Chain(backend, best.source, best.result, data)
+    # In pairs, since on a GPU each candidate needs memory of its own.
+    buffers: Buffers = {}
+    champion = Chain(backend, best.source, best.result, data, buffers)
     for other in others:
-        challenger = Chain(backend, other.source, other.result, data)
+        challenger = Chain(backend, other.source, other.result, data, buffers)
         held, tried = median_seconds([champion.graph.compute, challenger.graph.compute], _SECONDS_PER_RACE, 3)
         if tried < held:
             best, champion = other, challenger

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.common import Case, cases, hand_written, optional_torch, print_row, print_summary
 from ggml_nd import plan
 from ggml_nd.runtime import library
-from ggml_nd.runtime.chain import Chain
+from ggml_nd.runtime.chain import Buffers, Chain
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.tuning import median_seconds
 
@@ -27,7 +27,8 @@ def _race(case: Case, backend: Backend, seconds: float, torch: ModuleType | None
     options = [{"target": backend.device.backend.lower()}, {}, *[{"native": True}] * backend.device.is_cpu]
     plans = [plan(case["shape"], case["axes"], threads=backend.threads, **option)._rewrite for option in options]
     ends = [hand_written(case), hand_written(case), *((rewrite.source, rewrite.result) for rewrite in plans)]
-    chains = [Chain(backend, source, result, data) for source, result in ends]
+    buffers: Buffers = {}
+    chains = [Chain(backend, source, result, data, buffers) for source, result in ends]
     contestants = [chain.graph.compute for chain in chains] + ([_torch_on_cuda(torch, case)] if torch else [])
     by_hand, *others = median_seconds(contestants, seconds, least_rounds=7)
     return [by_hand / time for time in others]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import compileall
 import random
 import statistics
 import subprocess
@@ -45,6 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
         for name, problems in groups.items():
             times = [_uncached_ms(partial(nd.plan, shape, axes, target=target)) for shape, axes in problems]
             print_row(f"planning for {target}, {name}", [statistics.median(times), max(times)])
+    compileall.compile_dir(Path(nd.__file__).parent, quiet=1)  # as pip does, except for an editable install
     print_row("explain, whole process", [_command_ms("explain", "b c (h p) (w q) -> b (c p q) h w", "p=2", "q=2")])
     with tempfile.TemporaryDirectory() as folder:
         entries = [

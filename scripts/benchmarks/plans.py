@@ -14,6 +14,7 @@ from ggml_nd import plan
 from ggml_nd.runtime import library
 from ggml_nd.runtime.chain import Buffers, Chain
 from ggml_nd.runtime.devices import Backend
+from ggml_nd.runtime.memory import allocate
 from ggml_nd.runtime.tuning import median_seconds
 
 
@@ -23,7 +24,9 @@ def _torch_on_cuda(torch: ModuleType, case: Case) -> Callable[[], object]:
 
 
 def _race(case: Case, backend: Backend, seconds: float, torch: ModuleType | None) -> list[float]:
-    data = np.ones(math.prod(case["shape"]), np.float32)
+    # Aligned as ggml's tensors are: on AMD, memcpy between buffers 16 bytes out of step can be nine times slower.
+    data = allocate((math.prod(case["shape"]),), np.dtype(np.float32))
+    data.fill(1)
     options = [{"target": backend.device.backend.lower()}, {}, *[{"native": True}] * backend.device.is_cpu]
     plans = [plan(case["shape"], case["axes"], threads=backend.threads, **option)._rewrite for option in options]
     ends = [hand_written(case), hand_written(case), *((rewrite.source, rewrite.result) for rewrite in plans)]

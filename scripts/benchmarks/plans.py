@@ -33,7 +33,7 @@ def _race(case: Case, backend: Backend, seconds: float, torch: ModuleType | None
     buffers: Buffers = {}
     chains = [Chain(backend, source, result, data, buffers) for source, result in ends]
     contestants = [chain.graph.compute for chain in chains] + ([_torch_on_cuda(torch, case)] if torch else [])
-    by_hand, *others = median_seconds(contestants, seconds, least_rounds=7)
+    by_hand, *others = median_seconds(contestants, seconds, least_rounds=7, warm=True)
     return [by_hand / time for time in others]
 
 

@@ -1,6 +1,7 @@
 """Printed C, JSON and explanations."""
 
 import json
+import random
 import re
 
 import einops
@@ -107,6 +108,40 @@ def test_json_round_trips():
         ):
             again = nd.Plan.from_json(plan.to_json())
             assert (again, again.to_c(), again.explain()) == (plan, plan.to_c(), plan.explain())
+
+
+def test_plans_that_split_a_dim_for_threads_load_and_name_their_axes():
+    rng, splits = random.Random(0), 0
+    for _ in range(120):
+        shape = [rng.choice((3, 5, 14, 21, 64)) for _ in range(4)]
+        plan = nd.plan(shape, rng.sample(range(4), 4), target="cpu", threads=rng.choice((2, 3, 4, 8)))
+        again = nd.Plan.from_json(plan.to_json())
+        assert again == plan
+        assert again.to_c().count("); // ") == plan.copies
+        splits += any(step.get("axes", [])[:2] == [0, 1] for step in plan.steps)
+    assert splits
+
+
+def test_a_large_plan_with_a_split_dim_is_verified_at_a_smaller_shape():
+    plan = nd.plan((3, 64, 3, 1 << 19, 3), (4, 0, 1, 2, 3), target="cpu", threads=2)
+    assert plan.steps[0] == {"op": "reshape", "ne": [3, 9 << 24, 2, 1]}
+    assert plan.verify() and "smaller shape" in plan.explain()
+
+
+def test_a_dim_cut_in_the_middle_of_an_axis_is_traced_exactly():
+    shape, axes = (64, 4, 5, 21), (2, 1, 3, 0)
+    document = json.loads(nd.plan(shape, axes).to_json())
+
+    def loaded(*permutes):
+        first = [{"op": "reshape", "ne": [420, 64, 1, 1]}, {"op": "permute", "axes": [1, 0, 2, 3]}, {"op": "cont"}]
+        split = [{"op": "reshape", "ne": [84, 16, 5, 4]}, *({"op": "permute", "axes": order} for order in permutes)]
+        last = [{"op": "cont"}, {"op": "reshape", "ne": [64, 21, 4, 5]}]
+        return nd.Plan.from_json(json.dumps(document | {"steps": first + split + last}))
+
+    assert_same_bytes(loaded([0, 1, 3, 2]).run(numbered(shape)), numbered(shape).transpose(axes))
+    for wrong in ([[1, 0, 3, 2]], [[0, 1, 3, 2], [1, 0, 2, 3]]):
+        with pytest.raises(nd.GgmlNdError, match="do not perform"):
+            loaded(*wrong)
 
 
 @pytest.mark.parametrize("path", sorted((TESTS / "fixtures").glob("plan-v*.json")), ids=lambda path: path.name)

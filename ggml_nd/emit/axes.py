@@ -56,8 +56,8 @@ def request_layouts(request: Request) -> list[tuple[Layout, Sequence[str]]] | No
     return found
 
 
-def traced_calls(request: Request, result: Node) -> dict[Node, Layout] | None:
-    traced = dict(layouts_of(result, spelled_shape(request)))
+def traced_calls(request: Request, result: Node, join: bool = True) -> dict[Node, Layout] | None:
+    traced = dict(layouts_of(result, spelled_shape(request), join))
     known = {node: layout for node, layout in traced.items() if layout is not None}
     return known if len(known) == len(traced) else None
 
@@ -111,10 +111,18 @@ def pattern_of(request: Request) -> tuple[str, dict[str, Size]] | None:
     return f"{pieces.groups(source)} -> {pieces.groups(result)}".strip(), pieces.sizes
 
 
+def named_calls(request: Request, result: Node) -> tuple[dict[Node, Layout], Pieces | None]:
+    """Each call's layout, and the pieces that name them all."""
+    for join in (False, True):
+        layouts = traced_calls(request, result, join)
+        if layouts and (pieces := pieces_of(request, layouts.values())):
+            return layouts, pieces
+    return {}, None
+
+
 def copy_comments(request: Request, result: Node) -> dict[Node, str]:
     """For each copy, the order of the axes after it."""
-    layouts = traced_calls(request, result)
-    pieces = layouts and pieces_of(request, layouts.values())
-    if not (layouts and pieces):
+    layouts, pieces = named_calls(request, result)
+    if pieces is None:
         return {}
     return {node: " ".join(pieces.of(layouts[node].factors)) for node in layouts if node.op in ("cont", "nd_permute")}

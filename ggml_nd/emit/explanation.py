@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ggml_nd.emit.axes import Pieces, pattern_of, pieces_of, request_layouts, traced_calls
+from ggml_nd.emit.axes import Pieces, named_calls, pattern_of, pieces_of, request_layouts
 from ggml_nd.emit.c import to_c
 from ggml_nd.emit.kernels import kernel_text
 from ggml_nd.emit.listing import function_of
@@ -28,8 +28,7 @@ class _Explainer:
     def __init__(self, rewrite: Rewrite) -> None:
         self.rewrite, self.request = rewrite, rewrite.request
         self.nodes = in_order([rewrite.result])
-        self.layouts = traced_calls(self.request, rewrite.result) or {}
-        self.pieces = pieces_of(self.request, self.layouts.values()) if self.layouts else None
+        self.layouts, self.pieces = named_calls(self.request, rewrite.result)
         self.order: dict[Atom, str] = {name: name for name in self.request.names}
 
     def sizes(self, sizes: Sequence[Size]) -> str:

@@ -163,7 +163,7 @@ def _request_of_steps(steps: list[Json], dtype: DType) -> Request:
 
 def _check_agreement(rewrite: Rewrite) -> None:
     request, result = rewrite.request, rewrite.result
-    wanted, (*_, (_, done)) = traced(request), layouts_of(result, spelled_shape(request))
+    wanted, (*_, (_, done)) = traced(request), layouts_of(result, spelled_shape(request), join=True)
     count = product(request.out_shape)
     if (
         request.is_permutation

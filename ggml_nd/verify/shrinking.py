@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ggml_nd.emit.axes import pieces_of, request_layouts, traced_calls
+from ggml_nd.emit.axes import named_calls, request_layouts
 from ggml_nd.graph.node import Node, leaf
 from ggml_nd.graph.rules import call
 from ggml_nd.planner.lowering import Rewrite
@@ -17,9 +17,8 @@ from ggml_nd.verify.samples import small_sizes
 def shrunk(rewrite: Rewrite) -> Rewrite | None:
     """Every piece of every axis gets a small size. None unless the rewrite is one permutation by stock calls."""
     request = rewrite.request
-    calls, moves = traced_calls(request, rewrite.result), request_layouts(request)
-    pieces = pieces_of(request, calls.values()) if calls else None
-    if not (calls and moves and pieces):
+    (calls, pieces), moves = named_calls(request, rewrite.result), request_layouts(request)
+    if not (moves and pieces):
         return None
     real = dict(zip(pieces.sizes, numbers(pieces.sizes.values())))
     sizes = {name: min(small, real[name]) for name, small in zip(real, small_sizes(len(real)))}

@@ -104,8 +104,9 @@ def test_every_mutation_that_changes_the_values_fails(check, case):
                if (!fast) { return a; } else { a = moved(c, ggml_reshape_4d(c, a, d, h, a->ne[1], a->ne[2])); }
                return ggml_is_contiguous(a) ? a : ggml_cont(c, a);
            }""",
+        SPLIT_HEADS.replace(" ", "\N{NO-BREAK SPACE}"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_c_as_people_save_it(check, code):
     status, text = check(code, HEADS)

@@ -146,6 +146,7 @@ def _constants(root: Syntax, function: Syntax | None) -> dict[str, Syntax | None
 
 
 def parse_c(text: str, function: str | None) -> CSource:
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as in code copied from a web page
     root = _parse(text)
     nodes = (node for node, _ in descendants(root, stop_at="function_definition") if node.type == "function_definition")
     definitions = [(declared_name(node.child_by_field_name("declarator")), node) for node in nodes]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from ggml_nd.emit.axes import traced_calls
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import Node, in_order, leaf
 from ggml_nd.graph.rules import call, reshape
-from ggml_nd.graph.tracing import layouts_of, moves_of
+from ggml_nd.graph.tracing import moves_of
 from ggml_nd.notation.sizes import parse_size
-from ggml_nd.planner.lowering import Rewrite, source_of, spelled_shape, traced
+from ggml_nd.planner.lowering import Rewrite, source_of, traced
 from ggml_nd.planner.options import Options
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import DType, dtype_of
@@ -163,13 +164,13 @@ def _request_of_steps(steps: list[Json], dtype: DType) -> Request:
 
 def _check_agreement(rewrite: Rewrite) -> None:
     request, result = rewrite.request, rewrite.result
-    wanted, (*_, (_, done)) = traced(request), layouts_of(result, spelled_shape(request), join=True)
+    wanted, done = traced(request), traced_calls(request, result)
     count = product(request.out_shape)
     if (
         request.is_permutation
         and 0 not in request.shape
         and wanted
-        and (done is None or wanted.factors != done.factors)
+        and (done is None or wanted.factors != done[result].factors)
     ):
         raise GgmlNdError("its steps do not perform its moves")
     if is_known([count, result.count]) and count != result.count:

@@ -16,7 +16,7 @@ from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, require_memory
 from ggml_nd.shapes.size import numbers, substitute
 
 _BYTE = np.dtype(np.uint8)
-Buffers = dict[tuple[int, int], Array]  # by turn and size
+Buffers = dict[tuple[int, int], Array]  # by a turn's parity, and size
 
 
 class Chain:
@@ -44,8 +44,10 @@ class Chain:
         sizes = [max(map(byte_count, turns[parity::2]), default=0) for parity in (0, 1)]
         require_memory(array.nbytes + sum(sizes))
         buffers = {} if buffers is None else buffers
-        buffers |= {key: allocate(key[1:], _BYTE) for key in enumerate(sizes) if key not in buffers}
-        own = [buffers[key] for key in enumerate(sizes)]
+        for parity, size in enumerate(sizes):
+            if (parity, size) not in buffers:
+                buffers[parity, size] = allocate((size,), _BYTE)
+        own = [buffers[parity, size] for parity, size in enumerate(sizes)]
         memory = {source: array} | {node: own[turn % 2] for turn, node in enumerate(turns)}
         if not is_usable:
             memory[source][: array.nbytes].view(array.dtype).reshape(array.shape)[...] = array

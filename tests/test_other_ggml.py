@@ -144,7 +144,7 @@ with nd.Context(lib=ggml) as ctx:
 
 @pytest.mark.parametrize("device", ["cpu", "Vulkan0"])
 def test_split_libraries_and_vulkan(device):
-    variables = os.environ | conda_variables()
+    variables = os.environ | conda_variables() | {"PYTEST_ADDOPTS": ""}  # the outer run's workers fill the cores
     info = run([sys.executable, "-m", "ggml_nd", "info"], env=variables)
     assert "0.12.0" in info and "Vulkan0" in info
     command = [

@@ -89,3 +89,7 @@ class Backend:
         weakref.finalize(self, lib.ggml_backend_free, self.handle).atexit = False
         if setter := _extension(lib, self.device, b"ggml_backend_set_n_threads"):
             ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(setter)(self.handle, self.threads)
+
+    def compute(self, graph: int) -> None:
+        if status := self.lib.ggml_backend_graph_compute(self.handle, graph):
+            raise GgmlNdError(f"{self.device.name} failed to compute the graph, with status {status}")

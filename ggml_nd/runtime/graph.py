@@ -131,8 +131,8 @@ class Graph:
         return int(self._lib.ggml_gallocr_get_buffer_size(self._allocator, 0))
 
     def compute(self) -> None:
-        if self.nodes and (status := self._lib.ggml_backend_graph_compute(self._backend.handle, self._graph)):
-            raise GgmlNdError(f"{self._backend.device.name} failed to compute the graph, with status {status}")
+        if self.nodes:
+            self._backend.compute(self._graph)
 
     def read(self, node: Node, into: Array) -> Array:
         """Copies out a contiguous result."""

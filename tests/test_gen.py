@@ -68,3 +68,15 @@ def test_a_bad_entry_is_named_and_the_old_header_stays(cli, tmp_path, addition, 
 def test_the_input_is_never_the_output(cli, tmp_path):
     ops = shutil.copy(OPS, tmp_path)
     assert cli("gen", ops, "-o", ops)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [("new/", "names a folder"), ("new/.", "names a folder"), ("loop", "levels"), ("loop/a.h", "levels")],
+)
+def test_an_output_that_cannot_be_a_file(cli, tmp_path, output, cause):
+    (tmp_path / "loop").symlink_to("loop")
+    status, _, errors = cli("gen", OPS, "-o", f"{tmp_path}/{output}")
+    assert status == 2 and cause in errors, errors
+    assert [path.is_symlink() for path in tmp_path.iterdir()] == [True]
+    assert cli("gen", tmp_path / "loop", "-o", tmp_path / "ops.h")[0] == 2

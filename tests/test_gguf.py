@@ -254,7 +254,10 @@ def test_bad_files(cli, tmp_path):
         (by_hand(path, [string("a") + struct.pack("<I", 9) + struct.pack("<IQ", 9, 1) * 5000]).read_bytes(), "nested"),
         (by_hand(path, [shape_field("ggml_nd.shape.conv", (4, 3, 2, 5))]).read_bytes(), "disagrees"),
         (by_hand(path, [shape_field("ggml_nd.shape.conv", (4, 3, 2, 7, 5))]).read_bytes(), "disagrees"),
-        (by_hand(path, [string("split.count") + struct.pack("<IH", 2, 3)]).read_bytes(), "shards of a split model"),
+        (
+            by_hand(path, [string("split.count") + struct.pack("<IH", 2, 3)]).read_bytes(),
+            "must end in -00001-of-00003.gguf",
+        ),
         (written(path, lambda w: w.add_tensor("w", CONV), endianess=gguf.GGUFEndian.BIG).read_bytes(), "big-endian"),
     ]
     for data, cause in files:
@@ -285,9 +288,10 @@ def test_a_kill_leaves_nothing(tmp_path):
     source = by_hand(tmp_path / "in.gguf")
     code = f"""
 import os, pathlib
-from ggml_nd.weights import header, rewriting
-file = header.read_header({str(source)!r})
-rewriting.write(file, rewriting.folds(file), file.path.with_name('out.gguf'), lambda *_: os.kill(os.getpid(), 9))
+from ggml_nd.weights import changes, model, rewriting
+file = model.read_model({str(source)!r})
+target = file.parts[0].path.with_name('out.gguf')
+rewriting.write(file, changes.folds(file), [target], lambda *_: os.kill(os.getpid(), 9))
 """
     assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
     assert list(tmp_path.iterdir()) == [source]

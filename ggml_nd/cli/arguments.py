@@ -79,6 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     rearrange.add_argument(
         "--tensor", required=True, action="append", metavar="GLOB", help="may be given several times"
     )
+    rearrange.add_argument(
+        "--rows", action="append", default=[], metavar="RANGE", help="only these of the outermost axis: 8-19, or 8:20"
+    )
 
     commands.add_parser("info", help="show ggml's version and path, devices and instruction sets")
     return parser
@@ -92,7 +95,7 @@ def _joined_lists(words: Sequence[str]) -> list[str]:
         is_more = re.fullmatch(r"-?\d[-\d,)\]]*|[x,]", word) or (
             last.endswith((",", " x")) and re.fullmatch(r"[\w,)\]]+", word)
         )
-        if last in ("--shape", "--axes") and not word.startswith("--"):
+        if last in ("--shape", "--axes", "--rows") and not word.startswith("--"):
             joined[-1] += f"={word}"
         elif last.startswith(("--shape=", "--axes=")) and is_more:
             joined[-1] += f" {word}"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import hashlib
 import sys
-from pathlib import Path
 
 from ggml_nd.cli.inputs import read_text
 from ggml_nd.cli.ops_file import Op, bad_entry, read_ops
@@ -17,7 +16,7 @@ from ggml_nd.planner.lowering import lower
 from ggml_nd.runtime import library
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.verify.comparison import prove
-from ggml_nd.weights.atomic import atomic_file
+from ggml_nd.weights.atomic import atomic_file, output_path, real_path
 
 _SHRINK_ABOVE = 1 << 18
 
@@ -42,8 +41,8 @@ def _header(text: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    text, output = read_text(arguments.file), Path(arguments.output)
-    if output.resolve() == Path(arguments.file).resolve():
+    text, output = read_text(arguments.file), output_path(arguments.output)
+    if real_path(output) == real_path(arguments.file):
         raise GgmlNdError(f"the header would replace {arguments.file} itself")
     try:
         header = _header(text)

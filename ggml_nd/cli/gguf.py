@@ -6,14 +6,14 @@ import argparse
 import json
 import os
 import sys
-from pathlib import Path
 
 from ggml_nd.emit.text import amount, count_of, table
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.sizes import parse_assignments
-from ggml_nd.weights import rewriting
-from ggml_nd.weights.header import Header, read_header
-from ggml_nd.weights.true_shapes import file_rejections, refuse_shard, rejections, true_shape
+from ggml_nd.weights import changes, rewriting
+from ggml_nd.weights.atomic import output_path
+from ggml_nd.weights.model import Model, read_model
+from ggml_nd.weights.true_shapes import file_rejections, rejections, true_shape
 
 _BAR_WIDTH = 40
 _BAR_FROM_BYTES = 1 << 26
@@ -23,21 +23,34 @@ def _printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def _list(header: Header, as_json: bool) -> None:
-    entries = [(entry, true_shape(header, entry), rejections(entry)) for entry in header.entries]
+def _file_rejections(model: Model) -> list[str]:
+    return [
+        f"{part.path.name}: {reason}" if model.is_split else reason
+        for part in model.parts
+        for reason in file_rejections(part)
+    ]
+
+
+def _list(model: Model, as_json: bool) -> None:
+    first = model.parts[0]
+    entries = [(part, entry, true_shape(part, entry, first), rejections(entry)) for part, entry in model.tensors()]
     if as_json:
         tensors = [
             {"name": entry.name, "shape": shape, "ne": entry.ne, "type": entry.dtype.name, "rejected": reasons}
-            for entry, shape, reasons in entries
+            | ({"file": part.path.name} if model.is_split else {})
+            for part, entry, shape, reasons in entries
         ]
-        print(json.dumps({"gguf_version": header.version, "rejected": file_rejections(header), "tensors": tensors}))
+        print(json.dumps({"gguf_version": first.version, "rejected": _file_rejections(model), "tensors": tensors}))
         return
-    rows = [["name", "shape", "ne", "type", ""]]
-    for entry, shape, reasons in entries:
+    numbers = {part.path: str(number) for number, part in enumerate(model.parts, 1)}
+    rows = [["part", "name", "shape", "ne", "type", ""]]
+    for part, entry, shape, reasons in entries:
         flag = f"ggml rejects the file: {'; '.join(reasons)}" if reasons else ""
-        rows.append([_printable(entry.name), str(shape), str(list(entry.ne)), entry.dtype.name, flag])
-    print("\n".join(table(rows)))
-    for reason in file_rejections(header):
+        rows.append(
+            [numbers[part.path], _printable(entry.name), str(shape), str(list(entry.ne)), entry.dtype.name, flag]
+        )
+    print("\n".join(table(rows if model.is_split else [row[1:] for row in rows])))
+    for reason in _file_rejections(model):
         print(f"ggml rejects the file: {_printable(reason)}")
 
 
@@ -49,32 +62,31 @@ class _ProgressBar:
         percent = 100 * done // total
         if percent != self._shown and total >= _BAR_FROM_BYTES and sys.stderr.isatty():
             bar = f"[{'#' * (_BAR_WIDTH * percent // 100):{_BAR_WIDTH}}] {percent:3}% of {amount(total)}"
-            print(f"\r{bar}", end="\n" * (done == total), file=sys.stderr, flush=True)
+            print(f"\r{bar}", end="\n" if done == total else "", file=sys.stderr, flush=True)
         self._shown = percent
 
 
 def run(arguments: argparse.Namespace) -> int:
-    header = read_header(arguments.file)
+    model = read_model(arguments.file)
     if arguments.action == "ls":
-        _list(header, arguments.json)
+        _list(model, arguments.json)
         return 0
-    refuse_shard(header)
-    if arguments.output.endswith(os.sep) or os.path.isdir(arguments.output):
-        raise GgmlNdError(f"{arguments.output} names a folder, and OUT must be a file")
-    if os.path.lexists(arguments.output) and not arguments.force:
-        raise GgmlNdError(f"{arguments.output} exists; pass --force to replace it")
-    folds, moves = rewriting.folds(header), {}
+    targets = model.paths_for(output_path(arguments.output))
+    for target in targets:
+        if os.path.lexists(target) and not arguments.force:
+            raise GgmlNdError(f"{target} exists; pass --force to replace it")
+    folds, moves = changes.folds(model), {}
     if arguments.action == "rearrange":
-        moves = rewriting.rearrangements(
-            header, arguments.pattern, parse_assignments(arguments.sizes), arguments.tensor
-        )
-    rewriting.write(header, folds | moves, Path(arguments.output), _ProgressBar())
+        sizes, rows = parse_assignments(arguments.sizes), [changes.parse_rows(text) for text in arguments.rows]
+        moves = changes.rearrangements(model, arguments.pattern, sizes, arguments.tensor, rows)
+    rewriting.write(model, folds | moves, targets, _ProgressBar())
 
     rearranged = f"rearranged {count_of(len(moves), 'tensor')} and " if moves else ""
     folded = count_of(len(folds.keys() - moves), "tensor")
-    print(f"wrote {arguments.output}: {rearranged}folded {folded}", file=sys.stderr)
-    written = read_header(arguments.output)
-    remaining = [f"{entry.name}: {reason}" for entry in written.entries for reason in rejections(entry)]
-    for reason in [*file_rejections(written), *remaining][:10]:
+    files = f"{targets[0]} to {targets[-1].name}" if model.is_split else arguments.output
+    print(f"wrote {files}: {rearranged}folded {folded}", file=sys.stderr)
+    written = read_model(targets[0])
+    remaining = [f"{entry.name}: {reason}" for _, entry in written.tensors() for reason in rejections(entry)]
+    for reason in [*_file_rejections(written), *remaining][:10]:
         print(f"warning: stock ggml still rejects the file: {_printable(reason)}", file=sys.stderr)
     return 0

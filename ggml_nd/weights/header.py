@@ -73,7 +73,8 @@ class Header:
     fields: dict[str, Field]
     entries: list[Entry]
     alignment: int
-    data_start: int
+    end: int
+    data_start: int  # `end`, padded
 
     def bytes_of(self, entry: Entry) -> memoryview:
         start = self.data_start + entry.offset
@@ -177,7 +178,7 @@ def _scan(path: Path, data: mmap.mmap) -> Header:
     for entry in entries.values():
         if entry.byte_count and (end := data_start + entry.offset + entry.byte_count) > len(data):
             raise GgmlNdError(f"it is truncated: {entry.name!r} ends at byte {end:,}, but the file has {len(data):,}")
-    return Header(path, data, version, fields, list(entries.values()), alignment, data_start)
+    return Header(path, data, version, fields, list(entries.values()), alignment, scanner.at, data_start)
 
 
 def read_header(path: str | os.PathLike[str]) -> Header:

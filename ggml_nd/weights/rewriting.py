@@ -1,14 +1,14 @@
-"""Copying a GGUF file, with its tensors folded to four dims and some of them rearranged."""
+"""Copying a model's GGUF files, with changes to some of their tensors."""
 
 from __future__ import annotations
 
-import fnmatch
 import os
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -16,60 +16,16 @@ import numpy as np
 from gguf.constants import GGUF_MAGIC, GGUFValueType
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.rules import need_whole_blocks, refuse_moved_blocks
-from ggml_nd.notation.requests import from_pattern
-from ggml_nd.planner.lowering import traced
 from ggml_nd.runtime.memory import Array, allocate
 from ggml_nd.runtime.one_pass import gathered
 from ggml_nd.shapes.orders import GGML_DIMS
-from ggml_nd.shapes.size import numbers
-from ggml_nd.weights.atomic import atomic_file
+from ggml_nd.weights.atomic import real_path, write_together
+from ggml_nd.weights.changes import Change
 from ggml_nd.weights.header import FORMATS, Entry, Header, encoded
-from ggml_nd.weights.true_shapes import COMFY_KEY, SHAPE_KEY, folded_ne, true_shape
+from ggml_nd.weights.model import Model
+from ggml_nd.weights.true_shapes import COMFY_KEY, SHAPE_KEY, folded_ne
 
 _CHUNK_BYTES = 1 << 19
-
-
-@dataclass(frozen=True)
-class Change:
-    shape: tuple[int, ...]
-    view: Array | None = None  # of the old bytes in the new order, if they move
-
-
-def folds(header: Header) -> dict[str, Change]:
-    shapes = [(entry, true_shape(header, entry)) for entry in header.entries]
-    return {entry.name: Change(shape) for entry, shape in shapes if len(entry.ne) > GGML_DIMS}
-
-
-def rearrangements(header: Header, pattern: str, sizes: Mapping[str, int], globs: Sequence[str]) -> dict[str, Change]:
-    changes = {}
-    for glob in globs:
-        matches = [entry for entry in header.entries if entry.name == glob or fnmatch.fnmatchcase(entry.name, glob)]
-        if not matches:
-            raise GgmlNdError(f"no tensor in {header.path} matches {glob!r}; `ggml-nd gguf ls` lists their names")
-        for entry in matches:
-            try:
-                changes[entry.name] = _rearrangement(header, entry, pattern, sizes)
-            except GgmlNdError as error:
-                raise GgmlNdError(f"cannot rearrange {entry.name}: {error}") from None
-    return changes
-
-
-def _rearrangement(header: Header, entry: Entry, pattern: str, sizes: Mapping[str, int]) -> Change:
-    request, dtype = from_pattern(pattern, true_shape(header, entry), sizes, must_be_known=True), entry.dtype
-    shape, layout = numbers(request.out_shape), traced(request)
-    assert layout is not None, "a pattern is one permutation"
-    need_whole_blocks(dtype, (shape or (1,))[-1:])
-    factors = [numbers(factor) for factor in layout.factors]
-    if len(factors) <= 1 or 0 in shape:
-        return Change(shape)
-    run = factors.pop()[0] if factors[-1][1] == 1 else 1
-    if dtype.quantized and run == 1:
-        raise refuse_moved_blocks(dtype)
-    need_whole_blocks(dtype, [run])
-    sizes_and_strides = [*((size, dtype.byte_count(stride)) for size, stride in factors), (dtype.byte_count(run), 1)]
-    view_shape, strides = zip(*sizes_and_strides)
-    return Change(shape, np.ndarray(view_shape, np.uint8, header.bytes_of(entry), strides=strides))
 
 
 def _string(text: str) -> bytes:
@@ -80,13 +36,15 @@ def _shape_field(key: str, shape: tuple[int, ...], kind: GGUFValueType) -> bytes
     return _string(key) + struct.pack(f"<IIQ{len(shape)}{FORMATS[kind]}", GGUFValueType.ARRAY, kind, len(shape), *shape)
 
 
-def _header_parts(header: Header, changes: Mapping[str, Change]) -> Iterator[bytes | memoryview]:
+def _header_pieces(header: Header, changes: Mapping[str, Change], is_first: bool) -> Iterator[bytes | memoryview]:
+    """New keys go into the first part, and old ones are updated where they stand."""
     fields: dict[str, bytes | memoryview] = {
         k: memoryview(header.data)[f.start : f.end] for k, f in header.fields.items()
     }
     for name, change in changes.items():
         # A requantizer drops leading 1s, so those need the key as well.
-        if len(change.shape) > GGML_DIMS or change.shape[:1] == (1,) or SHAPE_KEY + name in fields:
+        needs_key = len(change.shape) > GGML_DIMS or change.shape[:1] == (1,)
+        if (needs_key and is_first) or SHAPE_KEY + name in fields:
             fields[SHAPE_KEY + name] = _shape_field(SHAPE_KEY + name, change.shape, GGUFValueType.INT64)
         if (comfy := header.fields.get(COMFY_KEY + name)) is not None and comfy.integers != change.shape:
             kind = GGUFValueType.INT32 if max(change.shape, default=0) < 2**31 else GGUFValueType.INT64
@@ -104,7 +62,7 @@ def _header_parts(header: Header, changes: Mapping[str, Change]) -> Iterator[byt
 
 
 def _gathered(views: Sequence[Array]) -> Iterator[memoryview]:
-    """While one tensor is written, the next is gathered into a second buffer."""
+    """While one stretch is written, the next is gathered into a second buffer."""
     buffers = [allocate((max(view.size for view in views),), np.dtype(np.uint8)) for _ in views[:2]]
 
     def gather(index: int) -> memoryview:
@@ -135,19 +93,57 @@ def _unchanged(source: BinaryIO, start: int, count: int) -> Iterator[memoryview]
         yield chunk
 
 
-def write(header: Header, changes: Mapping[str, Change], target: Path, progress: Callable[[int, int], None]) -> None:
-    """`progress` is told the bytes done and their total."""
-    done, total = 0, sum(entry.byte_count for entry in header.entries)
-    views = [changes[entry.name].view if entry.name in changes else None for entry in header.entries]
-    moved = _gathered([view for view in views if view is not None])
-    with open(header.path, "rb") as source, atomic_file(target) as file:
+class _Copier:
+    """Writes a model's parts, which must be asked for in order."""
+
+    def __init__(self, model: Model, changes: Mapping[str, Change], progress: Callable[[int, int], None]) -> None:
+        self._model, self._changes, self._progress = model, changes, progress
+        self._done, self._total = 0, sum(entry.byte_count for _, entry in model.tensors())
+        self._moved = _gathered([view for _, entry in model.tensors() for view in self._views(entry).values()])
+
+    def _views(self, entry: Entry) -> Mapping[int, Array]:
+        return self._changes[entry.name].views if entry.name in self._changes else {}
+
+    def _data(self, source: BinaryIO, start: int, entry: Entry) -> Iterator[memoryview]:
+        done = 0
+        for offset, view in self._views(entry).items():
+            yield from _unchanged(source, start + done, offset - done)
+            yield from _chunks(next(self._moved))
+            done = offset + view.size
+        yield from _unchanged(source, start + done, entry.byte_count - done)
+
+    def write(self, part: Header, file: BinaryIO) -> None:
         with suppress(AttributeError, OSError):  # where it works, it halves the time; a full disk shows again below
-            os.posix_fallocate(file.fileno(), 0, total)
-        file.writelines(_header_parts(header, changes))
-        for entry, view in zip(header.entries, views):
-            file.write(bytes(-file.tell() % header.alignment))
-            start = header.data_start + entry.offset
-            for chunk in _unchanged(source, start, entry.byte_count) if view is None else _chunks(next(moved)):
-                done += file.write(chunk)
-                progress(done, total)
-        file.write(bytes(-file.tell() % header.alignment))
+            os.posix_fallocate(file.fileno(), 0, sum(entry.byte_count for entry in part.entries))
+        file.writelines(_header_pieces(part, self._changes, part is self._model.parts[0]))
+        with open(part.path, "rb") as source:
+            for entry in part.entries:
+                file.write(bytes(-file.tell() % part.alignment))
+                for chunk in self._data(source, part.data_start + entry.offset, entry):
+                    self._done += file.write(chunk)
+                    self._progress(self._done, self._total)
+        file.write(bytes(-file.tell() % part.alignment))
+
+
+def _only_folds(model: Model, changes: Mapping[str, Change]) -> bool:
+    return not any(change.views for change in changes.values()) and all(
+        changes[entry.name].shape == entry.ne[::-1] for _, entry in model.tensors() if entry.name in changes
+    )
+
+
+def write(
+    model: Model, changes: Mapping[str, Change], targets: Sequence[Path], progress: Callable[[int, int], None]
+) -> None:
+    """`targets` has a path for each part. `progress` is told the bytes done and their total."""
+    sources, real_targets = [real_path(part.path) for part in model.parts], [real_path(path) for path in targets]
+    is_in_place = real_targets == sources
+    if len(set(real_targets)) < len(targets) or (not is_in_place and set(real_targets) & set(sources)):
+        raise GgmlNdError(f"some parts of {targets[0]} are links to each other or to the input; choose another name")
+    # Once the first part has the keys, any mixture of folded and unfolded parts is the same model.
+    if is_in_place and model.is_split and not _only_folds(model, changes):
+        raise GgmlNdError(
+            "a split model cannot be rearranged in place, since a kill would leave only some of its parts done; "
+            "give OUT another name"
+        )
+    copier = _Copier(model, changes, progress)
+    write_together({path: partial(copier.write, part) for path, part in zip(targets, model.parts)}, is_in_place)

@@ -14,8 +14,9 @@ from ggml_nd.shapes.dtypes import DType, dtype_by_id, dtype_of
 from ggml_nd.shapes.orders import shape_of
 from ggml_nd.shapes.size import numbers
 from ggml_nd.tensor import Context, Tensor
-from ggml_nd.weights.header import Entry, Header, encoded, read_header
-from ggml_nd.weights.true_shapes import MAX_NAME_BYTES, SHAPE_KEY, folded_ne, refuse_shard, true_shape
+from ggml_nd.weights.header import Entry, Header, encoded
+from ggml_nd.weights.model import read_model
+from ggml_nd.weights.true_shapes import MAX_NAME_BYTES, SHAPE_KEY, folded_ne, true_shape
 
 
 def add_tensor(writer: Any, name: str, value: Any, dtype: Any) -> None:
@@ -56,11 +57,9 @@ def _mapped(header: Header, entry: Entry, shape: tuple[int, ...]) -> Array:
 def load(path: str | os.PathLike[str], ctx: Context | None) -> dict[str, Any]:
     if not isinstance(path, str | os.PathLike) or not isinstance(ctx, Context | None):
         raise GgmlNdError("expected a path and then, if any, a Context")
-    header = read_header(path)
-    refuse_shard(header)
-    tensors = {}
-    for entry in header.entries:
-        shape = true_shape(header, entry)
-        array = _mapped(header, entry, shape)
+    model, tensors = read_model(path), {}
+    for part, entry in model.tensors():
+        shape = true_shape(part, entry, model.parts[0])
+        array = _mapped(part, entry, shape)
         tensors[entry.name] = array if ctx is None else ctx.tensor(array, entry.dtype, name=entry.name).reshape(shape)
     return tensors

@@ -27,6 +27,7 @@ from ggml_nd.shapes.moves import Permute, Request, Reshape
 from ggml_nd.shapes.orders import checked_permutation
 from ggml_nd.shapes.size import numbers
 from ggml_nd.verify.comparison import prove
+from ggml_nd.verify.positions import check_by_positions
 
 if TYPE_CHECKING:
     from ggml_nd.tensor.context import Context
@@ -78,7 +79,12 @@ class Plan:
 
     @staticmethod
     def from_json(text: str | bytes) -> Plan:
-        return Plan(plan_json.from_json(text))
+        try:
+            rewrite = plan_json.from_json(text)
+            check_by_positions(rewrite)
+        except GgmlNdError as error:
+            raise GgmlNdError(f"cannot read this plan: {error}") from None
+        return Plan(rewrite)
 
     def build(self, ctx: Any, x: Any, lib: Any = None, *, sizes: Mapping[str, int] | None = None) -> Any:
         """Adds the calls to the caller's context, and returns the result as the same kind of pointer as `x`.

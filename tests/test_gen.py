@@ -1,9 +1,14 @@
+import runpy
 import shutil
+import sys
 
 import einops
 import pytest
 from compiled_c import RawGgml, compile_functions, stored
-from support import TESTS, assert_same_bytes, numbered
+from support import ROOT, TESTS, assert_same_bytes, numbered
+
+from ggml_nd.emit import names
+from ggml_nd.runtime import library
 
 OPS = TESTS / "fixtures" / "ops-v1.toml"
 
@@ -80,3 +85,18 @@ def test_an_output_that_cannot_be_a_file(cli, tmp_path, output, cause):
     assert status == 2 and cause in errors, errors
     assert [path.is_symlink() for path in tmp_path.iterdir()] == [True]
     assert cli("gen", tmp_path / "loop", "-o", tmp_path / "ops.h")[0] == 2
+
+
+@pytest.mark.parametrize("name", ["ggml_scale", "fseek", "floor", "gguf_free", "int_fast8_t", "SEEK_SET", "ggml_nd_x"])
+def test_names_that_headers_declare_are_refused(cli, tmp_path, name):
+    (tmp_path / "ops.toml").write_text(f'[ops]\nggml_ext_flip = "a b -> b a"\n{name} = "a b -> b a"')
+    status, _, errors = cli("gen", tmp_path / "ops.toml", "-o", tmp_path / "ops.h")
+    assert status == 2 and f"[ops.{name}]" in errors and "reserved" in errors
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the list is made from glibc's headers")
+def test_the_compiler_takes_every_name_that_we_do(monkeypatch):
+    clashes = runpy.run_path(str(ROOT / "scripts" / "list_taken_names.py"))["clashes"]
+    assert not clashes(library.bundled_folder() / "include")
+    monkeypatch.setattr(names, "_taken_names", frozenset)
+    assert {"ggml_scale", "fseek", "SEEK_SET"} <= clashes(library.bundled_folder() / "include")

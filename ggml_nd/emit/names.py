@@ -5,6 +5,8 @@ from __future__ import annotations
 import keyword
 import re
 import unicodedata
+from functools import cache
+from pathlib import Path
 
 from ggml_nd.errors import GgmlNdError
 
@@ -21,12 +23,8 @@ _MACROS = """
     BUFSIZ EOF FILE I INFINITY L_ctermid L_cuserid L_tmpnam NAN NULL P_tmpdir assert complex errno far i386 linux near
     offsetof stderr stdin stdout unix
 """
-# A function cannot take the name of one that those headers declare.
-_LIBRARY_FUNCTIONS = """
-    abort abs div exit exp fclose fflush fopen fprintf fputs fread free fwrite getc getchar getline index log main
-    malloc memcmp memcpy memmove memset perror pow printf putc putchar puts remove rename rewind round scanf sprintf
-    sqrt std strcmp strcpy strlen tmpfile
-"""
+# Ports often prefix their own helpers with ggml_, so only these families are refused whole.
+_TAKEN_FORMS = re.compile(r"main|std|ggml|(ggml_(backend|nd|cpu)|GGML|GGUF)_.*|_[A-Z_].*")
 _RESERVED = frozenset((_KEYWORDS + _MACROS).split())
 _RESERVED_FORMS = re.compile(r"(ggml|gguf)(_.*)?|(GGML|SEEK|M|_[A-Z_]).*_.*|_[A-Z_].*|[A-Z].*_(MAX|MIN|WIDTH)|\w{3,}_t")
 _MAX_COMMENT_LINES = 60
@@ -59,15 +57,19 @@ def identifier(name: str, taken: set[str]) -> str:
 def checked_function_name(name: object) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
         raise GgmlNdError(f"the function name {name!r} is no identifier: use letters, digits and _")
-    if name in _RESERVED or keyword.iskeyword(name) or name in _LIBRARY_FUNCTIONS.split() or _is_ggml_name(name):
+    if not is_free_function_name(name):
         raise GgmlNdError(f"the function name {name!r} is reserved in C, C++, Python or ggml; choose another")
     return name
 
 
-def _is_ggml_name(name: str) -> bool:
-    """Ports often prefix their own helpers with ggml_, so only the plainly taken names are refused."""
-    calls = r"reshape|view|permute|transpose|cont|cpy|dup|repeat|concat|pad|roll|add|mul|mul_mat|norm|nd_permute"
-    return bool(re.fullmatch(rf"ggml(_({calls})(_\dd)?)?|GGML_.*|__.*|(u?int\d+|size)_t", name))
+@cache
+def _taken_names() -> frozenset[str]:
+    """What the headers of ggml and of C declare, as scripts/list_taken_names.py finds it."""
+    return frozenset(Path(__file__).with_name("taken_names.txt").read_text(encoding="ascii").split())
+
+
+def is_free_function_name(name: str) -> bool:
+    return not (name in _RESERVED or keyword.iskeyword(name) or name in _taken_names() or _TAKEN_FORMS.fullmatch(name))
 
 
 def comment_lines(text: str) -> list[str]:

@@ -3,24 +3,44 @@
 from __future__ import annotations
 
 import json
+import re
+from collections.abc import Sequence
 from typing import Any
 
 from ggml_nd.emit.axes import traced_calls
+from ggml_nd.emit.json_values import list_of, parse, shown, typed, with_keys
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import Node, in_order, leaf
 from ggml_nd.graph.rules import call, reshape
+from ggml_nd.graph.spelling import sizes_used
 from ggml_nd.graph.tracing import moves_of
-from ggml_nd.notation.sizes import parse_size
+from ggml_nd.notation.sizes import NAME, parse_size
 from ggml_nd.planner.lowering import Rewrite, source_of, traced
 from ggml_nd.planner.options import Options
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import DType, dtype_of
-from ggml_nd.shapes.moves import Broadcast, Move, Permute, Request, Reshape, Slice, sizes_in
+from ggml_nd.shapes.moves import Broadcast, Move, Permute, Request, Reshape, Slice, shape_after, sizes_in
 from ggml_nd.shapes.orders import GGML_DIMS, checked_axis, checked_permutation, checked_shape, shape_of
-from ggml_nd.shapes.size import Shape, Size, as_int, is_known, names_in, product, render
+from ggml_nd.shapes.size import MAX_SIZE, Shape, Size, names_in, render, terms_of
 
 VERSION = 1
-_OPTIONS = ("target", "threads", "view", "native")
+_OPTIONS: dict[str, type] = {"target": str, "threads": int, "view": bool, "native": bool}
+_REQUEST_KEYS = ("text", "shape", "moves", "names", "conditions", "any_shape", "inferred", "notes")
+_OTHER_KEYS = ("dtype", "options", "copies", "lower_bound", "out_shape", "in_ne")
+_MOVE_KEYS = {
+    "reshape": ["shape"],
+    "permute": ["axes"],
+    "slice": ["axis", "start", "count", "step"],
+    "broadcast": ["shape"],
+}
+_STEP_KEYS = {
+    "reshape": ["ne"],
+    "permute": ["axes"],
+    "cont": [],
+    "view": ["ne", "strides", "offset"],
+    "repeat": ["ne"],
+    "nd_permute": ["shape", "axes"],
+}
 _MAX_STEPS = 10_000
 Json = dict[str, Any]
 
@@ -92,106 +112,163 @@ def to_json(rewrite: Rewrite) -> str:
     return "{\n" + ",\n".join(f'  "{key}": {text(key, value)}' for key, value in document.items()) + "\n}\n"
 
 
-def _read_size(value: Any) -> Size:
-    return parse_size(value) if isinstance(value, str) else as_int(value, "a size")
+def _read_size(value: Any, what: str) -> Size:
+    size = parse_size(value) if isinstance(value, str) else typed(value, int, what)
+    if any(abs(count) > MAX_SIZE for count in terms_of(size).values()):
+        raise GgmlNdError(f"{what} overflows ggml's 64-bit sizes: {shown(value)}")
+    return size
 
 
-def _read_shape(values: Any, length: int | None = None) -> Shape:
-    if not isinstance(values, list) or length not in (None, len(values)):
-        raise GgmlNdError(f"expected a list of {length or 'some'} sizes, not {values!r}")
-    return checked_shape(map(_read_size, values))
+def _read_sizes(entry: Json, key: str) -> Shape:
+    return tuple(_read_size(value, f"each size in {key}") for value in typed(entry[key], list, key))
+
+
+def _read_shape(entry: Json, key: str, length: int | None = None) -> Shape:
+    shape = checked_shape(_read_sizes(entry, key))
+    if length not in (None, len(shape)):
+        raise GgmlNdError(f"{key} must have {length} sizes, not {shown(entry[key])}")
+    return shape
+
+
+def _op_of(entry: Json, what: str, keys: dict[str, list[str]]) -> str:
+    op = typed(entry.get("op"), str, f"the op of a {what}")
+    if op not in keys:
+        raise GgmlNdError(f"unknown {what} {shown(op)}; the {what}s are {', '.join(keys)}")
+    with_keys(entry, f"a {op} {what}", ["op", *keys[op]], ["labels"] if (op, what) == ("reshape", "move") else [])
+    return op
 
 
 def _read_move(entry: Json, shape: Shape) -> Move:
-    if entry["op"] == "permute":
-        return Permute(checked_permutation(entry["axes"], shape))
-    if entry["op"] == "slice":
-        return Slice(
-            checked_axis(entry["axis"], shape), *(_read_size(entry[key]) for key in ("start", "count", "step"))
-        )
-    if entry["op"] == "broadcast":
-        return Broadcast(_read_shape(entry["shape"], len(shape)))
-    after = _read_shape(entry["shape"])
-    if entry["op"] != "reshape" or (is_known((*shape, *after)) and product(shape) != product(after)):
-        raise GgmlNdError(f"the move {entry} does not fit shape {shape}")
-    return Reshape(after, tuple(map(str, entry.get("labels", ()))))
+    match _op_of(entry, "move", _MOVE_KEYS):
+        case "permute":
+            return Permute(checked_permutation(list_of(entry["axes"], int, "axes"), shape))
+        case "slice":
+            start, count, step = (_read_size(entry[key], key) for key in ("start", "count", "step"))
+            return Slice(checked_axis(typed(entry["axis"], int, "axis"), shape), start, count, step)
+        case "broadcast":
+            return Broadcast(_read_shape(entry, "shape", len(shape)))
+    after, labels = _read_shape(entry, "shape"), list_of(entry.get("labels", []), str, "labels")
+    if labels and (len(labels) != len(after) or not all(re.fullmatch(r"\w*", label) for label in labels)):
+        raise GgmlNdError(f'labels must have a name or "" for each axis of {after}, not {shown(labels)}')
+    return Reshape(after, labels)
+
+
+def _read_condition(entry: list[Any]) -> Condition:
+    if len(entry) != 3 or entry[1] not in ("==", "<="):
+        raise GgmlNdError(f'a condition must be [left, "==" or "<=", right], not {shown(entry)}')
+    condition = Condition(
+        _read_size(entry[0], "a condition's side"), entry[1], _read_size(entry[2], "a condition's side")
+    )
+    if condition.truth() is False:
+        raise GgmlNdError(f"the condition {shown(entry)} can never hold")
+    return condition
 
 
 def _read_request(document: Json) -> Request:
-    shape = _read_shape(document["shape"])
-    moves: tuple[Move, ...] = ()
-    for entry in document["moves"]:
-        moves += (_read_move(entry, Request("", shape, moves).out_shape),)
-    conditions = tuple(
-        Condition(_read_size(left), "<=" if relation == "<=" else "==", _read_size(right))
-        for left, relation, right in document["conditions"]
-    )
+    shape = current = _read_shape(document, "shape")
+    moves: list[Move] = []
+    for entry in _entries(document, "moves", dict):
+        moves.append(_read_move(entry, current))
+        current = checked_shape(shape_after(moves[-1], current))
+    conditions = tuple(map(_read_condition, _entries(document, "conditions", list)))
     sides = [side for condition in conditions for side in (condition.left, condition.right)]
-    used = names_in([*shape, *sizes_in(moves), *sides])
-    names = tuple(dict.fromkeys(name for name in (*document["names"], *used) if name in used))
-    extras = bool(document["any_shape"]), str(document["inferred"]), tuple(map(str, document["notes"]))
-    return Request(str(document["text"]), shape, moves, names, conditions, *extras)
+    used, names = names_in([*shape, *sizes_in(moves), *sides]), _entries(document, "names", str)
+    if len(set(names)) < len(names) or set(used) - set(names) or not all(re.fullmatch(NAME, name) for name in names):
+        raise GgmlNdError(f"names must list each of the open sizes {shown(used)} once, not be {shown(names)}")
+    any_shape, inferred = typed(document["any_shape"], bool, "any_shape"), typed(document["inferred"], str, "inferred")
+    if inferred and not (any_shape and inferred in names_in(shape)):
+        raise GgmlNdError(f'inferred must be "" or, with any_shape, a name in shape, not {shown(inferred)}')
+    text, notes = typed(document["text"], str, "text"), _entries(document, "notes", str)
+    return Request(
+        text, shape, tuple(moves), tuple(n for n in names if n in used), conditions, any_shape, inferred, notes
+    )
 
 
-def _read_steps(steps: list[Json], x: Node) -> Node:
+def _entries(document: Json, key: str, kind: type) -> tuple[Any, ...]:
+    entries: tuple[Any, ...] = list_of(document[key], kind, key)
+    if len(entries) > _MAX_STEPS:
+        raise GgmlNdError(f"it has more than {_MAX_STEPS:,} {key}")
+    return entries
+
+
+def _read_step(step: Json, x: Node) -> Node:
+    match op := _op_of(step, "step", _STEP_KEYS):
+        case "reshape":
+            return reshape(x, _read_shape(step, "ne", GGML_DIMS))
+        case "repeat":
+            return call(op, [x], _read_shape(step, "ne", GGML_DIMS))
+        case "permute":
+            return call(op, [x], list_of(step["axes"], int, "axes"))
+        case "view":
+            ne, strides = _read_shape(step, "ne", GGML_DIMS), _read_sizes(step, "strides")
+            if len(strides) >= GGML_DIMS or any(size != 1 for size in ne[len(strides) + 1 :]):
+                raise GgmlNdError(
+                    f"a view with ne = {list(ne)} needs a stride for each dim that it uses after the first"
+                )
+            return call(op, [x], ne, strides, _read_size(step["offset"], "offset"))
+        case "nd_permute":
+            shape = _read_shape(step, "shape")
+            return call(op, [x], shape, checked_permutation(list_of(step["axes"], int, "axes"), shape))
+    return call(op, [x])
+
+
+def _read_steps(steps: Sequence[Json], x: Node) -> Node:
     for step in steps:
-        match step["op"]:
-            case "reshape":
-                x = reshape(x, _read_shape(step["ne"], GGML_DIMS))
-            case "repeat":
-                x = call("repeat", [x], _read_shape(step["ne"], GGML_DIMS))
-            case "permute":
-                x = call("permute", [x], tuple(as_int(axis, "an axis") for axis in step["axes"]))
-            case "view":
-                strides = tuple(map(_read_size, step["strides"][: GGML_DIMS - 1]))
-                x = call("view", [x], _read_shape(step["ne"], GGML_DIMS), strides, _read_size(step["offset"]))
-            case "nd_permute":
-                shape = _read_shape(step["shape"])
-                x = call("nd_permute", [x], shape, checked_permutation(step["axes"], shape))
-            case "cont":
-                x = call("cont", [x])
-            case unknown:
-                raise GgmlNdError(f"unknown step {unknown!r}")
+        x = _read_step(step, x)
     return x
 
 
-def _request_of_steps(steps: list[Json], dtype: DType) -> Request:
+def _request_of_steps(steps: Sequence[Json], dtype: DType) -> Request:
     """For a document that holds nothing but steps."""
-    ne = _read_shape(steps[0]["ne"], GGML_DIMS)
+    if not steps or "ne" not in steps[0]:
+        raise GgmlNdError("without moves, its first step must be a reshape that gives the input's ne")
+    ne = _read_shape(steps[0], "ne", GGML_DIMS)
     moves = tuple(move for node in in_order([_read_steps(steps, leaf(dtype, ne))]) for move in moves_of(node) or ())
     return Request("a stored plan", shape_of(ne), moves, tuple(names_in([*ne, *sizes_in(moves)])))
 
 
-def _check_agreement(rewrite: Rewrite) -> None:
+def _read_options(document: Json) -> Options:
+    options = with_keys(document.get("options", {}), "options", (), _OPTIONS)
+    return Options(**{key: typed(value, _OPTIONS[key], key) for key, value in options.items()})
+
+
+def _check_steps(rewrite: Rewrite) -> None:
     request, result = rewrite.request, rewrite.result
-    wanted, done = traced(request), traced_calls(request, result)
-    count = product(request.out_shape)
-    if (
-        request.is_permutation
-        and 0 not in request.shape
-        and wanted
-        and (done is None or wanted.factors != done[result].factors)
-    ):
-        raise GgmlNdError("its steps do not perform its moves")
-    if is_known([count, result.count]) and count != result.count:
-        raise GgmlNdError("its steps do not give the shape of its moves")
+    for name in names_in(size for node in in_order([result]) for size in sizes_used(node)):
+        if name not in request.names:
+            raise GgmlNdError(f"its steps use the size {name}, which its moves do not")
+    if request.is_permutation and 0 not in request.shape and (wanted := traced(request)):
+        done = traced_calls(request, result)
+        if done is None or wanted.factors != done[result].factors:
+            raise GgmlNdError("its steps do not perform its moves")
+
+
+def _check_claims(document: Json, rewrite: Rewrite) -> None:
+    """The keys that only repeat what follows from the others."""
+    request, result, options = rewrite.request, rewrite.result, document.get("options", {})
+    for key in ("copies", "lower_bound"):  # counted anew, so that whoever tunes the steps by hand need not
+        if typed(document.get(key, 0), int, key) < 0:
+            raise GgmlNdError(f"{key} is negative")
+    for key, sizes in {"out_shape": request.out_shape, "in_ne": rewrite.source.ne}.items():
+        if key in document and _read_sizes(document, key) != sizes:
+            raise GgmlNdError(f"it says that {key} is {shown(document[key])}, but it is {shown(_sizes(sizes))}")
+    if options.get("view") is False and not result.is_contiguous:
+        raise GgmlNdError("its steps end in a strided view, but view is false")
+    if options.get("native") is False and any(node.op == "nd_permute" for node in in_order([result])):
+        raise GgmlNdError("its steps use the one-pass operator, but native is false")
 
 
 def from_json(text: str | bytes) -> Rewrite:
-    try:
-        document = json.loads(text.removeprefix("\N{BYTE ORDER MARK}") if isinstance(text, str) else text)
-        if document["version"] != VERSION:
-            raise GgmlNdError(f"it has version {document['version']!r}, and this ggml-nd reads version {VERSION}")
-        steps, dtype = document["steps"], dtype_of(document.get("dtype", "f32"))
-        if max(len(steps), len(document.get("moves", ()))) > _MAX_STEPS:
-            raise GgmlNdError(f"it has more than {_MAX_STEPS:,} steps")
-        request = _read_request(document) if "moves" in document else _request_of_steps(steps, dtype)
-        source = source_of(request, dtype)
-        options = {key: value for key, value in document.get("options", {}).items() if key in _OPTIONS}
-        rewrite = Rewrite(request, Options(**options), source, _read_steps(steps, source))
-        _check_agreement(rewrite)
-    except KeyError as error:
-        raise GgmlNdError(f"cannot read this plan: the key {error} is missing") from None
-    except (GgmlNdError, ValueError, TypeError, IndexError, AttributeError, RecursionError) as error:
-        raise GgmlNdError(f"cannot read this plan: {error}") from None
+    """The calls are valid, and for a permutation proven right. verify/positions.py tests those of other rewrites."""
+    document = typed(parse(text), dict, "a plan")
+    if "version" in document and typed(document["version"], int, "version") != VERSION:
+        raise GgmlNdError(f"it has version {shown(document['version'])}, and this ggml-nd reads version {VERSION}")
+    has_request = any(key in document for key in _REQUEST_KEYS)
+    with_keys(document, "the plan", ["version", "steps", *(_REQUEST_KEYS if has_request else ())], _OTHER_KEYS)
+    steps, dtype = _entries(document, "steps", dict), dtype_of(typed(document.get("dtype", "f32"), str, "dtype"))
+    request = _read_request(document) if has_request else _request_of_steps(steps, dtype)
+    source = source_of(request, dtype)
+    rewrite = Rewrite(request, _read_options(document), source, _read_steps(steps, source))
+    _check_steps(rewrite)
+    _check_claims(document, rewrite)
     return rewrite

@@ -17,14 +17,19 @@ endforeach()
 
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_subdirectory(vendor/ggml)
+get_target_property(ggml_folder ggml-cpu SOURCE_DIR)
+set_property(SOURCE "${ggml_folder}/ggml-cpu/ggml-cpu.c" TARGET_DIRECTORY ggml-cpu
+             APPEND PROPERTY COMPILE_OPTIONS -include "${PROJECT_SOURCE_DIR}/native/ggml_barrier.h")
 
 # One library with a name of its own, whose symbols bind locally: other copies of ggml may share the process.
-add_library(ggml_nd_native SHARED ggml_nd/runtime/native.c)
+add_library(ggml_nd_native SHARED native/host.c native/pool.c native/waiting.c)
+target_include_directories(ggml_nd_native PRIVATE ggml_nd/include)
 foreach (archive ggml ggml-base ggml-cpu)
     # By their objects, since a linker drops the parts of an archive that only Python calls.
     target_sources(ggml_nd_native PRIVATE $<TARGET_OBJECTS:${archive}>)
 endforeach()
-target_link_libraries(ggml_nd_native PRIVATE ggml)
+find_package(Threads REQUIRED)
+target_link_libraries(ggml_nd_native PRIVATE ggml Threads::Threads)
 set_target_properties(ggml_nd_native PROPERTIES C_STANDARD 11 LINKER_LANGUAGE CXX)
 if (GGML_ND_CUDA)
     # The toolkit's libraries are often not on the loader's path.

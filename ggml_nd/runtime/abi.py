@@ -68,6 +68,9 @@ def context_address(pointer: Any) -> int:
     return address_of(pointer, "ctx")
 
 
+# The members of struct ggml_nd_host, in native/host.c.
+HOST_FUNCTIONS = ("ggml_new_buffer", "ggml_custom_4d", "ggml_graph_n_nodes", "ggml_graph_node", "ggml_op_name")
+
 _P = c_void_p
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_version": (c_char_p,),
@@ -108,6 +111,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "ggml_backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
     "ggml_nd_host_permute": (_P, _P, _P, _P, c_int, _P, _P),
-    "ggml_nd_gather": (None, _P, _P, c_int64, c_int, _P, c_int),
+    "ggml_nd_host_threads": (c_int, _P, _P, c_int),
+    "ggml_nd_gather_array": (c_bool, _P, _P, c_int64, c_int, c_bool),
     "ggml_nd_vector_bytes": (c_int,),
 }

@@ -109,8 +109,7 @@ def add_node(lib: Library, ctx: int, node: Node, tensors: dict[Node, int]) -> No
     typed = [(ctypes.c_void_p, pointer) for pointer in (ctx, *(tensors[source] for source in node.sources))]
     types, values = zip(*typed, *(_c_argument(argument, node.sources[0].dtype) for argument in arguments))
     if node.op == "nd_permute":
-        owner = (ctypes.c_void_p * 2)(lib.address("ggml_new_buffer"), lib.address("ggml_custom_4d"))
-        tensors[node] = bundled().ggml_nd_host_permute(owner, *values)
+        tensors[node] = bundled().ggml_nd_host_permute(lib.host, *values)
     else:
         tensors[node] = lib.function(name, ctypes.c_void_p, *types)(*values)
 

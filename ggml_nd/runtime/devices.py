@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 import weakref
 from dataclasses import dataclass
 from functools import cache
@@ -12,9 +13,9 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.backends import backend_of
 from ggml_nd.planner.options import checked_threads
 from ggml_nd.runtime.abi import DEVICE_CPU
-from ggml_nd.runtime.library import Library
+from ggml_nd.runtime.library import Library, bundled
 
-_MOST_DEFAULT_THREADS = 8  # more seldom help a copy, and ggml's threads spin at barriers
+_MOST_DEFAULT_THREADS = 8  # more seldom help a copy, and each waits for the slowest after every node
 
 
 @dataclass(frozen=True)
@@ -81,15 +82,30 @@ def features(lib: Library, device: Device) -> list[str]:
 
 
 class Backend:
+    """With `threads=None`, a graph gets only as many of the default threads as its work repays."""
+
     def __init__(self, lib: Library, device: str, threads: int | None) -> None:
         self.lib, self.device, self.threads = lib, find_device(lib, device), thread_count(threads)
         self.handle: int = lib.ggml_backend_dev_init(self.device.handle, None)
         if not self.handle:
             raise GgmlNdError(f"ggml could not start the device {self.device.name}")
         weakref.finalize(self, lib.ggml_backend_free, self.handle).atexit = False
+        self._lock = threading.Lock()  # a ggml backend has one work buffer
+        self._chooses_threads = False
         if setter := _extension(lib, self.device, b"ggml_backend_set_n_threads"):
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(setter)(self.handle, self.threads)
+            self._set_threads = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(setter)
+            self._set_threads(self.handle, self.threads)
+            self._chooses_threads = threads is None and self.threads > 1
+
+    def threads_for(self, graph: int) -> int:
+        if not self._chooses_threads:
+            return self.threads
+        return int(bundled().ggml_nd_host_threads(self.lib.host, graph, self.threads))
 
     def compute(self, graph: int) -> None:
-        if status := self.lib.ggml_backend_graph_compute(self.handle, graph):
+        with self._lock:
+            if self._chooses_threads:
+                self._set_threads(self.handle, self.threads_for(graph))
+            status = self.lib.ggml_backend_graph_compute(self.handle, graph)
+        if status:
             raise GgmlNdError(f"{self.device.name} failed to compute the graph, with status {status}")

@@ -13,7 +13,7 @@ from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.backends import Version, parse_version
-from ggml_nd.runtime.abi import SIGNATURES
+from ggml_nd.runtime.abi import HOST_FUNCTIONS, SIGNATURES
 
 VARIABLE = "GGML_ND_LIBRARY"
 _OLDEST = "ggml-nd needs ggml from July 2025 or later"
@@ -47,6 +47,11 @@ class Library:
         function = self.function(name, *SIGNATURES[name])
         setattr(self, name, function)
         return function
+
+    @cached_property
+    def host(self) -> ctypes.Array[ctypes.c_void_p]:
+        """What our C calls in order to work on this ggml's graphs."""
+        return (ctypes.c_void_p * len(HOST_FUNCTIONS))(*map(self.address, HOST_FUNCTIONS))
 
     @cached_property
     def version_text(self) -> str:

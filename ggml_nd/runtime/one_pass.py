@@ -1,9 +1,8 @@
-"""ggml_nd.h's kernel on NumPy arrays."""
+"""ggml_nd.h as one file, and its kernel on NumPy arrays."""
 
 from __future__ import annotations
 
-import ctypes
-from functools import lru_cache
+import re
 from pathlib import Path
 
 import numpy as np
@@ -13,18 +12,19 @@ from ggml_nd.runtime.devices import thread_count
 from ggml_nd.runtime.library import bundled
 from ggml_nd.runtime.memory import Array, allocate
 
-# Starting a thread takes about as long as moving this much.
-_BYTES_PER_THREAD = 1 << 21
+_INCLUDE = Path(__file__).parents[1] / "include"
+_BYTES_PER_THREAD = 1 << 18  # waking a thread takes about as long as moving this much
 _OVERLAP_EFFORT = 10_000
+_OBJECT_HEAD = object.__basicsize__
 
 
 def header_text() -> str:
-    return Path(__file__).with_name("ggml_nd.h").read_text(encoding="utf-8")
+    """ggml_nd.h with its parts in place."""
 
+    def part(include: re.Match[str]) -> str:
+        return (_INCLUDE / include[1]).read_text(encoding="utf-8") + "\n"
 
-@lru_cache(maxsize=1024)
-def _axis_list(shape: tuple[int, ...], strides: tuple[int, ...]) -> ctypes.Array[ctypes.c_int64]:
-    return (ctypes.c_int64 * (2 * len(shape)))(*(number for axis in zip(shape, strides) for number in axis))
+    return re.sub(r'#include "(ggml_nd/\w+\.h)"\n+', part, (_INCLUDE / "ggml_nd.h").read_text(encoding="utf-8"))
 
 
 def _check_out(view: Array, out: object) -> None:
@@ -32,10 +32,9 @@ def _check_out(view: Array, out: object) -> None:
         raise GgmlNdError(f"out must be a NumPy array, not {type(out).__name__}")
     if out.shape != view.shape or out.dtype != view.dtype:
         raise GgmlNdError(f"out must be {view.dtype} of shape {view.shape}, not {out.dtype} of shape {out.shape}")
-    if not (out.flags.c_contiguous and out.flags.writeable):
+    flags = out.flags
+    if not (flags.c_contiguous and flags.writeable):
         raise GgmlNdError("out must be C-contiguous and writeable")
-    if np.may_share_memory(view, out, max_work=_OVERLAP_EFFORT):  # type: ignore[arg-type]
-        raise GgmlNdError("out overlaps the input, and a permutation cannot be done in place")
 
 
 def gathered(view: Array, out: Array | None = None, threads: int | None = None) -> Array:
@@ -48,6 +47,10 @@ def gathered(view: Array, out: Array | None = None, threads: int | None = None) 
         _check_out(view, out)
     worthwhile = view.nbytes // _BYTES_PER_THREAD
     count = min(thread_count(threads), worthwhile or 1) if threads is not None or worthwhile > 1 else 1
-    axes = _axis_list(view.shape, view.strides)
-    bundled().ggml_nd_gather(out.ctypes.data, view.ctypes.data, view.itemsize, view.ndim, axes, count)
+    # C reads the arrays' fields itself: asking for their addresses here would take longer than a small copy.
+    gather, to, source = bundled().ggml_nd_gather_array, id(out) + _OBJECT_HEAD, id(view) + _OBJECT_HEAD
+    if not gather(to, source, view.itemsize, count, False):
+        if np.may_share_memory(view, out, max_work=_OVERLAP_EFFORT):  # type: ignore[arg-type]
+            raise GgmlNdError("out overlaps the input, and a permutation cannot be done in place")
+        gather(to, source, view.itemsize, count, True)
     return out

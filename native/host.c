@@ -1,0 +1,104 @@
+// What Python needs of ggml_nd.h, whose functions are static.
+
+#include "ggml.h"
+#include "pool.h"
+
+// A node must be made by the ggml that will run it, which need not be ours: versions number their ops differently.
+struct ggml_nd_host {
+    void * (*new_buffer)(struct ggml_context *, size_t);
+    struct ggml_tensor * (*custom_4d)(struct ggml_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t,
+                                      struct ggml_tensor **, int, ggml_custom_op_t, int, void *);
+    int (*graph_n_nodes)(struct ggml_cgraph *);
+    struct ggml_tensor * (*graph_node)(struct ggml_cgraph *, int);
+    const char * (*op_name)(enum ggml_op);
+};
+
+static _Thread_local const struct ggml_nd_host * host;
+
+#define ggml_new_buffer host->new_buffer
+#define ggml_custom_4d  host->custom_4d
+#include "ggml_nd.h"
+#undef ggml_new_buffer
+#undef ggml_custom_4d
+
+struct ggml_tensor * ggml_nd_host_permute(
+        const struct ggml_nd_host * owner, struct ggml_context * ctx, struct ggml_tensor * x,
+        int n_dims, const int64_t * shape, const int * axes) {
+    host = owner;
+    return ggml_nd_permute(ctx, x, n_dims, shape, axes);
+}
+
+int ggml_nd_vector_bytes(void) {
+    return GGML_ND_VECTOR_BYTES;
+}
+
+// Roughly the nanoseconds that one thread takes for a node.
+static double node_work(const char * op, const struct ggml_tensor * node) {
+    const double elements = (double) node->ne[0]*node->ne[1]*node->ne[2]*node->ne[3];
+    if (strstr(op, "MUL_MAT") || strcmp(op, "OUT_PROD") == 0) {
+        return elements*(1 + node->src[0]->ne[0]/16.0);
+    }
+    if (strstr(op, "CONV")) {
+        return elements*(1 + node->src[0]->ne[0]*node->src[0]->ne[1]*node->src[0]->ne[2]/16.0);
+    }
+    if (strstr(op, "FLASH_ATTN")) {
+        return elements*(1 + node->src[1]->ne[1]/8.0);
+    }
+    const struct ggml_tensor * x = node->src[0];
+    const bool is_strided = x && x->nb[0] > x->nb[1];  // ggml moves such elements one by one
+    return elements*(is_strided ? 2 : 0.5);
+}
+
+// The threads that a graph repays. Each must be started, and waits for the others after every node.
+int ggml_nd_host_threads(const struct ggml_nd_host * owner, struct ggml_cgraph * graph, int most) {
+    const double start_ns = 250e3, barrier_ns = 10e3;
+    double work = 0, cost = start_ns;
+    for (int i = 0; i < owner->graph_n_nodes(graph); i++) {
+        const struct ggml_tensor * node = owner->graph_node(graph, i);
+        const char * op = owner->op_name(node->op);
+        if (!strstr("NONE VIEW RESHAPE PERMUTE TRANSPOSE", op)) {
+            work += node_work(op, node);
+            cost += barrier_ns;
+        }
+    }
+    return work/cost >= most ? most : work < cost ? 1 : (int) (work/cost);
+}
+
+// A NumPy array after its Python object's head. NumPy's C interface fixes this layout.
+struct array {
+    char     * data;
+    int        rank;
+    intptr_t * shape, * strides;
+};
+
+struct gather {
+    struct ggml_nd_i_tiling tiling;
+    char                  * dst;
+    const char            * src;
+};
+
+static void gather_part(void * job, int part, int parts) {
+    const struct gather * g = job;
+    ggml_nd_i_run(&g->tiling, g->dst, g->src, part, parts);
+}
+
+// Copies an array with any strides into a contiguous one. Unless they are known to be apart, it refuses arrays whose
+// ranges of addresses meet.
+bool ggml_nd_gather_array(const struct array * out, const struct array * x, int64_t unit, int threads, bool is_apart) {
+    const int64_t part_bytes = 1 << 16;
+    struct gather g;
+    intptr_t low = (intptr_t) x->data, high = low + unit;
+    g.dst = out->data;
+    g.src = x->data;
+    ggml_nd_i_start(&g.tiling, unit);
+    for (int k = x->rank - 1; k >= 0; k--) {
+        ggml_nd_i_add_axis(&g.tiling, x->shape[k], x->strides[k], g.tiling.bytes);
+        *(x->strides[k] < 0 ? &low : &high) += (x->shape[k] - 1)*x->strides[k];
+    }
+    if (!is_apart && low < (intptr_t) g.dst + g.tiling.bytes && (intptr_t) g.dst < high) {
+        return false;
+    }
+    ggml_nd_i_plan(&g.tiling, threads);
+    ggml_nd_pool_run(gather_part, &g, (int) ggml_nd_i_min(g.tiling.bytes/part_bytes + 1, 1 << 24), threads);
+    return true;
+}

@@ -14,7 +14,7 @@ from ggml_nd.emit.listing import DEFAULT_NAME, function_of
 from ggml_nd.emit.python import to_python
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.requests import from_axes, from_pattern
-from ggml_nd.notation.sizes import as_shape, checked_sizes, parse_axes
+from ggml_nd.notation.sizes import as_shape, checked_sizes, parse_axes, run_time_sizes
 from ggml_nd.planner.lowering import Rewrite, lower
 from ggml_nd.planner.options import Options
 from ggml_nd.runtime import callers_graph, chain, library
@@ -92,7 +92,7 @@ class Plan:
         `lib` is the ggml that owns them: ggml-python's module, a ctypes library or a folder. `sizes` gives those that
         cannot be read from `x`.
         """
-        return callers_graph.build(self._rewrite, library.resolve(lib, x), ctx, x, checked_sizes(sizes))
+        return callers_graph.build(self._rewrite, library.resolve(lib, x), ctx, x, run_time_sizes(sizes))
 
     def run(
         self, array: Any, device: str = "cpu", *, threads: int | None = None, sizes: Mapping[str, int] | None = None
@@ -105,7 +105,7 @@ class Plan:
         data, rewrite = as_array(array), self._rewrite
         if self._for_shape is not None and data.ndim != len(rewrite.request.shape):
             rewrite = self._for_shape(rewrite.dtype.element_shape(data))._rewrite
-        return chain.run(rewrite, data, Backend(library.default(), device, threads), checked_sizes(sizes))
+        return chain.run(rewrite, data, Backend(library.default(), device, threads), run_time_sizes(sizes))
 
     def verify(self, device: str = "cpu") -> bool:
         """True if the calls on real ggml equal NumPy byte for byte; otherwise it raises."""

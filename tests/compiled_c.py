@@ -67,13 +67,14 @@ class RawGgml:
         kind = ctypes.CFUNCTYPE(P, P, *[P] * len(tensors), *[ctypes.c_int64] * len(sizes))
         return kind(address)(self.ctx, *tensors, *sizes)
 
-    def compute(self, y, dtype=np.float32):
+    def compute(self, y, dtype=np.float32, threads=2):
         """The result, with the four dims as its shape."""
         y = self.lib.function("ggml_cont", P, P, P)(self.ctx, y)
         graph = self.lib.ggml_new_graph_custom(self.ctx, 2048, False)
         self.lib.ggml_build_forward_expand(graph, y)
         assert (
-            self.lib.function("ggml_graph_compute_with_ctx", ctypes.c_int, P, P, ctypes.c_int)(self.ctx, graph, 2) == 0
+            self.lib.function("ggml_graph_compute_with_ctx", ctypes.c_int, P, P, ctypes.c_int)(self.ctx, graph, threads)
+            == 0
         )
         result = np.empty(tuple(head(y).ne)[::-1], dtype)
         if result.size:

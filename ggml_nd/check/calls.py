@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.node import Node
+from ggml_nd.graph.node import Node, span
 from ggml_nd.graph.rules import call
 from ggml_nd.graph.spelling import used_dims
 from ggml_nd.shapes.dtypes import DType
@@ -19,6 +19,7 @@ ANNOTATIONS = ("ggml_set_name", "ggml_format_name", "ggml_set_input", "ggml_set_
 _BUILDER = re.compile(r"ggml_(reshape|view|cont|repeat)_([1-4])d|ggml_(permute|transpose|cont|dup|nd_permute)")
 _QUERIES = {
     "ggml_is_contiguous": lambda x: int(x.is_contiguous),
+    "ggml_is_contiguously_allocated": lambda x: int(span(x.ne, x.nb) == x.count),
     "ggml_nelements": lambda x: x.count,
     "ggml_nrows": lambda x: x.ne[1] * x.ne[2] * x.ne[3],
     "ggml_n_dims": lambda x: used_dims(x.ne),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from ggml_nd.emit.listing import Function, Language, listing
+from ggml_nd.emit.listing import CUDA_REMARK, Function, Language, listing
 from ggml_nd.emit.prelude import Prelude
 from ggml_nd.graph.spelling import Array, Int
 
@@ -48,6 +48,14 @@ class _C(Language):
     def made_contiguous(self, tensor: str, with_unit_stride: bool) -> list[str]:
         also = f" || {tensor}->nb[0] != ggml_element_size({tensor})" * with_unit_stride
         return [f"if (!ggml_is_contiguous({tensor}){also}) {{", f"    {tensor} = ggml_cont(ctx, {tensor});", "}"]
+
+    def cuda_guard(self, tensor: str) -> list[str]:
+        x = tensor
+        return [
+            f"if (!ggml_is_contiguously_allocated({x}) && {x}->nb[1] == ggml_element_size({x}) && {x}->ne[3] == 1) {{",
+            f"    {x} = ggml_reshape(ctx, ggml_cont(ctx, ggml_permute(ctx, {x}, 0, 2, 3, 1)), {x}); // {CUDA_REMARK}",
+            "}",
+        ]
 
     def array(self, name: str, array: Array, values: Sequence[str]) -> str:
         return f"const {array.c_type} {name}[] = {{ {', '.join(values)} }};"

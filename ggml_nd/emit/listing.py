@@ -16,10 +16,12 @@ from ggml_nd.graph.program import Program
 from ggml_nd.graph.spelling import Array, Bytes, Int, spell
 from ggml_nd.planner.lowering import Rewrite
 from ggml_nd.shapes.dtypes import DType
+from ggml_nd.shapes.moves import Slice
 from ggml_nd.shapes.orders import GGML_DIMS
 from ggml_nd.shapes.size import Atom, Size, render
 
 DEFAULT_NAME = "rearrange"
+CUDA_REMARK = "CUDA misreads transposed slices"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Function:
     input_names: Sequence[str] = ("x",)
     comments: Mapping[Node, str] = field(default_factory=dict)
     labels: Mapping[Size, str] = field(default_factory=dict)
+    guards_cuda: bool = False  # against a caller's view that its tiled copy would misread
 
 
 def function_of(rewrite: Rewrite, name: str) -> Function:
@@ -39,8 +42,12 @@ def function_of(rewrite: Rewrite, name: str) -> Function:
         title.append(f"for {rewrite.dtype.name}, whose blocks stay whole")
     if not rewrite.result.is_contiguous:
         title.append("the result is a strided view")
-    labels = {size: label for label, size in request.named_sizes.items()}
-    return Function(program, name, "\n".join(title), comments=copy_comments(request, program.outputs[0]), labels=labels)
+    slices = [move for move in request.moves if isinstance(move, Slice)]
+    labels = {size: label for move in slices for size, label in ((move.start, "start"), (move.count, "count"))}
+    labels |= {size: label for label, size in request.named_sizes.items()}
+    guards_cuda = rewrite.options.target in ("any", "cuda") and not (rewrite.options.native or rewrite.dtype.quantized)
+    comments = copy_comments(request, program.outputs[0])
+    return Function(program, name, "\n".join(title), comments=comments, labels=labels, guards_cuda=guards_cuda)
 
 
 class Language(ABC):
@@ -61,6 +68,10 @@ class Language(ABC):
 
     @abstractmethod
     def made_contiguous(self, tensor: str, with_unit_stride: bool) -> list[str]: ...
+
+    @abstractmethod
+    def cuda_guard(self, tensor: str) -> list[str]:
+        """graph.copies.careful_copy, for strides that come at run time."""
 
     @abstractmethod
     def array(self, name: str, array: Array, values: Sequence[str]) -> str: ...
@@ -102,6 +113,8 @@ class _Writer:
         self.lines += [""] * bool(self.lines)
         for source, name in zip(program.inputs, self.inputs):
             if needs_contiguous(source, program.nodes, program.outputs):
+                if self.function.guards_cuda and not source.dtype.quantized:
+                    self.lines += language.cuda_guard(name)
                 self.lines += language.made_contiguous(name, needs_unit_stride(source, program.nodes))
         self._write_calls()
         title = [f"{language.comment} {line}" for line in comment_lines(self.function.title)]
@@ -118,6 +131,8 @@ class _Writer:
         inlined = {
             s for node in calls for s in node.sources if s.op == "permute" and uses[s] == 1 and node.op != "view"
         }
+        guarded = self._copied_views() if self.function.guards_cuda else set()
+        inlined -= guarded
         text = dict(zip(self.program.inputs, self.inputs))
         for number, node in enumerate(calls):
             expression = self._call(node, [text[source] for source in node.sources])
@@ -133,7 +148,16 @@ class _Writer:
                 text[node] = self.inputs[0] if is_chain else identifier(f"t{number}", self.taken)
                 target = text[node] if is_chain else language.declared(text[node])
                 self.lines.append(f"{target} = {expression}{language.end}{remark}")
+                if node in guarded:
+                    self.lines += language.cuda_guard(text[node])
         self.lines += language.returned([text[node] for node in outputs])
+
+    def _copied_views(self) -> set[Node]:
+        """Permutes of an input that keeps its caller's strides, which are then copied."""
+        nodes = self.program.nodes
+        strided = [x for x in self.program.inputs if not needs_contiguous(x, nodes, self.program.outputs)]
+        copied = (node.sources[0] for node in nodes if node.op == "cont")
+        return {view for view in copied if view.op == "permute" and view.sources[0] in strided}
 
     def _call(self, node: Node, sources: Sequence[str]) -> str:
         name, arguments = spell(node)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 from ggml_nd.emit.axes import traced_calls
 from ggml_nd.emit.json_values import list_of, parse, shown, typed, with_keys
@@ -17,11 +17,11 @@ from ggml_nd.graph.tracing import moves_of
 from ggml_nd.notation.sizes import NAME, parse_size
 from ggml_nd.planner.lowering import Rewrite, source_of, traced
 from ggml_nd.planner.options import Options
-from ggml_nd.shapes.conditions import Condition
+from ggml_nd.shapes.conditions import Condition, Relation
 from ggml_nd.shapes.dtypes import DType, dtype_of
 from ggml_nd.shapes.moves import Broadcast, Move, Permute, Request, Reshape, Slice, shape_after, sizes_in
 from ggml_nd.shapes.orders import GGML_DIMS, checked_axis, checked_permutation, checked_shape, shape_of
-from ggml_nd.shapes.size import MAX_SIZE, Shape, Size, names_in, render, terms_of
+from ggml_nd.shapes.size import MAX_SIZE, Shape, Size, names_in, render, signed_names, terms_of
 
 VERSION = 1
 _OPTIONS: dict[str, type] = {"target": str, "threads": int, "view": bool, "native": bool}
@@ -46,7 +46,7 @@ Json = dict[str, Any]
 
 
 def _size(size: Size) -> int | str:
-    return size if isinstance(size, int) else render(size)
+    return size if isinstance(size, int) else render(size, {name: f"signed({name})" for name in signed_names([size])})
 
 
 def _sizes(sizes: Shape) -> list[int | str]:
@@ -154,8 +154,8 @@ def _read_move(entry: Json, shape: Shape) -> Move:
 
 
 def _read_condition(entry: list[Any]) -> Condition:
-    if len(entry) != 3 or entry[1] not in ("==", "<="):
-        raise GgmlNdError(f'a condition must be [left, "==" or "<=", right], not {shown(entry)}')
+    if len(entry) != 3 or entry[1] not in get_args(Relation):
+        raise GgmlNdError(f"a condition must be [left, one of {shown(get_args(Relation))}, right], not {shown(entry)}")
     condition = Condition(
         _read_size(entry[0], "a condition's side"), entry[1], _read_size(entry[2], "a condition's side")
     )

@@ -8,11 +8,22 @@ from typing import TypeAlias
 
 from ggml_nd.emit.names import identifier
 from ggml_nd.graph.program import Program
-from ggml_nd.graph.spelling import sizes_used
-from ggml_nd.shapes.conditions import Condition
+from ggml_nd.shapes.conditions import Condition, nonzero, sides_of
 from ggml_nd.shapes.orders import GGML_DIMS
-from ggml_nd.shapes.signature import solve
-from ggml_nd.shapes.size import Atom, Quotient, Size, atoms_in, names_in, sole_atom, symbol, terms_of
+from ggml_nd.shapes.signature import Signature, solve
+from ggml_nd.shapes.size import (
+    Atom,
+    Quotient,
+    Signed,
+    Size,
+    atoms_in,
+    is_nonnegative,
+    names_in,
+    parts_of,
+    sole_atom,
+    symbol,
+    terms_of,
+)
 
 Definitions: TypeAlias = dict[Atom, Size]
 
@@ -29,8 +40,10 @@ def _direct_atoms(sizes: Sequence[Size], named: Mapping[Atom, object]) -> set[At
     """The atoms that spelling these sizes mentions."""
     found: set[Atom] = set()
     for atom in (atom for size in sizes for monomial in terms_of(size) for atom in monomial):
-        is_inline = isinstance(atom, Quotient) and atom not in named
-        found |= _direct_atoms([atom.numerator, atom.denominator], named) if is_inline else {atom}  # type: ignore[union-attr]
+        if parts_of(atom) and atom not in named:
+            found |= _direct_atoms(parts_of(atom), named)
+        else:
+            found.add(atom.name if isinstance(atom, Signed) else atom)
     return found
 
 
@@ -53,9 +66,9 @@ def prelude_of(
     signature = solve(program.names, [*read, *passed], [*fits, *program.conditions])
     parameters = [*passed, *signature.parameters]
 
-    sizes = [size for node in program.nodes for size in sizes_used(node)]
+    sizes = program.sizes
     definitions: Definitions = dict(signature.definitions.items())
-    definitions |= {atom: symbol(atom) for atom in atoms_in(sizes) if isinstance(atom, Quotient)}
+    definitions |= {atom: symbol(atom) for atom in atoms_in(sizes) if parts_of(atom)}
     spelling: dict[Atom, str] = {name: name for name in read}
     # The user's names come first, so that a made-up one never takes their place.
     for name in sorted([*program.names, *names_in(sizes)], key=lambda name: not name.isascii()):
@@ -64,10 +77,9 @@ def prelude_of(
         spelling[atom] = spelling.get(atom) or identifier(labels.get(symbol(atom)) or _quotient_name(atom), taken)
 
     def needs(atom: Atom) -> set[Atom]:
-        value = [atom.numerator, atom.denominator] if isinstance(atom, Quotient) else [definitions[atom]]
-        return _direct_atoms(value, definitions)
+        return _direct_atoms(parts_of(atom) or [definitions[atom]], definitions)
 
-    checks = list(signature.checks)
+    checks = _with_guards(signature, parameters, program)
     needed = _direct_atoms(sizes, definitions).union(*(_check_atoms(check, definitions) for check in checks))
     while more := set().union(*(needs(atom) for atom in needed if atom in definitions)) - needed:
         needed |= more
@@ -81,6 +93,17 @@ def prelude_of(
         stages.append((ready, computed))
     unused = [spelling[name] for name in parameters if name not in needed]
     return Prelude([spelling[name] for name in parameters], unused, _in_axis_order(spelling, program), stages)
+
+
+def _with_guards(signature: Signature, parameters: Sequence[str], program: Program) -> list[Condition]:
+    """The checks, after those that the arithmetic on sizes rests on: no divisor is 0, and no extent is negative."""
+    atoms = atoms_in([*signature.definitions.values(), *sides_of(signature.checks), *program.sizes])
+    guards = [guard for atom in atoms if isinstance(atom, Quotient) for guard in nonzero(atom.denominator)]
+    checks = [*(guard for guard in guards if not guard.truth()), *signature.checks]
+    doubtful = [name for name, value in signature.definitions.items() if not is_nonnegative(value)]
+    extents = [symbol(name) for name in (*parameters, *doubtful) if name not in program.signed]
+    signs = [Condition(0, "<=", size) for size in extents if Condition(1, "<=", size) not in checks]
+    return list(dict.fromkeys([*signs, *checks]))
 
 
 def _quotient_name(atom: Atom) -> str:

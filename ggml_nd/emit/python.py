@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ggml_nd.emit.listing import Function, Language, listing
+from ggml_nd.emit.listing import CUDA_REMARK, Function, Language, listing
 from ggml_nd.emit.prelude import Prelude
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.spelling import Array, Int
@@ -25,6 +25,14 @@ class _Python(Language):
     def made_contiguous(self, tensor: str, with_unit_stride: bool) -> list[str]:
         also = f" or {tensor}.contents.nb[0] != ggml.ggml_element_size({tensor})" * with_unit_stride
         return [f"if not ggml.ggml_is_contiguous({tensor}){also}:", f"    {tensor} = ggml.ggml_cont(ctx, {tensor})"]
+
+    def cuda_guard(self, tensor: str) -> list[str]:
+        x, fields = tensor, f"{tensor}.contents"
+        return [
+            f"if not ggml.ggml_is_contiguously_allocated({x}) and {fields}.nb[1] == ggml.ggml_element_size({x}):",
+            f"    if {fields}.ne[3] == 1:  # {CUDA_REMARK}",
+            f"        {x} = ggml.ggml_reshape(ctx, ggml.ggml_cont(ctx, ggml.ggml_permute(ctx, {x}, 0, 2, 3, 1)), {x})",
+        ]
 
     def array(self, name: str, array: Array, values: Sequence[str]) -> str:
         raise GgmlNdError("ggml-python has no one-pass operator to print; Plan.build can add it to a ggml-python graph")

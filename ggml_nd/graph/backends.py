@@ -42,6 +42,8 @@ def backend_of(registry_name: str) -> str:
 def hazards(node: Node) -> Iterator[Hazard]:
     if node.op == "cont" and not node.sources[0].is_contiguous:
         yield from _type_hazards(node)
+    elif node.op == "cont" and node.dtype.name in ("i64", "f64"):
+        yield Hazard("Vulkan", f"claims to copy {node.dtype.name} and then aborts")
     if not node.is_known:
         return
     ne, nb = numbers(node.ne), numbers(node.nb)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ggml_nd.graph.node import Node, in_order
-from ggml_nd.shapes.conditions import Condition
+from ggml_nd.graph.spelling import sizes_used
+from ggml_nd.shapes.conditions import Condition, sides_of
 from ggml_nd.shapes.signature import bind
-from ggml_nd.shapes.size import Shape
+from ggml_nd.shapes.size import Shape, Size, signed_names
 
 
 @dataclass(frozen=True)
@@ -26,5 +27,17 @@ class Program:
     def nodes(self) -> list[Node]:
         return in_order(self.outputs)
 
+    @cached_property
+    def sizes(self) -> list[Size]:
+        """Those that its calls take."""
+        return [size for node in self.nodes for size in sizes_used(node)]
+
+    @cached_property
+    def signed(self) -> list[str]:
+        """The names that may be negative."""
+        return signed_names(
+            [*(size for shape in self.shapes for size in shape), *self.sizes, *sides_of(self.conditions)]
+        )
+
     def sizes_for(self, shapes: Sequence[Sequence[int]], given: Mapping[str, int] | None) -> dict[str, int]:
-        return bind(self.shapes, shapes, self.conditions, self.names, given)
+        return bind(self.shapes, shapes, self.conditions, self.names, given, self.signed)

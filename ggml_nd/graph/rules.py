@@ -11,6 +11,7 @@ from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import VIEWS, Node, dense_nb, in_order, span
+from ggml_nd.shapes.conditions import Condition, divides
 from ggml_nd.shapes.dtypes import BF16, F16, F32, DType
 from ggml_nd.shapes.orders import GGML_DIMS, checked_shape, inverse, shape_of, stored_ne
 from ggml_nd.shapes.size import MAX_SIZE, Shape, Size, Symbolic, product, substitute
@@ -59,6 +60,17 @@ def need_whole_blocks(dtype: DType, sizes: Iterable[Size]) -> None:
                 f"{dtype.name} stores blocks of {dtype.block} elements along the innermost axis, and a run of {size} "
                 "cuts through one, which ggml would answer by corrupting memory. Dequantize first."
             )
+
+
+def block_conditions(nodes: Iterable[Node]) -> list[Condition]:
+    """What `need_whole_blocks` had to pass over, as the sizes are open."""
+    found: list[Condition] = []
+    for node in (node for node in nodes if node.dtype.quantized):
+        sizes = [node.ne[0]]
+        if node.op in ("view", "nd_permute"):
+            sizes += [*node.args[1], node.args[2]] if node.op == "view" else node.args[0][-1:]
+        found += [divides(node.dtype.block, size) for size in sizes]
+    return [condition for condition in dict.fromkeys(found) if not condition.truth()]
 
 
 def refuse_moved_blocks(dtype: DType) -> GgmlNdError:

@@ -10,7 +10,6 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.pattern import Pattern, parse_pattern
 from ggml_nd.shapes.movable import Trace
 from ggml_nd.shapes.orders import checked_axis
-from ggml_nd.shapes.size import Size
 
 PIXEL_PATTERNS = {
     "pixel_shuffle": "... (c r1 r2) h w -> ... c (h r1) (w r2)",
@@ -33,14 +32,6 @@ def _along(x: Trace, dim: int, index: Any) -> Trace:
     return x[(*[slice(None)] * checked_axis(dim, x.shape), index)]
 
 
-def _narrow(x: Trace, dim: int, start: Size, length: Size) -> Trace:
-    first = start + x.shape[checked_axis(dim, x.shape)] if isinstance(start, int) and start < 0 else start
-    result = _along(x, dim, slice(first, first + length))
-    if isinstance(result.shape[dim], int) and result.shape[dim] != length:
-        raise GgmlNdError(f"{length} elements from {start} on leave axis {dim} of shape {x.shape}")
-    return result
-
-
 def _sections(x: Trace, sections: Any, axis: int = 0) -> tuple[Trace, ...]:
     """NumPy's split takes a number of equal parts, or the positions of the cuts."""
     if isinstance(sections, tuple):
@@ -48,7 +39,7 @@ def _sections(x: Trace, sections: Any, axis: int = 0) -> tuple[Trace, ...]:
     size = x.shape[checked_axis(axis, x.shape)]
     if isinstance(size, int) and sections != 0 and size % sections != 0:
         raise GgmlNdError(f"axis {axis} of shape {x.shape} has no {sections} equal parts")
-    return x.chunk(sections, axis)
+    return x.chunk(sections, axis) if isinstance(size, int) else x.split([size // sections] * sections, axis)
 
 
 def _repeat(x: Trace, *counts: Any, axis: int | None = None) -> Trace:
@@ -80,7 +71,7 @@ OPERATIONS: dict[str, tuple[Callable[..., Any], str]] = {
     "sections": (_sections, "indices_or_sections axis"),
     "chunk": (Trace.chunk, "chunks dim"),
     "unbind": (Trace.unbind, "dim"),
-    "narrow": (_narrow, "dim start length"),
+    "narrow": (Trace.narrow, "dim start length"),
     "select": (_along, "dim index"),
     "pixel_shuffle": (Trace.contiguous, "upscale_factor"),
     "pixel_unshuffle": (Trace.contiguous, "downscale_factor"),

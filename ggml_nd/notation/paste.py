@@ -14,6 +14,7 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.expressions import Evaluator, Tracked, tensor_operand
 from ggml_nd.notation.python_source import PythonSource, parse_python
 from ggml_nd.notation.unknowns import ShapeOf, Unknown, Unknowns
+from ggml_nd.shapes.conditions import sides_of
 from ggml_nd.shapes.moves import Broadcast, Move, Permute, Request, Reshape, map_sizes, sizes_in
 from ggml_nd.shapes.size import Shape, Size, names_in
 
@@ -194,7 +195,7 @@ def _read(reader: _Reader, shape: Shape | None, sizes: Mapping[str, int]) -> Rea
 
     assumptions = unknowns.assumptions
     moves = tuple(map_sizes(move, assumptions.simplify) for move in (Reshape(trace.start), *moves))
-    sides = [side for condition in assumptions.conditions for side in (condition.left, condition.right)]
+    sides = sides_of(assumptions.conditions)
     used = names_in([*trace.start, *sizes_in(moves), *sides])
     if origin.any_shape:
         notes.append(f"{origin.text} may have any shape; give --shape to have sizes read from it instead of passed")

@@ -10,7 +10,7 @@ from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.orders import checked_shape
-from ggml_nd.shapes.size import MAX_SIZE, Shape, Size, as_int, symbol, terms_of
+from ggml_nd.shapes.size import MAX_SIZE, Shape, Size, as_int, choose, parameter, symbol, terms_of
 
 NAME = r"[^\W\d]\w*"
 _MAX_TEXT = 10_000
@@ -46,8 +46,9 @@ def parse_size(text: str) -> Size:
     if len(text) > _MAX_TEXT or re.search(r"\b0[\dxX]", text):  # 1,024 is no shape of two axes
         raise problem
     # Names are numbered first, since one may be a keyword of Python.
-    names = list(dict.fromkeys(re.findall(rf"\b{NAME}", text)))
-    numbered = re.sub(rf"\b{NAME}", lambda match: f"n{names.index(match[0])}", text)
+    word = rf"\b(?!(?:if|else)\b){NAME}" if "<" in text else rf"\b{NAME}"
+    names = list(dict.fromkeys(re.findall(word, text)))
+    numbered = re.sub(word, lambda match: f"n{names.index(match[0])}", text)
 
     def value(node: ast.expr) -> Size:
         match node:
@@ -59,6 +60,10 @@ def parse_size(text: str) -> Size:
                 return -value(operand)
             case ast.BinOp(left, op, right):
                 return arithmetic(op, value(left), value(right))
+            case ast.IfExp(ast.Compare(left, [ast.Lt()], [right]), below, otherwise):
+                return choose(value(left) - value(right), value(below), value(otherwise))
+            case ast.Call(ast.Name(mark), [ast.Name(name)], []) if names[int(mark[1:])] == "signed":
+                return parameter(names[int(name[1:])])
         raise problem
 
     try:
@@ -95,14 +100,21 @@ def as_shape(value: Any) -> Shape:
     return checked_shape(parse_size(size) if isinstance(size, str) else size for size in value)
 
 
-def checked_sizes(sizes: Any) -> dict[str, int]:
+def checked_sizes(sizes: Any, least: int = 0) -> dict[str, int]:
     if not isinstance(sizes, Mapping | None):
         raise GgmlNdError(f"sizes must map names to numbers, not be {sizes!r}")
     result = {str(name): as_int(value, f"the size {name}") for name, value in (sizes or {}).items()}
     for name, value in result.items():
-        if not 0 <= value <= MAX_SIZE:
-            raise GgmlNdError(f"the size {name} " + (f"is negative: {value}" if value < 0 else "overflows 64 bits"))
+        if abs(value) > MAX_SIZE:
+            raise GgmlNdError(f"the size {name} overflows 64 bits")
+        if value < least:
+            raise GgmlNdError(f"the size {name} is negative: {value}")
     return result
+
+
+def run_time_sizes(sizes: Any) -> dict[str, int]:
+    """Which of these may be negative is for the program to say."""
+    return checked_sizes(sizes, -MAX_SIZE)
 
 
 def parse_meanings(items: Iterable[str]) -> dict[str, Size]:

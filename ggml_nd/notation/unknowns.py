@@ -12,7 +12,7 @@ from ggml_nd.shapes.conditions import Assumptions
 from ggml_nd.shapes.movable import Trace
 from ggml_nd.shapes.moves import Reshape
 from ggml_nd.shapes.orders import checked_axis, checked_shape
-from ggml_nd.shapes.size import Shape, Size, substitute, symbol
+from ggml_nd.shapes.size import Shape, Size, parameter, substitute, symbol
 
 
 @dataclass(eq=False)
@@ -83,7 +83,7 @@ class Unknowns:
                 self.used.add(spelling)
                 return self.given[spelling]
         self.names.append(name)
-        return symbol(name)
+        return parameter(name)
 
     def size(self, unknown: Unknown, target: str = "") -> Size:
         if unknown.size is None:

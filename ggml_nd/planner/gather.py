@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
+from ggml_nd.graph.copies import may_mislead_cuda
 from ggml_nd.graph.node import Node, span
 from ggml_nd.graph.rules import call, refuse_moved_blocks, reshape
 from ggml_nd.planner.options import Options
@@ -13,9 +14,9 @@ from ggml_nd.planner.permutation import plan_copies
 from ggml_nd.planner.placed import Placed, is_dense, memory_order
 from ggml_nd.shapes.collapse import Factor, coalesce
 from ggml_nd.shapes.layout import Layout, dense_factors
-from ggml_nd.shapes.moves import Move
+from ggml_nd.shapes.moves import Move, shape_after
 from ggml_nd.shapes.orders import GGML_DIMS, inverse, stored_ne
-from ggml_nd.shapes.size import Shape, Size, product
+from ggml_nd.shapes.size import Shape, Size, choose, product
 
 
 def as_permutation(factors: Sequence[Factor]) -> tuple[Shape, tuple[int, ...]]:
@@ -35,9 +36,9 @@ class Gatherer:
     def moved(self, tensor: Placed, moves: Iterable[Move]) -> Placed:
         """Applies the moves, with a copy only before one that no layout can express."""
         for move in moves:
-            result = tensor.moved(move) or self.materialized(tensor).moved(move)
-            assert result is not None, "a contiguous tensor takes any move"
-            tensor = result
+            result = tensor.moved(move) or (tensor := self.materialized(tensor)).moved(move)
+            # Only a reshape can fail now, to sizes that agree through a condition.
+            tensor = result or Placed.whole(tensor.node, shape_after(move, tensor.shape))
         return tensor
 
     def materialized(self, tensor: Placed) -> Placed:
@@ -67,7 +68,7 @@ class Gatherer:
             x = tensor.run(product(shape))
         elif self.options.native and (strided := tensor.view(in_memory)) is not None:
             return call("nd_permute", [strided], shape, axes)
-        elif (direct := tensor.view(factors)) is not None and not _misleads_cuda(direct):
+        elif (direct := self._copyable_view(tensor, factors)) is not None:
             return call("cont", [direct])
         else:
             compact = Placed.whole(_without_gaps(tensor, in_memory), shape)
@@ -79,11 +80,12 @@ class Gatherer:
             x = call("cont", [call("permute", [reshape(x, copy.ne)], copy.arguments)])
         return x
 
-
-def _misleads_cuda(view: Node) -> bool:
-    """CUDA takes such strides for a dense transpose without looking at nb[0]."""
-    ne, nb = view.ne, view.nb
-    return nb[1] == 1 and ne[3] == 1 and nb[2] == ne[0] * ne[1] and nb[0] != ne[1]
+    def _copyable_view(self, tensor: Placed, factors: Sequence[Factor]) -> Node | None:
+        view = tensor.view(factors)
+        if view is None or self.options.target not in ("any", "cuda") or not may_mislead_cuda(view):
+            return view
+        spaced = tensor.view([factors[0], Factor(1, 0), *factors[1:]]) if len(factors) == 3 else None
+        return None if spaced is None or may_mislead_cuda(spaced) else spaced
 
 
 def _without_gaps(tensor: Placed, factors: Sequence[Factor]) -> Node:
@@ -91,7 +93,7 @@ def _without_gaps(tensor: Placed, factors: Sequence[Factor]) -> Node:
     while (view := tensor.view(factors)) is None:
         # Too many strides for one view: close the outer three gaps, taking all that lies within as one row.
         outer, inner = factors[: GGML_DIMS - 1], factors[GGML_DIMS - 1 :]
-        row = span(*zip(*inner))
+        row = choose(product(factor.size for factor in inner) - 1, 0, span(*zip(*inner)))
         rows = tensor.view([*outer, Factor(row, 1)])
         assert rows is not None
         count = product(factor.size for factor in outer)

@@ -9,14 +9,13 @@ from functools import cached_property, lru_cache
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import Node, count_copies, in_order, leaf
 from ggml_nd.graph.program import Program
-from ggml_nd.graph.rules import bound, call, need_whole_blocks
+from ggml_nd.graph.rules import block_conditions, bound, call, need_whole_blocks
 from ggml_nd.planner.gather import Gatherer, as_permutation
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.permutation import lower_bound
 from ggml_nd.planner.placed import Placed, is_dense
 from ggml_nd.planner.search import EXACT_RANK, least_copies
 from ggml_nd.shapes.collapse import Factor
-from ggml_nd.shapes.conditions import divides
 from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Permute, Request, Reshape, shape_after
@@ -46,8 +45,7 @@ class Rewrite:
         request = self.request
         conditions = list(request.conditions)
         if self.dtype.quantized:
-            rows = dict.fromkeys(node.ne[0] for node in in_order([self.result]))
-            conditions += [c for c in (divides(self.dtype.block, row) for row in rows) if not c.truth()]
+            conditions += block_conditions(in_order([self.result]))
         # Above four axes, ports fold a tensor of known shape in many ways, and any of them will do.
         any_shape = request.any_shape or (len(request.shape) > GGML_DIMS and self.source.is_known)
         result = _reshaped_first(self.source, self.result) if any_shape else self.result

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.copies import careful_copy, guarded
 from ggml_nd.graph.node import in_order, needs_contiguous
-from ggml_nd.graph.rules import bound, call, reshape
+from ggml_nd.graph.rules import bound, reshape
 from ggml_nd.planner.lowering import Rewrite
 from ggml_nd.runtime.abi import address_of, context_address, pointer_like
 from ggml_nd.runtime.building import add_nodes, describe
@@ -25,13 +26,15 @@ def build(rewrite: Rewrite, lib: Library, ctx: Any, x: Any, sizes: Mapping[str, 
         raise GgmlNdError(f"the plan is for {rewrite.dtype.name}, but x is {given.dtype.name}")
     declared, actual = shape_of(rewrite.source.ne), numbers(shape_of(given.ne))
     is_regrouped = program.any_shape and given.count == rewrite.source.count
-    values = bind([declared], [numbers(declared) if is_regrouped else actual], program.conditions, program.names, sizes)
+    found = numbers(declared) if is_regrouped else actual
+    values = bind([declared], [found], program.conditions, program.names, sizes, program.signed)
 
     ne = tuple(substitute(size, values) for size in rewrite.source.ne)
     start = given
     if given.ne != ne or needs_contiguous(rewrite.source, program.nodes, program.outputs):
-        start = reshape(given if given.is_contiguous else call("cont", [given]), ne)
+        start = reshape(given if given.is_contiguous else careful_copy(given), ne)
     (result,) = bound([rewrite.result], values, {rewrite.source: start})
+    result = guarded(result)
     tensors = {given: tensor}
     add_nodes(lib, context, in_order([result], [given]), tensors)
     return pointer_like(x, tensors[result])

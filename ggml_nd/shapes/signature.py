@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.shapes.conditions import Condition, divides
+from ggml_nd.shapes.conditions import Condition, divides, sides_of
 from ggml_nd.shapes.size import (
-    Quotient,
     Shape,
     Size,
     as_int,
@@ -17,6 +16,7 @@ from ggml_nd.shapes.size import (
     is_known,
     names_in,
     numbers,
+    parts_of,
     substitute,
     symbol,
 )
@@ -32,7 +32,7 @@ class Signature:
 def solve(names: Sequence[str], known: Iterable[str], conditions: Iterable[Condition]) -> Signature:
     """Defines as many of `names` as the equalities allow. Of several unknowns in one, the first is the one defined."""
     solved, pending = set(known), list(conditions)
-    order = list(dict.fromkeys([*names, *names_in(side for c in pending for side in (c.left, c.right))]))
+    order = list(dict.fromkeys([*names, *names_in(sides_of(pending))]))
     parameters: set[str] = set()
     definitions: dict[str, Size] = {}
     checks: list[Condition] = []
@@ -64,8 +64,9 @@ def isolate(name: str, condition: Condition) -> tuple[Size, Size] | None:
     if condition.relation != "==":
         return None
     for total, side in ((condition.left, condition.right), (condition.right, condition.left)):
-        if any(isinstance(a, Quotient) and name in names_in([symbol(a)]) for a in atoms_in([side])):
+        if any(name in names_in(parts_of(atom)) for atom in atoms_in([side])):
             continue
+        side = substitute(side, {name: symbol(name)})  # it may be signed
         rest = substitute(side, {name: 0})
         divisor = exact_divide(side - rest, symbol(name))
         if divisor not in (None, 0) and divisor is not None and name not in names_in([total, divisor]):
@@ -79,13 +80,14 @@ def bind(
     conditions: Sequence[Condition],
     names: Sequence[str],
     given: Mapping[str, int] | None,
+    signed: Collection[str] = (),
 ) -> dict[str, int]:
     """The value of every name, from the shapes of actual inputs and the sizes that the caller gave."""
     values = {name: as_int(value, f"the size {name}") for name, value in (given or {}).items()}
     for name, value in values.items():
         if name not in names:
             raise GgmlNdError(f"there is no size called {name!r}; the open sizes are: {', '.join(names) or 'none'}")
-        if value < 0:
+        if value < 0 and name not in signed:
             raise GgmlNdError(f"the size {name} is negative: {value}")
     expected, found = " and ".join(map(str, declared)), " and ".join(str(tuple(shape)) for shape in actual)
     mismatch = f"expected an input of shape {expected}, but got {found}" + "".join(
@@ -101,7 +103,8 @@ def bind(
             raise GgmlNdError(f"the input's shape does not settle every size; pass sizes={{{wanted}}}")
         for name, definition in signature.definitions.items():
             (values[name],) = numbers([substitute(definition, values)])
-    if any(value < 0 for value in values.values()) or not all(fit.substitute(values).truth() for fit in fits):
+    is_negative = any(value < 0 and name not in signed for name, value in values.items())
+    if is_negative or not all(fit.substitute(values).truth() for fit in fits):
         raise GgmlNdError(mismatch)
     for condition in conditions:
         if not condition.substitute(values).truth():

@@ -15,7 +15,17 @@ from ggml_nd.errors import GgmlNdError
 MAX_SIZE = 2**63 - 1
 _MAX_TERMS = 256
 _MAX_FACTORS = 256
-_MAX_QUOTIENT_TEXT = 2000
+_MAX_ATOM_TEXT = 20_000
+
+
+@dataclass(frozen=True)
+class Signed:
+    """A name whose value may be negative, such as a slice's bound. A bare name is at least 0."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -29,11 +39,38 @@ class Quotient:
     def _text(self) -> str:
         return f"({self.numerator})//({self.denominator})"
 
+    @cached_property
+    def is_nonnegative(self) -> bool:
+        """Then C's division, which rounds towards zero, gives it too. The denominator is taken not to be 0."""
+        a, b = self.numerator, self.denominator
+        return is_nonnegative(b) and (is_nonnegative(a) or is_nonnegative(a - b + 1))
+
     def __str__(self) -> str:
         return self._text
 
 
-Atom: TypeAlias = str | Quotient
+@dataclass(frozen=True)
+class Choice:
+    """`below if test < 0 else otherwise`: a minimum, a maximum, or a position that may count from the end."""
+
+    test: Size
+    below: Size
+    otherwise: Size
+
+    @cached_property
+    def _text(self) -> str:
+        return f"({self.test})?({self.below}):({self.otherwise})"
+
+    @cached_property
+    def is_nonnegative(self) -> bool:
+        cases = ((self.below, -self.test - 1), (self.otherwise, self.test))
+        return all(is_nonnegative(branch) or is_nonnegative(branch - known) for branch, known in cases)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+Atom: TypeAlias = str | Signed | Quotient | Choice
 Monomial: TypeAlias = tuple[Atom, ...]
 Terms: TypeAlias = Mapping[Monomial, int]
 
@@ -95,6 +132,11 @@ def symbol(atom: Atom) -> Symbolic:
     return Symbolic({(atom,): 1})
 
 
+def parameter(name: str) -> Symbolic:
+    """A size that may be negative until its use says otherwise."""
+    return symbol(Signed(name))
+
+
 def as_int(value: Any, what: str) -> int:
     try:
         return operator.index(value)
@@ -122,6 +164,13 @@ def from_terms(terms: Terms) -> Size:
 def _add(a: Size, b: Size) -> Size:
     total = Counter(terms_of(a))
     total.update(terms_of(b))
+    # Choices on one test can add up to a plain size, as the lengths of x[:1] and x[1:] do.
+    tests = Counter(m[0].test for m, count in total.items() if count and len(m) == 1 and isinstance(m[0], Choice))
+    for test in (test for test, uses in tests.items() if uses > 1):
+        shared = {m[0]: n for m, n in total.items() if len(m) == 1 and isinstance(m[0], Choice) and m[0].test == test}
+        below = sum(count * atom.below for atom, count in shared.items())
+        if below == sum(count * atom.otherwise for atom, count in shared.items()):
+            return from_terms({m: n for m, n in total.items() if len(m) != 1 or m[0] not in shared}) + below
     return from_terms(total)
 
 
@@ -179,7 +228,14 @@ def cancel(a: Size, b: Size) -> tuple[Size, Size]:
     return floor_divide(a, common), floor_divide(b, common)
 
 
+def _compound(atom: Quotient | Choice) -> Symbolic:
+    if len(str(atom)) > _MAX_ATOM_TEXT:
+        raise GgmlNdError("a size has too many nested divisions and bounds")
+    return symbol(atom)
+
+
 def floor_divide(a: Size, b: Size) -> Size:
+    """In one form for equal sizes: whole parts stand outside, and the numerator is not negative if it need not be."""
     if b == 0:
         raise GgmlNdError(f"the size {a} is divided by 0")
     if isinstance(a, int) and isinstance(b, int):
@@ -188,24 +244,61 @@ def floor_divide(a: Size, b: Size) -> Size:
         return exact
     if is_negative(b):
         return floor_divide(-a, -b)
-    if is_negative(a):  # C rounds towards zero, so keep numerators positive
-        return -floor_divide(b - 1 - a, b)
+    parts = [(term, exact_divide(term, b)) for term in (from_terms({m: n}) for m, n in terms_of(a).items())]
+    whole: Size = sum(part for _, part in parts if part is not None)
+    a, b = cancel(sum(term for term, part in parts if part is None), b)
     constant = terms_of(a).get((), 0)
-    if isinstance(b, int) and (whole := exact_divide(a - constant, b)) is not None:
-        return whole + constant // b
-    quotient = Quotient(*cancel(a, b))
-    if len(str(quotient)) > _MAX_QUOTIENT_TEXT:
-        raise GgmlNdError("a size has too many nested divisions")
-    return symbol(quotient)
+    if isinstance(b, int):
+        if isinstance(a, int) or b == 1:
+            return whole + a // b
+        step = math.gcd(b, *terms_of(a - constant).values())  # (2*n + 1) // 4 is n // 2
+        if step > 1:
+            return whole + floor_divide(floor_divide(a - constant, step) + constant // step, b // step)
+        for monomial, count in terms_of(a).items():
+            inner = monomial[0] if len(monomial) == 1 and count == 1 else None
+            if isinstance(inner, Quotient) and isinstance(inner.denominator, int):
+                rest = (a - symbol(inner)) * inner.denominator
+                return whole + floor_divide(inner.numerator + rest, inner.denominator * b)
+    if is_nonnegative(b) and is_negative(a - constant):
+        return whole - 1 - floor_divide(-1 - a, b)
+    carry = constant // b if isinstance(b, int) else -1 if constant == -1 and is_nonnegative(b) else 0
+    return whole + carry + _compound(Quotient(a - carry * b, b))
+
+
+def choose(test: Size, below: Size, otherwise: Size) -> Size:
+    """`below` where `test` is negative."""
+    if below == otherwise or is_nonnegative(test):
+        return otherwise
+    is_tie = below - otherwise in (test, -test)  # at 0 either branch will do
+    if is_nonnegative(-test if is_tie else -test - 1):
+        return below
+    if _leading_term(test)[1] < 0:
+        test, below, otherwise = -test if is_tie else -test - 1, otherwise, below
+    return _compound(Choice(test, below, otherwise))
+
+
+def minimum(a: Size, b: Size) -> Size:
+    return choose(a - b, a, b)
+
+
+def maximum(a: Size, b: Size) -> Size:
+    return choose(a - b, b, a)
+
+
+def atom_is_nonnegative(atom: Atom) -> bool:
+    return isinstance(atom, str) or (not isinstance(atom, Signed) and atom.is_nonnegative)
 
 
 def is_negative(size: Size) -> bool:
-    return size < 0 if isinstance(size, int) else all(count < 0 for count in size.terms.values())
+    """Whether the size is below 0 unless its names are 0."""
+    return size != 0 and is_nonnegative(-size)
 
 
 def is_nonnegative(size: Size) -> bool:
-    """Whether the size is at least 0 for every value of the names."""
-    return all(count > 0 for count in terms_of(size).values())
+    """Whether its terms show that the size is at least 0 for every value of the names."""
+    if isinstance(size, int):
+        return size >= 0
+    return all(count > 0 and all(map(atom_is_nonnegative, monomial)) for monomial, count in size.terms.items())
 
 
 def sole_atom(size: Size) -> Atom | None:
@@ -214,20 +307,47 @@ def sole_atom(size: Size) -> Atom | None:
     return terms[0][0][0] if len(terms) == 1 and len(terms[0][0]) == 1 and terms[0][1] == 1 else None
 
 
+def parts_of(atom: Atom) -> Shape:
+    if isinstance(atom, Quotient):
+        return atom.numerator, atom.denominator
+    return (atom.test, atom.below, atom.otherwise) if isinstance(atom, Choice) else ()
+
+
+def with_parts(atom: Atom, change: Callable[[Size], Size]) -> Size:
+    """The atom, made again from its changed parts. The branch that a choice does not take is left alone."""
+    if isinstance(atom, Quotient):
+        return floor_divide(change(atom.numerator), change(atom.denominator))
+    if not isinstance(atom, Choice):
+        return symbol(atom)
+    if isinstance(test := change(atom.test), int):
+        return change(atom.below if test < 0 else atom.otherwise)
+    return choose(test, change(atom.below), change(atom.otherwise))
+
+
 def atoms_in(sizes: Iterable[Size]) -> list[Atom]:
-    """Every atom, each quotient after those that it is made of."""
+    """Every atom, each after those that it is made of."""
     found: dict[Atom, None] = {}
+
+    def visit(size: Size) -> None:
+        for atom in (atom for monomial in terms_of(size) for atom in monomial if atom not in found):
+            for part in parts_of(atom):
+                visit(part)
+            found[atom] = None
+
     for size in sizes:
-        for monomial in terms_of(size):
-            for atom in monomial:
-                if isinstance(atom, Quotient) and atom not in found:
-                    found.update(dict.fromkeys(atoms_in([atom.numerator, atom.denominator])))
-                found[atom] = None
+        if not isinstance(size, int):
+            visit(size)
     return list(found)
 
 
 def names_in(sizes: Iterable[Size]) -> list[str]:
-    return [atom for atom in atoms_in(sizes) if isinstance(atom, str)]
+    return list(dict.fromkeys(str(atom) for atom in atoms_in(sizes) if isinstance(atom, str | Signed)))
+
+
+def signed_names(sizes: Iterable[Size]) -> list[str]:
+    """The names that may be negative wherever they stand."""
+    atoms = atoms_in(sizes)
+    return [atom.name for atom in atoms if isinstance(atom, Signed) and atom.name not in atoms]
 
 
 def map_atoms(size: Size, value_of: Callable[[Atom], Size]) -> Size:
@@ -241,9 +361,9 @@ def map_atoms(size: Size, value_of: Callable[[Atom], Size]) -> Size:
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     def value_of(atom: Atom) -> Size:
-        if isinstance(atom, Quotient):
-            return floor_divide(substitute(atom.numerator, values), substitute(atom.denominator, values))
-        return values[atom] if atom in values else symbol(atom)
+        if isinstance(atom, str | Signed) and str(atom) in values:
+            return values[str(atom)]
+        return with_parts(atom, lambda part: substitute(part, values))
 
     return map_atoms(size, value_of)
 
@@ -258,26 +378,7 @@ def is_known(sizes: Iterable[Size]) -> bool:
 
 
 def render(size: Size, spelling: Mapping[Atom, str] | None = None, division: str = "//") -> str:
-    """The size as an expression. Atoms are named and ordered as in `spelling`; other quotients are written out."""
-    names = spelling or {}
-    rank = {atom: index for index, atom in enumerate(names)}
+    """Python, or C if `division` is its. Atoms are named and ordered as in `spelling`, or else written out."""
+    from ggml_nd.shapes.rendering import expression  # which is written in terms of sizes
 
-    def operand(part: Size, is_divisor: bool) -> str:
-        text = render(part, names, division)
-        return f"({text})" if " " in text or (is_divisor and ("*" in text or "/" in text)) else text
-
-    def factor(atom: Atom, alone: bool) -> str:
-        if atom in names or isinstance(atom, str):
-            return names.get(atom, str(atom))
-        text = operand(atom.numerator, False) + division + operand(atom.denominator, True)
-        return text if alone else f"({text})"
-
-    text = ""
-    for monomial, count in sorted(terms_of(size).items(), key=lambda term: (term[1] < 0, not term[0])):
-        ordered = sorted(monomial, key=lambda atom: rank.get(atom, len(rank)))
-        factors = [factor(atom, len(monomial) == 1 and count == 1) for atom in ordered]
-        if abs(count) != 1 or not factors:
-            factors.append(str(abs(count)))
-        sign = (" - " if count < 0 else " + ") if text else "-" * (count < 0)
-        text += sign + "*".join(factors)
-    return text or "0"
+    return expression(size, spelling or {}, division)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from ggml_nd.graph.node import count_copies
 from ggml_nd.planner.lowering import left_as_view
 from ggml_nd.planner.placed import Placed
 from ggml_nd.runtime.memory import Array
-from ggml_nd.shapes.conditions import Condition
+from ggml_nd.shapes.conditions import Assumptions, Condition
 from ggml_nd.shapes.dtypes import BF16, carrier_of, dtype_of
 from ggml_nd.shapes.movable import Movable, either
 from ggml_nd.shapes.moves import Move, Slice
@@ -36,10 +37,11 @@ _VERBS = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide"}
 def _attempt(what: str, *tensors: Tensor) -> Iterator[None]:
     """Puts the user's shapes in front of an error that speaks of ggml's."""
     tensors[0]._space.require_open()
+    facts = tensors[0]._assumptions.facts
     try:
-        with tensors[0]._assumptions.attempt():
-            yield
+        yield
     except GgmlNdError as error:
+        tensors[0]._assumptions.facts = facts
         operands = " and ".join(f"{tensor.dtype} {tensor.shape}" for tensor in tensors[:8])
         raise GgmlNdError(f"cannot {what} {operands}: {error}") from None
 
@@ -87,10 +89,16 @@ class Tensor(Movable):
         dtype = placed.node.dtype
         result = Tensor(self._space, placed, self._carrier if dtype == self._raw.node.dtype else dtype.carrier)
         inherited = (bound for tensor in (self, *others) for bound in tensor._bounds)
-        result._bounds = dict.fromkeys([*inherited, *self._assumptions.take_bounds()])
+        facts = self._assumptions.facts
+        result._bounds = dict.fromkeys([*inherited, *(c for c in facts.conditions if c.relation != "==")])
+        self._assumptions.facts = replace(facts, conditions=tuple(c for c in facts.conditions if c.relation == "=="))
         return result
 
-    def _moved(self, *moves: Move) -> Tensor:
+    def _assume(self) -> Assumptions:
+        return Assumptions(self._assumptions.facts)
+
+    def _moved(self, assumptions: Assumptions, *moves: Move) -> Tensor:
+        self._assumptions.facts = assumptions.facts
         placed = self._placed
         for move in moves:
             if isinstance(move, Slice) and is_negative(move.step):

@@ -33,6 +33,8 @@ def _value(size: Size, values: Mapping[str, int]) -> int:
 
 def _repair(condition: Condition, values: dict[str, int], rng: random.Random) -> None:
     """Changes one or two sizes so that the condition is more likely to hold."""
+    if condition.relation == "broadcasts":
+        condition = Condition(condition.left, "==", condition.right)
     left, right = condition.divisibility() or (condition.left, condition.right)
     a, b = _value(left, values), _value(right, values)
     only_left = [name for name in names_in([left]) if name in values and name not in names_in([right])]

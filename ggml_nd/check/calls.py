@@ -16,7 +16,7 @@ from ggml_nd.shapes.size import numbers
 
 # They change no value, and return their tensor.
 ANNOTATIONS = ("ggml_set_name", "ggml_format_name", "ggml_set_input", "ggml_set_output")
-_BUILDER = re.compile(r"ggml_(reshape|view|cont|repeat)_([1-4])d|ggml_(permute|transpose|cont|dup|nd_permute)")
+_BUILDER = re.compile(r"ggml_(reshape|view|cont|repeat)_([1-4])d|ggml_(permute|transpose|cont|dup|nd_permute|reshape)")
 _QUERIES = {
     "ggml_is_contiguous": lambda x: int(x.is_contiguous),
     "ggml_is_contiguously_allocated": lambda x: int(span(x.ne, x.nb) == x.count),
@@ -72,6 +72,8 @@ def build(name: str, x: Node, arguments: Sequence[Any]) -> Node:
     match = _BUILDER.fullmatch(name)
     assert match is not None
     op, dims = match[1] or match[3], int(match[2] or 0)
+    if name == "ggml_reshape" and len(arguments) == 1 and isinstance(arguments[0], Node):
+        return build("ggml_reshape_4d", x, arguments[0].ne)
     kinds = [int, list, list] if op == "nd_permute" else [int] * {"permute": 4, "view": 2 * dims}.get(op, dims)
     if len(arguments) != len(kinds) or not all(map(isinstance, arguments, kinds)):
         raise GgmlNdError(f"{name} takes a context, a tensor and {len(kinds)} more arguments, all whole numbers")

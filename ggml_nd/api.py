@@ -16,7 +16,7 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.requests import from_axes, from_pattern
 from ggml_nd.notation.sizes import as_shape, checked_sizes, parse_axes, run_time_sizes
 from ggml_nd.planner.lowering import Rewrite, lower
-from ggml_nd.planner.options import Options
+from ggml_nd.planner.options import Options, checked_ggml
 from ggml_nd.runtime import callers_graph, chain, library
 from ggml_nd.runtime.devices import Backend, available_cores
 from ggml_nd.runtime.memory import Array, as_array, viewed
@@ -131,17 +131,21 @@ def plan(
     view: bool = False,
     native: bool = False,
     tune: bool | str = False,
+    ggml: str | None = None,
 ) -> Plan:
     """A plan for `numpy.transpose(x, axes)`. The shape may hold names.
 
     `view` leaves the last copy to a consumer that takes strides. `native` uses the one-pass CPU operator. `tune` races
-    the best candidates on the target's device, or on the one that it names.
+    the best candidates on the target's device, or on the one that it names. With `ggml="1.0"`, a plan for the
+    target "cpu" may copy by whichever stock op is fastest in that version.
 
     >>> plan((2, 3, 4, 2, 5, 2), (0, 1, 3, 5, 2, 4)).copies
     2
     """
     request = from_axes(as_shape(shape), parse_axes(axes) if isinstance(axes, str) else axes, {})
-    return Plan(rewrite_for(request, dtype, Options(target, threads, bool(view), bool(native)), tune))
+    return Plan(
+        rewrite_for(request, dtype, Options(target, threads, bool(view), bool(native), ggml=checked_ggml(ggml)), tune)
+    )
 
 
 def plan_pattern(
@@ -155,6 +159,7 @@ def plan_pattern(
     view: bool = False,
     native: bool = False,
     tune: bool | str = False,
+    ggml: str | None = None,
 ) -> Plan:
     """A plan for `einops.rearrange`, with the options of `plan`. Sizes that are not given stay open.
 
@@ -162,8 +167,12 @@ def plan_pattern(
     [{'op': 'reshape', 'ne': ['d', 8, 't', 'b']}, {'op': 'permute', 'axes': [0, 2, 1, 3]}]
     """
     request = from_pattern(pattern, None if shape is None else as_shape(shape), checked_sizes(sizes))
-    rewrite = rewrite_for(request, dtype, Options(target, threads, bool(view), bool(native)), tune)
-    again = partial(plan_pattern, pattern, sizes=sizes, dtype=dtype, target=target, threads=threads, native=native)
+    rewrite = rewrite_for(
+        request, dtype, Options(target, threads, bool(view), bool(native), ggml=checked_ggml(ggml)), tune
+    )
+    again = partial(
+        plan_pattern, pattern, sizes=sizes, dtype=dtype, target=target, threads=threads, native=native, ggml=ggml
+    )
     return Plan(rewrite, again if shape is None and "..." in pattern else None)
 
 

@@ -1,4 +1,4 @@
-"""Times random single copies on this machine and prints the weights for ggml_nd/planner/cpu_model.py.
+"""Times random single copies on this machine and prints the weights for planner/cpu_model.py or concat_model.py.
 
 The copies are drawn at random, so the model is fitted to ggml's kernel and not to any model's shapes.
 """
@@ -15,9 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ggml_nd.graph.concat_copies import BY_CONCAT, real_calls
 from ggml_nd.graph.node import leaf
 from ggml_nd.graph.rules import call
-from ggml_nd.planner import cpu_model
+from ggml_nd.planner import concat_model, cpu_model
 from ggml_nd.runtime import library
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.graph import Graph
@@ -28,8 +29,10 @@ from ggml_nd.shapes.size import numbers
 
 MOST_ELEMENTS = 1 << 25
 SWEEPS = 5
+APART = ("thread starts", "elements beside another thread")
 FACTORS = (2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 4, 5, 7, 11, 13)
-Sample = tuple[tuple[int, ...], tuple[int, ...], int, int, float]  # ne, nb, bytes per element, threads, nanoseconds
+# ne, nb, bytes per element, threads, whether by ggml_concat, and nanoseconds
+Sample = tuple[tuple[int, ...], tuple[int, ...], int, int, bool, float]
 
 
 def random_copy(rng: random.Random) -> tuple[list[int], tuple[int, ...]]:
@@ -45,7 +48,7 @@ def random_copy(rng: random.Random) -> tuple[list[int], tuple[int, ...]]:
     return shape, rng.choice(rows if rows and rng.random() < 0.35 else orders)
 
 
-def measure(count: int) -> list[Sample]:
+def measure(count: int, with_concat: bool) -> list[Sample]:
     """The least time of several sweeps, which lie minutes apart, since a busy neighbour only ever adds time."""
     rng = random.Random(0)
     backends = [Backend(library.default(), "cpu", threads) for threads in (1, 2)]
@@ -57,30 +60,34 @@ def measure(count: int) -> list[Sample]:
         (shape, axes), dtype = random_copy(rng), rng.choice((F32, F32, F32, F16))
         source = leaf(dtype, stored_ne(shape))
         view = call("permute", [source], permute_arguments(axes))
-        result = call("cont", [view])
-        for backend in backends:
+        for backend, by in itertools.product(backends, [(), (BY_CONCAT,)] if with_concat else [()]):
+            copy = call("cont", [view], *by)
+            result = real_calls([copy])[copy]
             graph = Graph(backend, [result], {}, {source: buffers[0], result: buffers[1]})
-            graphs.append(((numbers(view.ne), numbers(view.nb), dtype.block_bytes, backend.threads), graph))
+            graphs.append(((numbers(view.ne), numbers(view.nb), dtype.block_bytes, backend.threads, bool(by)), graph))
     sweeps = [[min(timeit.repeat(graph.compute, number=1, repeat=2)) for _, graph in graphs] for _ in range(SWEEPS)]
     return [(*copy, 1e9 * min(seconds)) for (copy, _), seconds in zip(graphs, zip(*sweeps))]
 
 
 def fit(samples: list[Sample]) -> None:
     rows = []
-    for ne, nb, element, threads, nanoseconds in samples:
-        counts = cpu_model.counts(np.array(ne, float)[:, None], np.array(nb, float)[:, None], element, threads)
-        names = [name for name in counts if name not in cpu_model.ASSUMED_WEIGHTS]
+    for ne, nb, element, threads, by_concat, nanoseconds in samples:
+        model = concat_model if by_concat else cpu_model
+        counts = model.counts(np.array(ne, float)[:, None], np.array(nb, float)[:, None], element, threads)
+        row = {name: count[0] for name, count in counts.items() if name not in cpu_model.ASSUMED_WEIGHTS}
         # Threads start once for a graph and slow each other down whatever the plan, so that is fitted apart.
-        apart = [threads - 1.0, (threads - 1.0) * counts["elements"][0]]
-        rows.append([count / nanoseconds for count in (*(counts[name][0] for name in names), *apart)])
-    relative = np.array(rows)
+        row |= dict(zip(APART, [threads - 1.0, (threads - 1.0) * row["elements"]]))
+        rows.append({name: count / nanoseconds for name, count in row.items()})
+    names = list(dict.fromkeys(name for row in rows for name, count in row.items() if count))
+    relative = np.array([[row.get(name, 0) for name in names] for row in rows])
     weights = 1 / relative.sum(axis=0)
     # These updates keep weights positive, and minimize a loss that minds a copy predicted too fast the most.
     for _ in range(3000):
         predicted = relative @ weights
         weights *= np.sqrt((relative.T @ predicted**-2) / (relative.T @ predicted**-1))
     for name, weight in zip(names, weights):
-        print(f'    "{name}": {weight:.3g},')
+        if name not in APART:
+            print(f'    "{name}": {round(weight, 5):.3g},')
     error = np.abs(np.log(relative @ weights))
     print(f"median error {np.expm1(np.median(error)):.0%}, 90th percentile {np.expm1(np.quantile(error, 0.9)):.0%}")
 
@@ -88,12 +95,13 @@ def fit(samples: list[Sample]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--copies", type=int, default=900)
+    parser.add_argument("--ggml", choices=["1.0"], help="time ggml_concat too, for concat_model.py")
     parser.add_argument("--samples", type=Path, help="a file that keeps the timings, to try another model on them")
     arguments = parser.parse_args()
     if arguments.samples and arguments.samples.exists():
         samples = json.loads(arguments.samples.read_text())
     else:
-        samples = measure(arguments.copies)
+        samples = measure(arguments.copies, arguments.ggml is not None)
         if arguments.samples:
             arguments.samples.write_text(json.dumps(samples))
     fit(samples)

@@ -32,7 +32,20 @@ VALUES += [
     "\ud800",
     "*/",
 ]
-VALUES += ["cont", "view", "repeat", "slice", "broadcast", "q8_0", "f16", "cuda", [[]], [1, 1, 1, 1], {"op": "cont"}]
+VALUES += [
+    "cont",
+    "concat",
+    "view",
+    "repeat",
+    "slice",
+    "broadcast",
+    "q8_0",
+    "f16",
+    "cuda",
+    [[]],
+    [1, 1, 1, 1],
+    {"op": "cont"},
+]
 
 
 def edited(plan, path, value):

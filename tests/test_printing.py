@@ -157,7 +157,7 @@ def test_bad_json():
     texts = {
         "": "Expecting",
         "[]": "cannot read",
-        '{"version": 2}': "version 2",
+        '{"version": 3}': "version 3",
         '{"version": 1}': "'steps' is missing",
     }
     texts[good.replace("[1, 0, 2, 3]", "[0, 1, 2, 3]")] = "do not perform"

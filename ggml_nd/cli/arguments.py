@@ -47,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--name", default=DEFAULT_NAME, metavar="FUNCTION", help="the printed function's name")
     explain.add_argument("--view", action="store_true", help="leave the last copy as a view, as for ggml_mul_mat")
     explain.add_argument("--native", action="store_true", help="call the one-pass CPU operator of ggml_nd.h")
+    explain.add_argument("--ggml", default="", metavar="VERSION", help="1.0: with --target cpu, use its faster copies")
     explain.add_argument("--tune", action="store_true", help="race the best candidates on this machine")
     explain.add_argument("--device", help="where to check and tune (default: cpu, or to tune the target's device)")
 

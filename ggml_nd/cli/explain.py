@@ -34,7 +34,7 @@ def _proof(rewrite: Rewrite, device: str | None) -> tuple[bool, str]:
 def run(arguments: argparse.Namespace) -> int:
     name = checked_function_name(arguments.name)
     request = request_of(arguments, spec_text(arguments), parse_assignments(arguments.sizes))
-    options = Options(arguments.target, arguments.threads, arguments.view, arguments.native)
+    options = Options(arguments.target, arguments.threads, arguments.view, arguments.native, ggml=arguments.ggml)
     rewrite = rewrite_for(request, arguments.dtype, options, arguments.tune and (arguments.device or True))
     is_proven, proof = _proof(rewrite, arguments.device)
     if arguments.format == "text":

@@ -21,7 +21,14 @@ else:
 
 VERSION = 1
 MAX_ENTRIES = 2000
-_OPTIONS: dict[str, type] = {"dtype": str, "target": str, "threads": int, "view": bool, "native": bool}
+_OPTIONS: dict[str, Any] = {
+    "dtype": str,
+    "target": str,
+    "threads": int,
+    "view": bool,
+    "native": bool,
+    "ggml": str | float | int,
+}
 _SPECS = ("pattern", "code", "axes")
 _KEYS: dict[str, Any] = {
     "pattern": str,
@@ -31,7 +38,14 @@ _KEYS: dict[str, Any] = {
     "sizes": dict,
     **_OPTIONS,
 }
-_KINDS = {str: "text", int: "a number", bool: "true or false", dict: "a table", list | str: "a list or text"}
+_KINDS = {
+    str: "text",
+    int: "a number",
+    bool: "true or false",
+    dict: "a table",
+    list | str: "a list or text",
+    str | float | int: 'a version such as "1.0"',
+}
 
 
 @dataclass(frozen=True)

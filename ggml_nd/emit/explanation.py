@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ggml_nd.emit.axes import Pieces, named_calls, pattern_of, pieces_of, request_layouts
 from ggml_nd.emit.c import to_c
-from ggml_nd.emit.kernels import kernel_text
+from ggml_nd.emit.kernels import concat_would_pay, kernel_text
 from ggml_nd.emit.listing import function_of
 from ggml_nd.emit.names import comment_lines
 from ggml_nd.emit.text import amount, count_of, table
@@ -22,6 +22,7 @@ from ggml_nd.shapes.orders import GGML_DIMS, permute_arguments
 from ggml_nd.shapes.size import Atom, Size, render
 
 _WIDTH = 120
+_CONCAT_HINT = "For the CPU on ggml 1.0 or later, --target cpu --ggml 1.0 gives faster code."
 
 
 class _Explainer:
@@ -155,6 +156,7 @@ def explain(rewrite: Rewrite, name: str, proof: str) -> str:
     sections = [
         head,
         explainer.picture(),
+        [_CONCAT_HINT] if concat_would_pay(rewrite) else [],
         explainer.orders(),
         _convention(rewrite),
         [*(f"note: {line}" for note in request.notes for line in comment_lines(note)), *warnings_for(rewrite)],

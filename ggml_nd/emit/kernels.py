@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from ggml_nd.graph.node import Node
+from ggml_nd.graph.concat_copies import is_concat_copy
+from ggml_nd.graph.node import Node, in_order
+from ggml_nd.planner.costs import as_numbers, cont_and_concat_times
 from ggml_nd.planner.gpu_model import is_tiled
-from ggml_nd.shapes.size import Size
-from ggml_nd.shapes.typical import typical
+from ggml_nd.planner.lowering import Rewrite
 
 _SHORT_ROW_BYTES = 64
+_WORTH_A_MENTION, _NOTICEABLE_NANOSECONDS = 1.25, 5000
 
 
 def _is_tiled(target: str, view: Node) -> bool:
-    def column(sizes: tuple[Size, ...]) -> np.ndarray[tuple[int, ...], np.dtype[np.float64]]:
-        return np.array([[float(min(typical(size), 2**300))] for size in sizes])
+    return bool(is_tiled(target, *as_numbers(view))[0])
 
-    element = view.dtype.block_bytes / view.dtype.block
-    return bool(is_tiled(target, column(view.ne), column(view.nb), element)[0])
+
+def concat_would_pay(rewrite: Rewrite) -> bool:
+    """Whether a plan that may run on the CPU would be much faster there, even with no other change."""
+    options = rewrite.options
+    if options.target not in ("any", "cpu") or options.may_concat or options.native or rewrite.dtype.quantized:
+        return False
+    copies = [node for node in in_order([rewrite.result]) if node.op == "cont" and node.count != 0]
+    times = [cont_and_concat_times(node.sources[0], options.threads) for node in copies]
+    return sum(by_cont for by_cont, _ in times) > _WORTH_A_MENTION * sum(map(min, times)) + _NOTICEABLE_NANOSECONDS
 
 
 def kernel_text(copy: Node, target: str) -> str:
@@ -27,6 +33,9 @@ def kernel_text(copy: Node, target: str) -> str:
         return "one plain memcpy"
     row = view.ne[0]
     tiled = [name for name in ("CUDA", "Vulkan") if _is_tiled(name.lower(), view)]
+    if is_concat_copy(copy):
+        is_rows = view.nb[0] == 1
+        return "ggml_concat " + ("deals whole rows to all threads" if is_rows else "moves single elements, in tiles")
     if view.nb[0] != 1:
         what, cpu = "moves single elements, as the innermost axis moves", "slow on CPU"
     elif isinstance(row, int) and view.dtype.byte_count(row) < _SHORT_ROW_BYTES:

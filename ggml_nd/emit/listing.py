@@ -5,12 +5,13 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ggml_nd.emit.axes import copy_comments
 from ggml_nd.emit.names import checked_function_name, comment_lines, identifier
 from ggml_nd.emit.prelude import Prelude, prelude_of
+from ggml_nd.graph import concat_copies
 from ggml_nd.graph.node import Node, needs_contiguous, needs_unit_stride
 from ggml_nd.graph.program import Program
 from ggml_nd.graph.spelling import Array, Bytes, Int, spell
@@ -46,7 +47,11 @@ def function_of(rewrite: Rewrite, name: str) -> Function:
     labels = {size: label for move in slices for size, label in ((move.start, "start"), (move.count, "count"))}
     labels |= {size: label for label, size in request.named_sizes.items()}
     guards_cuda = rewrite.options.target in ("any", "cuda") and not (rewrite.options.native or rewrite.dtype.quantized)
-    comments = copy_comments(request, program.outputs[0])
+    if any(map(concat_copies.is_concat_copy, program.nodes)):
+        title.append(concat_copies.REASON)
+    real = concat_copies.real_calls(program.outputs)
+    comments = {real[node]: text for node, text in copy_comments(request, program.outputs[0]).items()}
+    program = replace(program, outputs=(real[program.outputs[0]],))
     return Function(program, name, "\n".join(title), comments=comments, labels=labels, guards_cuda=guards_cuda)
 
 
@@ -125,10 +130,12 @@ class _Writer:
     def _write_calls(self) -> None:
         language, outputs = self.language, self.program.outputs
         calls = [node for node in self.program.nodes if node.op != "leaf"]
-        uses = Counter([*outputs, *(source for node in calls for source in node.sources)])
-        is_chain = len(self.inputs) == 1 and all(uses[node] == 1 and len(node.sources) == 1 for node in calls)
+        empty = set(filter(concat_copies.is_empty_operand, calls)) - set(outputs)
+        operands = {node: [s for s in node.sources if s not in empty] for node in calls if node not in empty}
+        uses = Counter([*outputs, *(source for sources in operands.values() for source in sources)])
+        is_chain = len(self.inputs) == 1 and all(uses[node] == 1 == len(operands[node]) for node in operands)
         is_chain = is_chain and len(outputs) == 1
-        inlined = {
+        inlined = empty | {
             s for node in calls for s in node.sources if s.op == "permute" and uses[s] == 1 and node.op != "view"
         }
         guarded = self._copied_views() if self.function.guards_cuda else set()

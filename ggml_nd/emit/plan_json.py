@@ -10,6 +10,7 @@ from typing import Any, get_args
 from ggml_nd.emit.axes import traced_calls
 from ggml_nd.emit.json_values import list_of, parse, shown, typed, with_keys
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.concat_copies import BY_CONCAT, is_concat_copy
 from ggml_nd.graph.node import Node, in_order, leaf
 from ggml_nd.graph.rules import call, reshape
 from ggml_nd.graph.spelling import sizes_used
@@ -23,8 +24,8 @@ from ggml_nd.shapes.moves import Broadcast, Move, Permute, Request, Reshape, Sli
 from ggml_nd.shapes.orders import GGML_DIMS, checked_axis, checked_permutation, checked_shape, shape_of
 from ggml_nd.shapes.size import MAX_SIZE, Shape, Size, names_in, render, signed_names, terms_of
 
-VERSION = 1
-_OPTIONS: dict[str, type] = {"target": str, "threads": int, "view": bool, "native": bool}
+VERSIONS = (1, 2)
+_OPTIONS: dict[str, type] = {"target": str, "threads": int, "view": bool, "native": bool, "ggml": str}
 _REQUEST_KEYS = ("text", "shape", "moves", "names", "conditions", "any_shape", "inferred", "notes")
 _OTHER_KEYS = ("dtype", "options", "copies", "lower_bound", "out_shape", "in_ne")
 _MOVE_KEYS = {
@@ -37,6 +38,7 @@ _STEP_KEYS = {
     "reshape": ["ne"],
     "permute": ["axes"],
     "cont": [],
+    "concat": [],
     "view": ["ne", "strides", "offset"],
     "repeat": ["ne"],
     "nd_permute": ["shape", "axes"],
@@ -67,8 +69,8 @@ def steps_of(rewrite: Rewrite) -> list[Json]:
                 steps.append({"op": "view", "ne": _sizes(ne), "strides": _sizes(strides), "offset": _size(offset)})
             case "nd_permute", (shape, axes):
                 steps.append({"op": "nd_permute", "shape": _sizes(shape), "axes": list(axes)})
-            case "cont", ():
-                steps.append({"op": "cont"})
+            case "cont", _:
+                steps.append({"op": "concat" if is_concat_copy(node) else "cont"})
     return steps
 
 
@@ -83,15 +85,20 @@ def _move(move: Move) -> Json:
     return {"op": "broadcast", "shape": _sizes(move.shape)}
 
 
+def _version(rewrite: Rewrite) -> int:
+    """The oldest that holds the plan, so that older releases read what they can."""
+    return 2 if rewrite.options.ggml or any(map(is_concat_copy, in_order([rewrite.result]))) else 1
+
+
 def to_json(rewrite: Rewrite) -> str:
     request, options = rewrite.request, rewrite.options
     document = {
-        "version": VERSION,
+        "version": _version(rewrite),
         "text": request.text,
         "copies": rewrite.copies,
         "lower_bound": rewrite.lower_bound,
         "dtype": rewrite.dtype.name,
-        "options": {key: getattr(options, key) for key in _OPTIONS},
+        "options": {key: getattr(options, key) for key in _OPTIONS if getattr(options, key) != ""},
         "shape": _sizes(request.shape),
         "out_shape": _sizes(request.out_shape),
         "in_ne": _sizes(rewrite.source.ne),
@@ -206,6 +213,8 @@ def _read_step(step: Json, x: Node) -> Node:
                     f"a view with ne = {list(ne)} needs a stride for each dim that it uses after the first"
                 )
             return call(op, [x], ne, strides, _read_size(step["offset"], "offset"))
+        case "concat":
+            return call("cont", [x], BY_CONCAT)
         case "nd_permute":
             shape = _read_shape(step, "shape")
             return call(op, [x], shape, checked_permutation(list_of(step["axes"], int, "axes"), shape))
@@ -227,9 +236,21 @@ def _request_of_steps(steps: Sequence[Json], dtype: DType) -> Request:
     return Request("a stored plan", shape_of(ne), moves, tuple(names_in([*ne, *sizes_in(moves)])))
 
 
-def _read_options(document: Json) -> Options:
-    options = with_keys(document.get("options", {}), "options", (), _OPTIONS)
-    return Options(**{key: typed(value, _OPTIONS[key], key) for key, value in options.items()})
+def _read_options(document: Json, result: Node) -> Options:
+    """An option that is left out is what the steps need."""
+    calls = in_order([result])
+    needed: Json = {"view": not result.is_contiguous, "native": any(node.op == "nd_permute" for node in calls)}
+    if any(map(is_concat_copy, calls)):
+        needed |= {"target": "cpu", "ggml": "1.0"}
+    given = with_keys(document.get("options", {}), "options", (), _OPTIONS)
+    options = Options(**needed | {key: typed(value, _OPTIONS[key], key) for key, value in given.items()})
+    if needed["view"] and not options.view:
+        raise GgmlNdError("its steps end in a strided view, but view is false")
+    if needed["native"] and not options.native:
+        raise GgmlNdError("its steps use the one-pass operator, but native is false")
+    if "ggml" in needed and not options.may_concat:
+        raise GgmlNdError('its steps copy by ggml_concat, which needs the target "cpu" and ggml "1.0"')
+    return options
 
 
 def _check_steps(rewrite: Rewrite) -> None:
@@ -245,30 +266,29 @@ def _check_steps(rewrite: Rewrite) -> None:
 
 def _check_claims(document: Json, rewrite: Rewrite) -> None:
     """The keys that only repeat what follows from the others."""
-    request, result, options = rewrite.request, rewrite.result, document.get("options", {})
+    request = rewrite.request
     for key in ("copies", "lower_bound"):  # counted anew, so that whoever tunes the steps by hand need not
         if typed(document.get(key, 0), int, key) < 0:
             raise GgmlNdError(f"{key} is negative")
     for key, sizes in {"out_shape": request.out_shape, "in_ne": rewrite.source.ne}.items():
         if key in document and _read_sizes(document, key) != sizes:
             raise GgmlNdError(f"it says that {key} is {shown(document[key])}, but it is {shown(_sizes(sizes))}")
-    if options.get("view") is False and not result.is_contiguous:
-        raise GgmlNdError("its steps end in a strided view, but view is false")
-    if options.get("native") is False and any(node.op == "nd_permute" for node in in_order([result])):
-        raise GgmlNdError("its steps use the one-pass operator, but native is false")
+    if document["version"] < _version(rewrite):
+        raise GgmlNdError(f"it says version {document['version']}, but holds what only version {_version(rewrite)} has")
 
 
 def from_json(text: str | bytes) -> Rewrite:
     """The calls are valid, and for a permutation proven right. verify/positions.py tests those of other rewrites."""
     document = typed(parse(text), dict, "a plan")
-    if "version" in document and typed(document["version"], int, "version") != VERSION:
-        raise GgmlNdError(f"it has version {shown(document['version'])}, and this ggml-nd reads version {VERSION}")
+    if "version" in document and typed(document["version"], int, "version") not in VERSIONS:
+        raise GgmlNdError(f"it has version {shown(document['version'])}, and this ggml-nd reads 1 to {VERSIONS[-1]}")
     has_request = any(key in document for key in _REQUEST_KEYS)
     with_keys(document, "the plan", ["version", "steps", *(_REQUEST_KEYS if has_request else ())], _OTHER_KEYS)
     steps, dtype = _entries(document, "steps", dict), dtype_of(typed(document.get("dtype", "f32"), str, "dtype"))
     request = _read_request(document) if has_request else _request_of_steps(steps, dtype)
     source = source_of(request, dtype)
-    rewrite = Rewrite(request, _read_options(document), source, _read_steps(steps, source))
+    result = _read_steps(steps, source)
+    rewrite = Rewrite(request, _read_options(document, result), source, result)
     _check_steps(rewrite)
     _check_claims(document, rewrite)
     return rewrite

@@ -37,5 +37,6 @@ def guarded(result: Node) -> Node:
     """The calls, with each copy made carefully."""
     made: dict[Node, Node] = {}
     for node in in_order([result]):
-        made[node] = careful_copy(made[node.sources[0]]) if node.op == "cont" else bound([node], {}, made)[0]
+        is_plain_copy = node.op == "cont" and not node.args
+        made[node] = careful_copy(made[node.sources[0]]) if is_plain_copy else bound([node], {}, made)[0]
     return made[result]

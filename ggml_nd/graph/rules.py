@@ -110,7 +110,9 @@ def _view(op: str, x: Node, ne: Shape, strides: Shape, offset: Size) -> _Result:
     return x.dtype, ne, nb, x.room - offset
 
 
-def _cont(op: str, x: Node) -> _Result:
+def _cont(op: str, x: Node, by: str = "") -> _Result:
+    """`by` names another op that makes the copy, as in concat_copies.py."""
+    _refuse_if(bool(by) and x.dtype.quantized, by, f"cannot copy {x.dtype.name} on every version of ggml")
     if x.dtype.quantized and _differ(x.nb[0], 1):
         raise refuse_moved_blocks(x.dtype)
     return x.dtype, x.ne
@@ -138,8 +140,9 @@ def _concat(op: str, a: Node, b: Node, dim: int) -> _Result:
     _refuse_if(a.dtype.quantized, op, f"cannot join quantized tensors on every version of ggml: {a.dtype.name}")
     unequal = any(_differ(m, n) for index, (m, n) in enumerate(zip(a.ne, b.ne)) if index != dim)
     _refuse_if(unequal, op, f"cannot join ne = {list(a.ne)} and {list(b.ne)} along dim {dim}")
-    _need_rows(op, a)
-    _need_rows(op, b)
+    if b.count != 0:  # otherwise it is a copy of a, which the CPU makes from any strides
+        _need_rows(op, a)
+        _need_rows(op, b)
     return a.dtype, [m + n if index == dim else m for index, (m, n) in enumerate(zip(a.ne, b.ne))]
 
 

@@ -8,15 +8,15 @@ arithmetic, so that every machine picks the same plan.
 from __future__ import annotations
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-LINE, PAGE = 64, 4096
+from ggml_nd.planner.walks import LINE, PAGE, Floats, Walk
+
 L1, L2, L3 = 32 << 10, 1 << 20, 8 << 20
 TLB_PAGES = 2048
 # How far a core runs ahead. Waits for memory overlap within that, and add up beyond it.
 _AHEAD_ELEMENTS, _AHEAD_BYTES = 64, 1024
 
+SHARED_MEMORY = "all threads' bytes beyond L3"  # the one count that more threads do not divide
 # Nanoseconds for each thing counted. A fit on two cores cannot show these: two cost more with many cores, and L1 misses
 # hide behind page hops.
 ASSUMED_WEIGHTS = {"copies": 1000.0, "shared lines": 3.0, "L1 misses": 0.08}
@@ -29,7 +29,7 @@ WEIGHTS = ASSUMED_WEIGHTS | {
     "row bytes": 0.0343,
     "row bytes beyond L2": 0.00944,
     "row starts beyond L3": 20.2,
-    "all threads' row bytes beyond L3": 0.0201,
+    SHARED_MEMORY: 0.0201,
     "element bytes beyond L3": 0.0612,
     "L3 misses": 1.74,
     "L3 misses far apart": 4.17,
@@ -42,25 +42,6 @@ WEIGHTS = ASSUMED_WEIGHTS | {
 }
 
 
-def _footprints(ne: Floats, nb: Floats, element: float) -> list[tuple[Floats, Floats, Floats]]:
-    """What the innermost 0, 1, .. 4 loops read: how many separate runs, of how many bytes, at which alignment."""
-    by_stride = np.argsort(nb, axis=0, kind="stable")
-    sizes, strides = np.take_along_axis(ne, by_stride, 0), np.take_along_axis(nb, by_stride, 0)
-    whole = np.minimum(strides, 2.0**62).astype(np.int64)
-    alignments = (whole & -whole).astype(np.float64)
-    loops = np.arange(5)[:, None]
-    runs, run = np.ones((5, ne.shape[1])), np.full((5, ne.shape[1]), element)
-    alignment = np.full_like(runs, np.inf)
-    for dim, size, stride, aligned in zip(by_stride, sizes, strides, alignments):
-        is_walked = (dim < loops) & (size > 1)
-        joins = is_walked & (stride <= np.maximum(run, LINE))
-        jumps = is_walked & ~joins
-        run = np.where(joins, np.maximum(run, stride * size), run)
-        runs = np.where(jumps, runs * size, runs)
-        alignment = np.where(jumps, np.minimum(alignment, aligned), alignment)
-    return list(zip(runs, run, alignment))
-
-
 def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Floats]:
     """What the busiest thread does for each of several permuted views. `ne` and `nb` have one column per view."""
     total_bytes = ne.prod(axis=0) * element
@@ -68,21 +49,7 @@ def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Fl
     ne = np.stack([ne[0], np.ceil(ne[1] / threads), ne[2], ne[3]])
     rows, is_rows = ne[1] * ne[2] * ne[3], nb[0] == 1
     own_bytes = rows * ne[0] * element
-    footprints = _footprints(ne, nb * element, element)
-    repeats = [rows * ne[0], rows, ne[2] * ne[3], ne[3], np.ones_like(rows)]
-
-    def misses(capacity: float, grain: int, ways: int, period: int) -> tuple[Floats, Floats]:
-        """Grains and runs fetched. A loop reuses what its body read as far as that fits the sets it can reach."""
-        grains, jumps = repeats[0], repeats[0]
-        survives = np.ones_like(rows)
-        for (runs, run, alignment), repeat in zip(footprints, repeats):
-            used = runs * np.maximum(run / grain, 1)
-            grains, jumps = (old + survives * (new * repeat - old) for old, new in ((grains, used), (jumps, runs)))
-            reachable = np.minimum(np.maximum(run, grain) / np.minimum(alignment, period), 1)
-            room = np.maximum(capacity / grain * reachable, ways)
-            survives = np.minimum(survives, np.clip(1.5 - used / room, 0, 1))
-        return grains, jumps
-
+    misses = Walk(ne, nb, element).misses
     beyond_l2, beyond_l3 = (np.clip(total_bytes / cache - 0.5, 0, 1) for cache in (L2, L3))
     l1_lines, _ = misses(L1, LINE, 8, PAGE)
     l3_lines, l3_jumps = misses(L3, LINE, 16, 4 * PAGE)
@@ -101,7 +68,7 @@ def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Fl
         "row bytes": is_rows * own_bytes,
         "row bytes beyond L2": is_rows * own_bytes * beyond_l2,
         "row starts beyond L3": is_rows * np.minimum(rows, own_bytes / _AHEAD_BYTES) * beyond_l3,
-        "all threads' row bytes beyond L3": is_rows * total_bytes * beyond_l3,
+        SHARED_MEMORY: is_rows * total_bytes * beyond_l3,
         "element bytes beyond L3": ~is_rows * own_bytes * beyond_l3,
         "L1 misses": np.maximum(l1_lines - own_bytes / LINE, 0),
         "L3 misses": refetched,
@@ -116,8 +83,12 @@ def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Fl
     }
 
 
-def nanoseconds(ne: Floats, nb: Floats, element: float, threads: int) -> Floats:
-    total = np.zeros(ne.shape[1])
-    for name, count in counts(ne, nb, element, threads).items():
-        total += WEIGHTS[name] * count
+def weighted(found: dict[str, Floats], weights: dict[str, float]) -> Floats:
+    total = np.zeros_like(found["copies"])
+    for name, count in found.items():
+        total += weights[name] * count
     return total
+
+
+def nanoseconds(ne: Floats, nb: Floats, element: float, threads: int) -> Floats:
+    return weighted(counts(ne, nb, element, threads), WEIGHTS)

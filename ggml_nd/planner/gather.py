@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from ggml_nd.graph.copies import may_mislead_cuda
 from ggml_nd.graph.node import Node, span
 from ggml_nd.graph.rules import call, refuse_moved_blocks, reshape
+from ggml_nd.planner.costs import cheapest_copy
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.permutation import plan_copies
 from ggml_nd.planner.placed import Placed, is_dense, memory_order
@@ -69,7 +70,7 @@ class Gatherer:
         elif self.options.native and (strided := tensor.view(in_memory)) is not None:
             return call("nd_permute", [strided], shape, axes)
         elif (direct := self._copyable_view(tensor, factors)) is not None:
-            return call("cont", [direct])
+            return cheapest_copy(direct, self.options)
         else:
             compact = Placed.whole(_without_gaps(tensor, in_memory), shape)
             return self._reordered(compact, coalesce(dense_factors(shape)[axis] for axis in axes))
@@ -77,7 +78,7 @@ class Gatherer:
         if self.options.native and len(axes) > 1:
             return call("nd_permute", [x], shape, axes)
         for copy in plan_copies(shape, axes, dtype, self.options):
-            x = call("cont", [call("permute", [reshape(x, copy.ne)], copy.arguments)])
+            x = call("cont", [call("permute", [reshape(x, copy.ne)], copy.arguments)], *copy.by)
         return x
 
     def _copyable_view(self, tensor: Placed, factors: Sequence[Factor]) -> Node | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from ggml_nd.planner.cpu_model import Floats
+from ggml_nd.planner.walks import Floats
 
 _TILE = 32
 _METAL_GROUP = 256

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from ggml_nd.graph.concat_copies import BY_CONCAT
 from ggml_nd.planner.costs import Costs
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.search import EXACT_RANK, BlockCopy, cheapest_routes, fewest_copies, greedy_copy, least_copies
@@ -26,10 +27,11 @@ _EXTRA_COPY_PENALTY = 1.04
 
 @dataclass(frozen=True)
 class Copy:
-    """ggml_reshape to `ne`, ggml_permute with `arguments`, ggml_cont."""
+    """ggml_reshape to `ne`, ggml_permute with `arguments`, and ggml_cont or the op that `by` names."""
 
     ne: Shape
     arguments: tuple[int, ...]
+    by: tuple[str, ...] = ()  # the arguments of the `cont` node
 
 
 def lower_bound(axes: tuple[int, ...], dtype: DType) -> int:
@@ -42,7 +44,8 @@ def plan_copies(shape: Shape, axes: tuple[int, ...], dtype: DType, options: Opti
     if len(axes) <= 1:
         return ()
     may_split = is_known(shape) and not dtype.quantized
-    costs = Costs(options.target, options.threads, dtype.block_bytes / dtype.block, dtype.quantized, may_split)
+    element, may_concat = dtype.block_bytes / dtype.block, options.may_concat and not dtype.quantized
+    costs = Costs(options.target, options.threads, element, dtype.quantized, may_split, may_concat)
     sizes = _typical_sizes(shape)
     if len(axes) > EXACT_RANK:
         first = greedy_copy(sizes, axes, costs)
@@ -81,17 +84,21 @@ def _with_split_axes(shape: Shape, axes: tuple[int, ...], costs: Costs) -> Itera
         divisors = [part for part in range(_CACHE_BLOCK // 8, min(2 * _CACHE_BLOCK, size // 2) + 1) if size % part == 0]
         if divisors:
             part = min(divisors, key=lambda divisor: max(divisor / _CACHE_BLOCK, _CACHE_BLOCK / divisor))
-            split = [new for old in axes for new in ((old, old + 1) if old == axis else (old + (old > axis),))]
-            yield (*shape[:axis], size // part, part, *shape[axis + 1 :]), tuple(split)
+            yield (*shape[:axis], size // part, part, *shape[axis + 1 :]), _with_axis_split(axes, axis)
 
 
 def _as_copy(copy: BlockCopy, shape: Sequence[Size]) -> Copy:
     blocks, order = [product(shape[axis] for axis in block) for block in copy.blocks], copy.order
-    if copy.parts > 1:
-        inner = order[-1]
-        blocks[inner : inner + 1] = [copy.parts, blocks[inner] // copy.parts]
-        order = (*(block + (block > inner) for block in order), inner + 1)
-    return Copy(stored_ne(blocks), permute_arguments(order))
+    by_concat, dim, parts = copy.way
+    if parts > 1:
+        cut = order[-1 - dim]
+        blocks[cut : cut + 1] = [parts, blocks[cut] // parts]
+        order = _with_axis_split(order, cut)
+    return Copy(stored_ne(blocks), permute_arguments(order), (BY_CONCAT,) if by_concat else ())
+
+
+def _with_axis_split(axes: Sequence[int], axis: int) -> tuple[int, ...]:
+    return tuple(new for old in axes for new in ((old, old + 1) if old == axis else (old + (old > axis),)))
 
 
 def _after(copy: BlockCopy, shape: Shape, axes: Sequence[int]) -> tuple[Shape, tuple[int, ...]]:

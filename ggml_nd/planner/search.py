@@ -14,8 +14,8 @@ from functools import cache, lru_cache
 import numpy as np
 
 from ggml_nd.planner.block_moves import BLOCKS, BlockMoves, Ints, block_moves
-from ggml_nd.planner.costs import Costs
-from ggml_nd.planner.cpu_model import Floats
+from ggml_nd.planner.costs import Costs, Way
+from ggml_nd.planner.walks import Floats
 from ggml_nd.shapes.orders import inverse
 
 EXACT_RANK = 9
@@ -27,7 +27,7 @@ _GREEDY_SAMPLE = 2000
 class BlockCopy:
     blocks: tuple[tuple[int, ...], ...]  # the input's axes in each block, outermost first
     order: tuple[int, ...]  # NumPy's axes for the blocks
-    parts: int  # into how many parts the result's dim 0 is split
+    way: Way
 
 
 @dataclass(frozen=True)
@@ -84,12 +84,14 @@ def _block_sizes(states: Ints, parent: Ints, moves: BlockMoves, sizes: Floats) -
     return edges[:, 1:] / edges[:, :-1]
 
 
-def _block_copy(state: Ints, axes: Sequence[int], edges: Ints, order: Ints, parts: int) -> BlockCopy:
+def _block_copy(state: Ints, axes: Sequence[int], edges: Ints, order: Ints, way: Ints) -> BlockCopy:
     blocks = [
         tuple(axes[place] for place in state[start:end]) for start, end in itertools.pairwise(edges) if start < end
     ]
-    empty = BLOCKS - len(blocks)
-    return BlockCopy(tuple(blocks), tuple(int(block) - empty for block in order[empty:]), int(parts))
+    empty, (by_concat, dim, parts) = BLOCKS - len(blocks), way.tolist()
+    return BlockCopy(
+        tuple(blocks), tuple(int(block) - empty for block in order[empty:]), Way(bool(by_concat), dim, parts)
+    )
 
 
 def cheapest_routes(
@@ -107,20 +109,20 @@ def cheapest_routes(
         if not len(move):
             return []
         moves = table[move]
-        cost, parts = costs.of(_block_sizes(states, parent, moves, by_place), moves.orders)
+        cost, ways = costs.of(_block_sizes(states, parent, moves, by_place), moves.orders)
         cost += spent[parent]
         kept = np.argsort(cost + element_pass * (children[:, -1] != rank - 1), kind="stable")
         if moves_left:
             kept = kept[np.sort(np.unique(_keys(children[kept]), return_index=True)[1])]
         kept = kept[: beam if moves_left else count]
-        levels.append((states, parent[kept], moves[kept], parts[kept]))
+        levels.append((states, parent[kept], moves[kept], ways[kept]))
         states, spent = children[kept], cost[kept]
 
     routes = []
     for index, total in enumerate(spent):
         copies, at = [], index
-        for before, parents, moves, parts in reversed(levels):
-            copies.append(_block_copy(before[parents[at]], axes, moves.edges[at], moves.orders[at], parts[at]))
+        for before, parents, moves, ways in reversed(levels):
+            copies.append(_block_copy(before[parents[at]], axes, moves.edges[at], moves.orders[at], ways[at]))
             at = int(parents[at])
         routes.append(Route(float(total), tuple(reversed(copies))))
     return routes
@@ -133,6 +135,6 @@ def greedy_copy(sizes: Sequence[float], axes: Sequence[int], costs: Costs) -> Bl
     mended = moves.mended(states)[:, 0]
     moves = moves[np.flatnonzero(mended == mended.max())[:_GREEDY_SAMPLE]]
     by_place = np.array([sizes[axis] for axis in axes], np.float64)
-    cost, parts = costs.of(_block_sizes(states, np.zeros(len(moves.edges), np.int64), moves, by_place), moves.orders)
+    cost, ways = costs.of(_block_sizes(states, np.zeros(len(moves.edges), np.int64), moves, by_place), moves.orders)
     best = int(np.argmin(cost))
-    return _block_copy(states[0], axes, moves.edges[best], moves.orders[best], parts[best])
+    return _block_copy(states[0], axes, moves.edges[best], moves.orders[best], ways[best])

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.concat_copies import real_calls
 from ggml_nd.graph.copies import careful_copy, guarded
 from ggml_nd.graph.node import in_order, needs_contiguous
 from ggml_nd.graph.rules import bound, reshape
@@ -30,11 +31,12 @@ def build(rewrite: Rewrite, lib: Library, ctx: Any, x: Any, sizes: Mapping[str, 
     values = bind([declared], [found], program.conditions, program.names, sizes, program.signed)
 
     ne = tuple(substitute(size, values) for size in rewrite.source.ne)
-    start = given
-    if given.ne != ne or needs_contiguous(rewrite.source, program.nodes, program.outputs):
+    start, output = given, real_calls(program.outputs)[program.outputs[0]]
+    if given.ne != ne or needs_contiguous(rewrite.source, in_order([output]), [output]):
         start = reshape(given if given.is_contiguous else careful_copy(given), ne)
     (result,) = bound([rewrite.result], values, {rewrite.source: start})
     result = guarded(result)
+    result = real_calls([result])[result]
     tensors = {given: tensor}
     add_nodes(lib, context, in_order([result], [given]), tensors)
     return pointer_like(x, tensors[result])

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ggml_nd.graph.concat_copies import real_calls
 from ggml_nd.graph.node import VIEWS, Node, in_order
 from ggml_nd.graph.rules import bound, call
 from ggml_nd.planner.lowering import Rewrite
@@ -30,6 +31,7 @@ class Chain:
     ) -> None:
         if not result.is_contiguous or (result.op in VIEWS and result.owner is source):
             result = call("cont", [result])
+        result = real_calls([result])[result]
         self._result, self._output = result, None
         if not backend.device.is_cpu:
             self._input = DeviceTensor(backend, source)

@@ -27,7 +27,9 @@ def _race(case: Case, backend: Backend, seconds: float, torch: ModuleType | None
     # Aligned as ggml's tensors are: on AMD, memcpy between buffers 16 bytes out of step can be nine times slower.
     data = allocate((math.prod(case["shape"]),), np.dtype(np.float32))
     data.fill(1)
-    options = [{"target": backend.device.backend.lower()}, {}, *[{"native": True}] * backend.device.is_cpu]
+    options = [{"target": backend.device.backend.lower()}, {}]
+    if backend.device.is_cpu:
+        options += [{"target": "cpu", "ggml": "1.0"}, {"native": True}]
     plans = [plan(case["shape"], case["axes"], threads=backend.threads, **option)._rewrite for option in options]
     ends = [hand_written(case), hand_written(case), *((rewrite.source, rewrite.result) for rewrite in plans)]
     buffers: Buffers = {}
@@ -43,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
         backend = Backend(library.default(), arguments.device, threads)
         torch = optional_torch() if backend.device.backend == "CUDA" else None
         print(f"\nSpeed over the hand-written steps on {backend.device.description}, threads = {threads}")
-        last = ["one-pass"] if backend.device.is_cpu else ["PyTorch"] if torch else []
+        last = ["ggml 1.0", "one-pass"] if backend.device.is_cpu else ["PyTorch"] if torch else []
         print_row("", ["control", f"for {backend.device.backend}", "default", *last])
         rows = {}
         for case in (case for case in ports if case["copies"] > 1):

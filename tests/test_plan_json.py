@@ -100,6 +100,13 @@ def test_sizes_at_the_limits_load(shape):
     assert nd.Plan.from_json(plan.to_json()) == plan
 
 
+@pytest.mark.parametrize(("line", "version"), [("x.T", 1), ("x[:, :8]", 2), ("x[:, k]", 2), ("x.expand(k, -1)", 2)])
+def test_the_oldest_version_that_holds_it(line, version):
+    plan = plan_of(line, "B,N")
+    assert json.loads(plan.to_json())["version"] == version
+    assert nd.Plan.from_json(plan.to_json()) == plan
+
+
 def test_a_repeated_key_is_refused():
     with pytest.raises(nd.GgmlNdError, match="twice"):
         nd.Plan.from_json(nd.plan((2, 3), (1, 0)).to_json().replace('"view": false', '"view": false, "view": true'))

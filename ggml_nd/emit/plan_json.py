@@ -18,11 +18,11 @@ from ggml_nd.graph.tracing import moves_of
 from ggml_nd.notation.sizes import NAME, parse_size
 from ggml_nd.planner.lowering import Rewrite, source_of, traced
 from ggml_nd.planner.options import Options
-from ggml_nd.shapes.conditions import Condition, Relation
+from ggml_nd.shapes.conditions import Condition, Relation, sides_of
 from ggml_nd.shapes.dtypes import DType, dtype_of
 from ggml_nd.shapes.moves import Broadcast, Move, Permute, Request, Reshape, Slice, shape_after, sizes_in
 from ggml_nd.shapes.orders import GGML_DIMS, checked_axis, checked_permutation, checked_shape, shape_of
-from ggml_nd.shapes.size import MAX_SIZE, Shape, Size, names_in, render, signed_names, terms_of
+from ggml_nd.shapes.size import MAX_SIZE, Quotient, Shape, Size, atoms_in, names_in, render, signed_names, terms_of
 
 VERSIONS = (1, 2)
 _OPTIONS: dict[str, type] = {"target": str, "threads": int, "view": bool, "native": bool, "ggml": str}
@@ -87,7 +87,12 @@ def _move(move: Move) -> Json:
 
 def _version(rewrite: Rewrite) -> int:
     """The oldest that holds the plan, so that older releases read what they can."""
-    return 2 if rewrite.options.ggml or any(map(is_concat_copy, in_order([rewrite.result]))) else 1
+    request, calls = rewrite.request, in_order([rewrite.result])
+    sizes = [*request.shape, *sizes_in(request.moves), *sides_of(request.conditions)]
+    sizes += [size for node in calls for size in sizes_used(node)]
+    has_new_sizes = not all(isinstance(atom, str | Quotient) for atom in atoms_in(sizes))
+    has_new_relations = any(condition.relation not in ("==", "<=") for condition in request.conditions)
+    return 2 if rewrite.options.ggml or any(map(is_concat_copy, calls)) or has_new_sizes or has_new_relations else 1
 
 
 def to_json(rewrite: Rewrite) -> str:
@@ -166,7 +171,7 @@ def _read_condition(entry: list[Any]) -> Condition:
     condition = Condition(
         _read_size(entry[0], "a condition's side"), entry[1], _read_size(entry[2], "a condition's side")
     )
-    if condition.truth() is False:
+    if not names_in(sides_of([condition])) and not condition.truth():
         raise GgmlNdError(f"the condition {shown(entry)} can never hold")
     return condition
 
@@ -178,8 +183,7 @@ def _read_request(document: Json) -> Request:
         moves.append(_read_move(entry, current))
         current = checked_shape(shape_after(moves[-1], current))
     conditions = tuple(map(_read_condition, _entries(document, "conditions", list)))
-    sides = [side for condition in conditions for side in (condition.left, condition.right)]
-    used, names = names_in([*shape, *sizes_in(moves), *sides]), _entries(document, "names", str)
+    used, names = names_in([*shape, *sizes_in(moves), *sides_of(conditions)]), _entries(document, "names", str)
     if len(set(names)) < len(names) or set(used) - set(names) or not all(re.fullmatch(NAME, name) for name in names):
         raise GgmlNdError(f"names must list each of the open sizes {shown(used)} once, not be {shown(names)}")
     any_shape, inferred = typed(document["any_shape"], bool, "any_shape"), typed(document["inferred"], str, "inferred")

@@ -25,7 +25,7 @@ from ggml_nd.notation.paste import Reading, read_python
 from ggml_nd.planner.lowering import lower
 from ggml_nd.planner.options import Options
 from ggml_nd.shapes.dtypes import F32
-from ggml_nd.shapes.size import numbers, substitute
+from ggml_nd.shapes.size import Size, numbers, substitute
 from ggml_nd.verify.samples import samples
 
 PACKAGES = ("transformers", "diffusers", "timm")
@@ -93,19 +93,19 @@ def in_pytorch(code: str, reading: Reading, sizes: dict[str, int], x: torch.Tens
     values: dict[str, Any] = {}
     items: dict[str, dict[int, Any]] = {}
     for unknown in reading.unknowns:
-        if unknown.size is not None:
-            values[unknown.text] = substitute(unknown.size, sizes)
+        if isinstance(unknown.value, Size):
+            values[unknown.text] = substitute(unknown.value, sizes)
             if unknown.text.endswith("]") and (index := unknown.text.rpartition("[")[2][:-1]).isdigit():
                 items.setdefault(unknown.text.rpartition("[")[0], {})[int(index)] = values[unknown.text]
-        elif unknown.trace is not None or unknown.extents:  # a tensor whose shape is read
-            extents = dict(enumerate(unknown.trace.start)) if unknown.trace else unknown.extents
-            shape = [1] * (len(extents) if unknown.trace else 12)
+        elif unknown.shape is not None or unknown.extents:  # a tensor whose shape is read
+            extents = dict(enumerate(unknown.shape)) if unknown.shape else unknown.extents
+            shape = [1] * (len(extents) if unknown.shape else 12)
             for axis, size in extents.items():
                 shape[axis] = substitute(size, sizes)
             values[unknown.text] = torch.empty(shape, device="meta")
     values = {text: [known.get(k, 1) for k in range(max(known) + 1)] for text, known in items.items()} | values
     stand_in = values.get(reading.origin.text)
-    values[reading.origin.text] = x if stand_in is None or reading.origin.trace else _Flat(x, stand_in.shape)
+    values[reading.origin.text] = x if stand_in is None or not reading.origin.any_shape else _Flat(x, stand_in.shape)
 
     *before, last = ast.parse(textwrap.dedent(code)).body
     result = last.value.args[0] if getattr(getattr(last.value, "func", None), "attr", "") == "append" else last.value

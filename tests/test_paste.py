@@ -1,5 +1,6 @@
 """Pasted lines against the same lines run by NumPy, einops and PyTorch."""
 
+import dataclasses
 import re
 
 import einops
@@ -165,11 +166,11 @@ def test_what_is_assumed_is_said():
         ("x.view(6).split(0)", "divided by 0", "split(0)"),
         ("q = q.t()\nk = k.t()", "second tensor", "k = k.t()"),
         ("q, k = x.view(4, 3).chunk(2)\nreturn q.t(), k.t()", "each by itself", "return q.t(), k.t()"),
-        ("x.view(a / 2, 2)", "may use only", "a / 2"),
+        ("x.view(a / 2, 2)", "may use only", "x.view(a / 2, 2)"),
         ("x.view(9**9**9)", "exponent", "9**9**9"),
         ("torch.einsum('ij,jk->ik', x, y)", "multiplies or sums", "torch.einsum('ij,jk->ik', x, y)"),
         ("y = x.view(2, 3)\ny = self.norm(y)", "line 2: self.norm may do anything", "self.norm(y)"),
-        ("if a: x = x.view(2)", "paste the branch", "if a: x = x.view(2)"),
+        ("if a: x = x.view(2)", "choose its value, as in a=True", "a"),
         ("x.view(2, 3", "not valid Python", "("),
     ],
 )
@@ -210,3 +211,44 @@ def test_a_comment_cannot_escape(tmp_path, remark):
     assert all(compile_functions(tmp_path, plan.to_c("f"), ["f"]))
     assert "*/" not in plan.to_c()
     assert "def f(" in plan.to_python("f") and compile(plan.to_python("f"), "printed", "exec")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "x[:, 1:].T",
+        "x[::7, 8000:].reshape(-1, 100, 80)[3:, :, 1].expand(2, -1, -1)",
+        "x.reshape(1000, -1).T.reshape(6400, -1).T[5:-3]",
+        "x[1:][2:][3:, ::4000].repeat(2, 3)",
+    ],
+)
+def test_large_slices_are_checked_at_a_smaller_shape(line):
+    plan = plan_of(line, "16000,16000")
+    assert plan.verify()
+    small = re.search(r"at the smaller shape \((\d+), (\d+)\)", plan.explain())
+    assert int(small[1]) * int(small[2]) < 10_000
+
+
+def test_a_fault_in_large_calls_is_found():
+    right, wrong = (plan_of(line, "16000,16000")._rewrite for line in ("x[:, 1:].T", "x[:, :-1].T"))
+    with pytest.raises(nd.GgmlNdError, match="differ"):
+        nd.Plan(dataclasses.replace(wrong, request=right.request)).verify()
+
+
+def test_a_fraction_is_given_or_refused():
+    text = """
+    batch, patches, channels = x.shape
+    side = int(math.sqrt(patches))
+    x = x.view(batch, side, side, -1)
+    batch, height, width, channels = x.size()
+    x = x.view(batch, height, int(width * ratio), int(channels / ratio)).permute(0, 2, 1, 3).contiguous()
+    x = x.view(batch, int(height * ratio), int(width * ratio), int(channels / (ratio**2))).permute(0, 2, 1, 3)
+    """
+    with pytest.raises(nd.GgmlNdError, match=r"ratio is a fraction.*ratio=0\.5"):
+        plan_of(text)
+    x = numbered((2, 36, 5))
+    expected = einops.rearrange(x, "b (h p w q) c -> b h w (p q c)", h=3, p=2, q=2)
+    assert_same_bytes(plan_of(text, "2,36,5", ratio=0.5).run(x), expected)
+    plan = plan_of(text, ratio=0.5)
+    assert plan.verify()
+    assert_same_bytes(plan.run(x, sizes={"side": 6}), expected)

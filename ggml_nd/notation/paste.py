@@ -1,24 +1,22 @@
-"""Lines of PyTorch or NumPy to a request: their statements, and which tensor is the input and which the result."""
+"""Python that only moves one tensor, as a request."""
 
 from __future__ import annotations
 
-import ast
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.notation.expressions import Evaluator, Tracked, tensor_operand
-from ggml_nd.notation.python_source import PythonSource, parse_python
-from ggml_nd.notation.unknowns import ShapeOf, Unknown, Unknowns
-from ggml_nd.shapes.conditions import sides_of
+from ggml_nd.notation.python.paths import Case, read_paths
+from ggml_nd.notation.python.selection import from_pasted
+from ggml_nd.notation.python.state import Task
+from ggml_nd.notation.python.unknowns import GivenShape
+from ggml_nd.notation.python.values import Held, NotAMoveError, Unknown
+from ggml_nd.shapes.conditions import Condition, sides_of
 from ggml_nd.shapes.moves import Broadcast, Move, Permute, Request, Reshape, map_sizes, sizes_in
-from ggml_nd.shapes.size import Shape, Size, names_in
-
-_MAX_GUESSED_RANK = 12
+from ggml_nd.shapes.size import Shape, names_in
 
 
 @dataclass(frozen=True)
@@ -29,182 +27,79 @@ class Reading:
     names: Sequence[str]  # of open sizes, those that the request does not need too
 
 
-class _Reader:
-    def __init__(self, source: PythonSource, sizes: Mapping[str, int], ranks: Mapping[str, int]) -> None:
-        self.source = source
-        self.unknowns = Unknowns(source.identifiers, sizes, ranks)
-        self.evaluator = Evaluator(source, self.unknowns)
-
-    def run(self) -> Any:
-        """What is returned, or else the last tensor that a statement gave."""
-        result = None
-        for statement in self.source.statements:
-            with self.evaluator.located(statement):
-                value = self._statement(statement)
-                if len({tensor.origin for tensor in (*_tensors_in(result), *_tensors_in(value))}) > 1:
-                    raise GgmlNdError("this moves a second tensor; paste the lines of one")
-                if len(tensors := _tensors_in(value)) > 1 and statement is self.source.statements[-1]:
-                    _shared_moves(tensors)  # to refuse here, with carets
-            if isinstance(statement, ast.Return):
-                return value
-            result = value if _tensors_in(value) else result
-        return result
-
-    def _statement(self, statement: ast.stmt) -> Any:
-        match statement:
-            case ast.Assert() | ast.Pass() | ast.Expr(ast.Constant(str())) | ast.AnnAssign(value=None):
-                return None
-            case ast.Expr(ast.Call(ast.Attribute(_, "append"), [value], [])):
-                return self.evaluator.value(value)
-            case ast.Expr(value) | ast.Return(ast.expr() as value):
-                return self.evaluator.value(value)
-            case ast.Assign(targets, value):
-                return self._assign_all(targets, value)
-            case ast.AnnAssign(target, _, ast.expr() as value):
-                return self._assign_all([target], value)
-            case ast.AugAssign(target, op, value):
-                return self._assign_all([target], ast.copy_location(ast.BinOp(target, op, value), statement))
-        raise GgmlNdError("only assignments, expressions and a return are supported; paste the branch that you need")
-
-    def _assign_all(self, targets: Sequence[ast.expr], expression: ast.expr) -> Any:
-        value = self.evaluator.value(expression, targets[0])
-        for target in targets:
-            self._assign(target, value)
-        return value
-
-    def _assign(self, target: ast.expr, value: Any) -> None:
-        if isinstance(target, ast.Tuple | ast.List):
-            for part, item in zip(target.elts, self._unpack(value, target.elts)):
-                self._assign(part.value if isinstance(part, ast.Starred) else part, item)
-            return
-        if not isinstance(target, ast.Name | ast.Attribute):
-            raise GgmlNdError("writing into a tensor is not supported")
-        name = ast.unparse(target)
-        if isinstance(value, Unknown) and value.size is None and not value.text.isidentifier():
-            value.name, value.is_users = name.rpartition(".")[2], True
-        if isinstance(value, Size) and name in self.unknowns.given and name not in self.unknowns.used:
-            self.unknowns.used.add(name)
-            if not self.unknowns.assumptions.equal(value, self.unknowns.given[name]):
-                raise GgmlNdError(f"{name} is {value} here, but was given as {self.unknowns.given[name]}")
-            value = self.unknowns.given[name]
-        self.unknowns.forget(name)
-        self.evaluator.variables[name] = value
-
-    def _unpack(self, value: Any, targets: Sequence[ast.expr]) -> Sequence[Any]:
-        names = [target.id.strip("_") if isinstance(target, ast.Name) else "" for target in targets]
-        stars = [index for index, target in enumerate(targets) if isinstance(target, ast.Starred)]
-        if isinstance(value, ShapeOf):
-            value = self._unpack_shape(value, names, bool(stars))
-        elif isinstance(value, Unknown) and not stars:
-            value = tuple(self.evaluator.item(value, index) for index in range(len(targets)))
-        elif isinstance(value, Tracked):
-            value = tuple(Tracked(value.origin, part) for part in value.trace.unbind())
-        if not isinstance(value, tuple):
-            raise GgmlNdError("only a shape, a tuple or a tensor can be unpacked")
-        if stars and len(value) >= len(targets) - 1:
-            end = len(value) - (len(targets) - stars[0] - 1)
-            return (*value[: stars[0]], value[stars[0] : end], *value[end:])
-        if len(value) != len(targets):
-            raise GgmlNdError(f"there are {len(value)} values for {len(targets)} names")
-        return value
-
-    def _unpack_shape(self, shape: ShapeOf, names: list[str], has_star: bool) -> Shape:
-        tensor, start, stop = shape.tensor, shape.part.start or 0, shape.part.stop
-        if has_star:
-            raise self.unknowns.needs_shape(tensor)
-        if start >= 0 and (stop is None or stop < 0):  # this tells the rank
-            padded = [*[""] * start, *names, *[""] * -(stop or 0)]
-            return self.unknowns.settle(tensor, padded, is_users=True).shape[shape.part]
-        if len(range(start, stop or 0)) != len(names):
-            raise self.unknowns.needs_shape(tensor)
-        return tuple(self.unknowns.extent(tensor, start + index, name) for index, name in enumerate(names))
-
-
-def _tensors_in(value: Any) -> list[Tracked]:
-    return [item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, Tracked)]
-
-
-def _shared_moves(tensors: Sequence[Tracked]) -> tuple[Move, ...]:
+def _shared_moves(tensors: Sequence[Held]) -> tuple[Move, ...] | None:
     """The moves that lead to the tensor which these are all cut from."""
-    steps = zip(*(tensor.trace.moves for tensor in tensors))
+    steps = zip(*(held.tensor.moves for held in tensors))
     shared = tuple(step[0] for step in itertools.takewhile(lambda step: len(set(step)) == 1, steps))
-    if any(isinstance(move, Permute | Broadcast) for tensor in tensors for move in tensor.trace.moves[len(shared) :]):
-        raise GgmlNdError("this gives several tensors that are moved each by itself; keep one of them")
-    return shared
+    rest = (move for held in tensors for move in held.tensor.moves[len(shared) :])
+    return None if any(isinstance(move, Permute | Broadcast) for move in rest) else shared
 
 
-def _input_node(statements: Sequence[ast.stmt]) -> ast.expr | None:
-    """Follows the last moved tensor back through the assignments, to find whose shape --shape gives."""
-    found: ast.expr | None = None
-    for statement in reversed(statements):
-        value = getattr(statement, "value", None)
-        if not isinstance(value, ast.expr):
-            continue
-        targets = getattr(statement, "targets", None) or [getattr(statement, "target", value)]
-        assigned = [ast.unparse(node) for target in targets for node in ast.walk(target) if target is not value]
-        if found is not None and ast.unparse(found) not in assigned:
-            continue
-        root = value.elts[0] if isinstance(value, ast.Tuple) and value.elts else value
-        is_moved = found is not None or isinstance(statement, ast.Return)
-        while (operand := tensor_operand(root)) is not None:
-            root, is_moved = operand, True
-        if is_moved and not (isinstance(root, ast.Attribute) and root.attr == "shape"):
-            found = root
-    return found
+def _moves_of(case: Case) -> tuple[Move, ...]:
+    with case.state.located(case.last):
+        if len(case.inputs) > 1:
+            raise NotAMoveError("this moves a second tensor; only the moves of one can be read here")
+        moves = _shared_moves(case.results)
+        if moves is None or (len(case.results) > 1 and not case.state.selection.is_pasted):
+            raise NotAMoveError("this gives several tensors that are moved each by itself; keep one of them")
+    return moves
 
 
-def read_python(text: str, shape: Shape | None, sizes: Mapping[str, int]) -> Reading:
-    source = parse_python(text)
-    reader = _Reader(source, sizes, {})
-    try:
-        return _read(reader, shape, sizes)
-    except GgmlNdError:
-        if (tensor := reader.unknowns.lacking_shape) is None:
-            raise
-        # A later permute often tells the rank.
-        readings = []
-        for rank in range(1, _MAX_GUESSED_RANK + 1):
-            with suppress(GgmlNdError):
-                readings.append(_read(_Reader(source, sizes, {tensor.text: rank}), shape, sizes))
-        if len(readings) != 1:
-            raise
-        return readings[0]
+def title_of(case: Case) -> str:
+    given = ", ".join(f"{name} = {value!r}" for name, value in case.state.unknowns.given.items())
+    return case.state.selection.title + (f"\nwith {given}" if given else "")
 
 
-def _read(reader: _Reader, shape: Shape | None, sizes: Mapping[str, int]) -> Reading:
-    source = reader.source
-    unknowns, notes = reader.unknowns, reader.evaluator.notes
-    described = None
-    if shape is not None and (root := _input_node(source.statements)) is not None:
-        described = reader.evaluator.unknown_at(root)
-        unknowns.give_shape(described, shape, names_in(shape))
+def notes_of(case: Case) -> list[str]:
+    calls = [f"the input is the result of {tensor.text}" for tensor in case.inputs if "(" in tensor.text]
+    return [*case.state.unknowns.notes, *calls]
 
-    results = _tensors_in(reader.run())
-    if not results:
-        raise GgmlNdError("these lines reshape or permute no tensor; an einops pattern would need ->")
-    origin, trace = results[0].origin, results[0].trace
-    if shape is not None and described is not origin:
-        raise GgmlNdError(f"cannot tell whether --shape is that of {origin.text}; paste only the lines that move it")
-    moves = _shared_moves(results)
-    if len(results) > 1:
-        notes.append(f"the lines end in {len(results)} tensors; this gives the one that they are cut from")
-    if unused := [name for name in sizes if name not in unknowns.used]:
-        raise GgmlNdError(
-            f"these lines have no size called {unused[0]!r}; they have: {', '.join(unknowns.names) or 'none'}"
+
+def ordered_names(case: Case, used: Sequence[str]) -> tuple[str, ...]:
+    """As they first appear in the text."""
+    selection = case.state.selection
+    text = selection.source.text
+    if not selection.is_pasted:
+        first = (
+            selection.function.lineno if selection.is_whole and selection.function else selection.statements[0].lineno
         )
+        text = "\n".join(text.split("\n")[first - 1 : selection.statements[-1].end_lineno])
+    words = re.findall(r"\w+", re.sub("#.*", "", text))
+    return tuple(name for name in dict.fromkeys([*words, *case.state.unknowns.names]) if name in used)
 
-    assumptions = unknowns.assumptions
-    moves = tuple(map_sizes(move, assumptions.simplify) for move in (Reshape(trace.start), *moves))
-    sides = sides_of(assumptions.conditions)
-    used = names_in([*trace.start, *sizes_in(moves), *sides])
+
+def granted_wishes(case: Case, used: Sequence[str]) -> list[Condition]:
+    """An equality could turn a parameter into a size that is computed, so only the others are kept."""
+    facts = case.state.unknowns.assumptions.facts
+    conditions = [c for c in case.wishes if isinstance(c, Condition) and (c.relation != "==" or c.divisibility())]
+    conditions = [Condition(facts.unsigned(c.left), c.relation, facts.unsigned(c.right)) for c in conditions]
+    return [c for c in conditions if set(names_in(sides_of([c]))) <= set(used)]
+
+
+def request_of(case: Case) -> Request:
+    moves, (origin,), assumptions = _moves_of(case), case.inputs, case.state.unknowns.assumptions
+    assert origin.shape is not None
+    notes = notes_of(case)
+    if len(case.results) > 1:
+        notes.append(f"the lines end in {len(case.results)} tensors; this gives the one that they are cut from")
     if origin.any_shape:
         notes.append(f"{origin.text} may have any shape; give --shape to have sizes read from it instead of passed")
-    if "(" in origin.text:
-        notes.append(f"the input is the result of {origin.text}")
-    given = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-    title = source.text.strip() + (f"\nwith {given}" if given else "")
-    words = re.findall(r"\w+", re.sub("#.*", "", source.text))
-    names = tuple(name for name in dict.fromkeys([*words, *unknowns.names]) if name in used)
-    conditions = tuple(assumptions.conditions)
-    request = Request(title, trace.start, moves, names, conditions, origin.any_shape, origin.inferred, tuple(notes))
-    return Reading(request, origin, unknowns.every, unknowns.names)
+    moves = tuple(map_sizes(move, assumptions.simplify) for move in (Reshape(origin.shape), *moves))
+    shape = tuple(map(assumptions.facts.unsigned, origin.shape))
+    used = names_in([*shape, *sizes_in(moves), *sides_of(assumptions.conditions)])
+    conditions = tuple(dict.fromkeys([*assumptions.conditions, *granted_wishes(case, used)]))
+    names = ordered_names(case, used)
+    return Request(title_of(case), shape, moves, names, conditions, origin.any_shape, origin.inferred, tuple(notes))
+
+
+def is_plain(case: Case) -> bool:
+    """Whether its conditions say all that its branches and guards do."""
+    decisions = case.state.decisions
+    return all(isinstance(question, Condition) for question in (*decisions.facts, *decisions.guards))
+
+
+def read_python(text: str, shape: Shape | None, sizes: Mapping[str, Any]) -> Reading:
+    case = read_paths(Task(from_pasted(text), sizes, [] if shape is None else [GivenShape(shape)]))
+    if not isinstance(case, Case) or not is_plain(case):
+        raise GgmlNdError("only explain prints branches on sizes; give the sizes that they test, or paste the branch")
+    return Reading(request_of(case), case.inputs[0], case.state.unknowns.every, case.state.unknowns.names)

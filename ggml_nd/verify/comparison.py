@@ -9,8 +9,7 @@ import numpy as np
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import Node, in_order
-from ggml_nd.graph.rules import bound
-from ggml_nd.planner.lowering import Rewrite
+from ggml_nd.planner.lowering import Rewrite, lower
 from ggml_nd.runtime.chain import Chain
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.memory import Array
@@ -18,8 +17,10 @@ from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.moves import Request
 from ggml_nd.shapes.size import numbers, product
 from ggml_nd.verify.oracle import source_positions
+from ggml_nd.verify.positions import check_by_positions
 from ggml_nd.verify.samples import samples
-from ggml_nd.verify.shrinking import shrunk
+from ggml_nd.verify.shrinking import at_sizes, shrunk
+from ggml_nd.verify.small_requests import small_request
 
 _QUICK_ELEMENTS = 1 << 22
 MOST_ELEMENTS = 1 << 28
@@ -71,9 +72,18 @@ def _largest(request: Request, result: Node) -> int:
     return max(numbers([product(request.out_shape), *(node.count for node in in_order([result]))]))
 
 
-def at_sizes(rewrite: Rewrite, values: dict[str, int]) -> Rewrite:
-    source, result = bound([rewrite.source, rewrite.result], values, {})
-    return Rewrite(rewrite.request.substitute(values), rewrite.options, source, result)
+def _planned_again(rewrite: Rewrite) -> Rewrite | None:
+    """For a smaller tensor. The calls then have other numbers, so the real ones are followed at full size."""
+    if 0 in rewrite.request.shape or 0 in rewrite.request.out_shape:
+        return None
+    try:
+        check_by_positions(rewrite)
+    except GgmlNdError as error:
+        raise MismatchError(f"the calls differ from NumPy at shape {rewrite.request.shape}: {error}") from None
+    try:
+        return lower(small_request(rewrite.request, rewrite.dtype.block), rewrite.dtype, rewrite.options)
+    except GgmlNdError:  # the small sizes cut quantized blocks
+        return None
 
 
 def prove(rewrite: Rewrite, backend: Backend, shrink_above: int = _QUICK_ELEMENTS) -> Proof:
@@ -82,7 +92,8 @@ def prove(rewrite: Rewrite, backend: Backend, shrink_above: int = _QUICK_ELEMENT
     if values is None:
         raise GgmlNdError("found no small sizes that meet the conditions; give the sizes")
     concrete = at_sizes(rewrite, values)
-    small = shrunk(concrete) if _largest(concrete.request, concrete.result) > shrink_above else None
+    is_large = _largest(concrete.request, concrete.result) > shrink_above
+    small = shrunk(concrete) or _planned_again(concrete) if is_large else None
     tested = small or concrete
     device = "" if backend.device.is_cpu else f" ({backend.device.name})"
     proof = Proof(f"ggml {backend.lib.version_text}{device}", numbers(tested.request.shape), values, small is not None)

@@ -17,8 +17,8 @@ from ggml_nd.planner.lowering import Rewrite
 from ggml_nd.shapes.moves import Broadcast, Permute, Request, Slice, shape_after
 from ggml_nd.shapes.orders import checked_shape, inverse, stored_ne
 from ggml_nd.shapes.size import numbers, substitute
-from ggml_nd.verify.comparison import at_sizes
 from ggml_nd.verify.samples import samples
+from ggml_nd.verify.shrinking import at_sizes
 
 Positions = NDArray[np.int64]
 _MOST_FOLLOWED = 1024

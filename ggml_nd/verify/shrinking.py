@@ -6,12 +6,17 @@ from dataclasses import replace
 
 from ggml_nd.emit.axes import named_calls, request_layouts
 from ggml_nd.graph.node import Node, leaf
-from ggml_nd.graph.rules import call
+from ggml_nd.graph.rules import bound, call
 from ggml_nd.planner.lowering import Rewrite
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Reshape
 from ggml_nd.shapes.size import Shape, numbers, product
 from ggml_nd.verify.samples import small_sizes
+
+
+def at_sizes(rewrite: Rewrite, values: dict[str, int]) -> Rewrite:
+    source, result = bound([rewrite.source, rewrite.result], values, {})
+    return Rewrite(rewrite.request.substitute(values), rewrite.options, source, result)
 
 
 def shrunk(rewrite: Rewrite) -> Rewrite | None:

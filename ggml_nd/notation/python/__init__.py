@@ -1,0 +1,1 @@
+"""An interpreter for the understood forms of Python, in which sizes may be open and tensors have no data."""

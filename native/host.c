@@ -16,7 +16,7 @@ struct ggml_nd_host {
 static _Thread_local const struct ggml_nd_host * host;
 
 #define ggml_new_buffer host->new_buffer
-#define ggml_custom_4d  host->custom_4d
+#define ggml_custom_4d  (host ? host->custom_4d : ggml_custom_4d)
 #include "ggml_nd.h"
 #undef ggml_new_buffer
 #undef ggml_custom_4d
@@ -25,7 +25,14 @@ struct ggml_tensor * ggml_nd_host_permute(
         const struct ggml_nd_host * owner, struct ggml_context * ctx, struct ggml_tensor * x,
         int n_dims, const int64_t * shape, const int * axes) {
     host = owner;
-    return ggml_nd_permute(ctx, x, n_dims, shape, axes);
+    x = ggml_nd_permute(ctx, x, n_dims, shape, axes);
+    host = NULL;
+    return x;
+}
+
+// Only for a graph of our own ggml, whose numbers for the ops are compiled in.
+int ggml_nd_accelerate_graph(struct ggml_cgraph * graph) {
+    return ggml_nd_accelerate(graph);
 }
 
 int ggml_nd_vector_bytes(void) {

@@ -1,16 +1,21 @@
 """ggml_nd.h by itself, with other compilers, CPUs and versions of ggml."""
 
+import itertools
 import os
 import platform
 import random
+import re
+import shutil
 import subprocess
 
 import numpy as np
 import pytest
-from compiled_c import STRICT, RawGgml, ggml_flags, stored
-from support import TESTS, assert_same_bytes, numbered, other_ggml, run, tool
+from compiled_c import STRICT, P, RawGgml, ggml_flags, stored
+from support import ROOT, TESTS, assert_same_bytes, numbered, other_ggml, run, tool
+from test_other_ggml import conda_variables
 
 import ggml_nd as nd
+from ggml_nd.runtime import devices, library
 
 SANITIZED = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 IS_X86 = platform.machine() in ("x86_64", "AMD64")
@@ -22,7 +27,17 @@ BUILDS = {
     "sanitizers": ["cc", "-std=c99", "-O0", NATIVE, *SANITIZED],
     "clang": ["clang", "-std=c99", "-O2", NATIVE],
     "clang as C++": ["clang", "-x", "c++", "-std=c++17", "-O0"],
+    "sanitizers, optimized": ["cc", "-std=c99", "-Og", "-DGGML_ND_VECTOR_BYTES=16", "-fsanitize=address"],
 }
+CLANG_CL = ["clang", "--driver-mode=cl", "--target=x86_64-pc-windows-msvc", "/W4", "/WX", "/clang:-ffreestanding"]
+WINDOWS_BUILDS = {
+    "MinGW": ["x86_64-w64-mingw32-gcc", "-std=c11", "-O1", "-march=haswell", *STRICT],
+    "MinGW as C++": ["x86_64-w64-mingw32-g++", "-std=c++17", *STRICT],
+    "clang-cl": [*CLANG_CL, "/TC"],
+    "clang-cl as C++": [*CLANG_CL, "/TP", "/O1", "/arch:AVX2"],
+}
+KINDS = {"cont", "cpy", "concat", "repeat", "upscale", "im2col", "im2col_3d", "broadcast", "pool_2d", "group_norm"}
+HAS_AVX2 = "AVX2" in devices.features(library.bundled(), devices.find_device(library.bundled(), "cpu"))
 
 
 @pytest.fixture
@@ -30,20 +45,97 @@ def build(cli, tmp_path):
     (tmp_path / "ggml_nd.h").write_text(cli("header")[1])
 
     def compile_program(name, compiler, *flags, ggml=()):
-        run([tool(compiler), *flags, *STRICT, "-I", tmp_path, TESTS / "c" / name, "-o", tmp_path / "program", *ggml])
+        source = TESTS / "c" / name
+        run([tool(compiler), *flags, *STRICT, "-I", tmp_path, source, "-o", tmp_path / "program", *ggml, "-lm"])
         return tmp_path / "program"
 
     return compile_program
 
 
+def conda_flags():
+    include, lib = other_ggml() / "include", other_ggml() / "lib"
+    return ["-isystem", include, "-L", lib, "-lggml-base", "-lggml-cpu", f"-Wl,-rpath,{lib},--allow-shlib-undefined"]
+
+
+def nodes(program, *words):
+    return [line.split() for line in run([*program, *words]).splitlines()]
+
+
+def kinds_taken(program, *options):
+    """Of random nodes, which must all keep their bytes."""
+    stock, ours = (nodes([program], side, 600, *options) for side in ("stock", "ours"))
+    assert [hashed for *_, hashed in ours] == [hashed for *_, hashed in stock]
+    return {kind for kind, taken, _ in ours if taken == "1"}
+
+
 @pytest.mark.parametrize("command", BUILDS.values(), ids=BUILDS)
-def test_the_kernel(build, command):
-    assert "2500 copies right" in run([build("kernel_test.c", *command, ggml=ggml_flags()), 2500])
+def test_the_kernels(build, command):
+    program = build("kernel_test.c", *command, ggml=ggml_flags())
+    assert "2500 copies right" in run([program, "copies", 2500])
+    has_dots = HAS_AVX2 and "-O0" not in command and "-DGGML_ND_VECTOR_BYTES=0" not in command
+    assert kinds_taken(program, "reference") == KINDS | ({"mul_mat"} if has_dots else set())
 
 
-def test_the_kernel_with_neon(build):
-    program = build("kernel_test.c", "aarch64-linux-gnu-gcc", "-std=c99", "-O2", "-static", ggml=ggml_flags()[:2])
-    assert "1500 copies right, with vectors of 16 bytes" in run([tool("qemu-aarch64"), program, 1500])
+def test_the_kernels_on_a_second_ggml(build):
+    assert kinds_taken(build("kernel_test.c", "cc", "-std=c99", ggml=conda_flags())) == KINDS | {"pad"}
+
+
+def test_the_kernels_with_neon(build, tmp_path):
+    source = ROOT / "vendor" / "ggml" / "source" / "src"
+    if not source.is_dir():
+        pytest.skip("ggml's source is unpacked by `pip install .`")
+    (tmp_path / "ggml-version.h").write_text(
+        '#define GGML_VERSION ""\n#define GGML_COMMIT ""\n#define GGML_VERSION_MAJOR 1\n'
+    )
+    sources = [source / "ggml.c", source / "ggml-quants.c"]
+    compiler, includes = "aarch64-linux-gnu-gcc", [*ggml_flags()[:2], "-I", tmp_path]
+    run(
+        [tool(compiler), "-c", "-w", "-D_GNU_SOURCE", "-ffunction-sections", "-I", source, *includes, *sources],
+        cwd=tmp_path,
+    )
+    ggml = [*includes, *tmp_path.glob("*.o"), "-Wl,--gc-sections,--unresolved-symbols=ignore-all"]
+
+    stock = nodes([build("kernel_test.c", "cc", "-DGGML_ND_VECTOR_BYTES=0", ggml=ggml_flags())], "stock", 600, "finite")
+    program = [
+        tool("qemu-aarch64"),
+        build("kernel_test.c", compiler, "-std=c99", "-O2", "-static", "-DWITHOUT_BACKEND", ggml=ggml),
+    ]
+    assert "1500 copies right, with vectors of 16 bytes" in run([*program, "copies", 1500])
+    pairs = [(ours, theirs) for ours, theirs in zip(nodes(program, "ours", 600, "finite"), stock) if ours[1] == "1"]
+    assert [ours[2] for ours, _ in pairs] == [theirs[2] for _, theirs in pairs]
+    assert {ours[0] for ours, _ in pairs} == KINDS | {"pad"}
+
+
+@pytest.mark.parametrize("command", WINDOWS_BUILDS.values(), ids=WINDOWS_BUILDS)
+def test_it_compiles_for_windows(cli, tmp_path, command):
+    (tmp_path / "ggml_nd.h").write_text(cli("header")[1])
+    if "--driver-mode=cl" in command:
+        for name in ("math.h", "stdio.h", "stdlib.h", "string.h"):
+            shutil.copy(TESTS / "c" / "msvc_library.h", tmp_path / name)
+    shutil.copy(TESTS / "c" / "interface.c", tmp_path)
+    run([tool(command[0]), *command[1:], "-c", "-I.", "-I", ggml_flags()[1], "interface.c"], cwd=tmp_path)
+    assert b"ggml_custom_4d" in next(tmp_path.glob("interface.o*")).read_bytes()
+
+
+def test_a_decoder_keeps_its_bytes_and_leaks_nothing(build):
+    program = build("decoder_test.c", "cc", "-std=c99", "-DGGML_ND_VECTOR_BYTES=0", *SANITIZED, ggml=ggml_flags())
+    for kind, runner in itertools.product(("image", "video"), ("allocator", "scheduler")):
+        assert int(run([program, kind, runner, 5, 8, 2, 2]).split()[0]) > 30
+
+
+def test_what_is_unsafe_or_no_faster_is_left_alone(build):
+    program = build("left_alone_test.c", "cc", "-std=c99", ggml=[*conda_flags(), "-lggml"])
+    assert re.findall(r": (\d \d)", run([program], env=os.environ | conda_variables())) == ["1 0"] * 6
+
+
+def test_a_backend_accelerates_a_graph_once():
+    x = numbered((1, 3, 40, 50))
+    with RawGgml() as raw:
+        y = raw.lib.function("ggml_cont", P, P, P)(raw.ctx, raw.permute(raw.tensor(x), 1, 0, 2, 3))
+        graph, backend = raw.lib.ggml_new_graph_custom(raw.ctx, 8, False), devices.Backend(raw.lib, "cpu", 2)
+        raw.lib.ggml_build_forward_expand(graph, y)
+        assert (backend.accelerate(graph), backend.accelerate(graph)) == (1, 0)
+        assert_same_bytes(raw.compute(y), x.swapaxes(2, 3))
 
 
 def assert_unshuffled(output):
@@ -57,17 +149,7 @@ def test_the_node_keeps_its_parameters_and_leaks_nothing(build):
 
 
 def test_the_node_on_a_second_ggml(build):
-    prefix = other_ggml()
-    flags = [
-        "-isystem",
-        prefix / "include",
-        "-L",
-        prefix / "lib",
-        "-lggml-base",
-        "-lggml-cpu",
-        f"-Wl,-rpath,{prefix / 'lib'}",
-    ]
-    assert_unshuffled(run([build("node_test.c", "cc", "-std=c99", ggml=[*flags, "-Wl,--allow-shlib-undefined"])]))
+    assert_unshuffled(run([build("node_test.c", "cc", "-std=c99", ggml=conda_flags())]))
 
 
 def test_mistakes_assert_with_their_cause(build):

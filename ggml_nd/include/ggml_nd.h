@@ -1,5 +1,14 @@
-// ggml_nd.h: any N-d permutation in one pass, as a custom node for ggml's CPU backend.
+// ggml_nd.h: faster nodes for ggml's CPU backend, on unpatched ggml.
 // Part of ggml-nd. SPDX-License-Identifier: MIT
+//
+// ONLY FOR GRAPHS THAT RUN ON THE CPU ALONE. A GPU backend skips these nodes without a word, and the scheduler splits
+// the graph at each.
+//
+// One line speeds up a graph that is built and not yet allocated, and keeps every byte of its results:
+//
+//     ggml_nd_accelerate(graph);
+//
+// Any N-d permutation takes one pass:
 //
 //     // b c (h p) (w q) -> b (c p q) h w
 //     const int64_t shape[] = { b, c, h, p, w, q };
@@ -8,13 +17,30 @@
 //     x = ggml_reshape_4d(ctx, x, w, h, c*p*q, b);
 //
 // Valid as C99 and as C++. Compile with optimization, and with -march=native or the like for wider vectors.
-// ggml_nd_permute, at the end of this file, is the whole interface; names that start with ggml_nd_i_ are internal.
+// Names that start with ggml_nd_i_ are internal.
 
 #ifndef GGML_ND_H
 #define GGML_ND_H
 
 #include "ggml.h"
 
+// ggml-backend.h repeats typedefs, and names a function as a struct.
+#ifdef __GNUC__
+#    pragma GCC diagnostic push
+#    pragma GCC diagnostic ignored "-Wpedantic"
+#    pragma GCC diagnostic ignored "-Wshadow"
+#    ifdef __clang__
+#        pragma clang diagnostic ignored "-Wtypedef-redefinition"
+#    endif
+#endif
+#include "ggml-backend.h"
+#ifdef __GNUC__
+#    pragma GCC diagnostic pop
+#endif
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "ggml_nd/base.h"
@@ -23,6 +49,14 @@
 #include "ggml_nd/tiling.h"
 #include "ggml_nd/copy.h"
 #include "ggml_nd/permute.h"
+#include "ggml_nd/nodes.h"
+#include "ggml_nd/moves.h"
+#include "ggml_nd/half.h"
+#include "ggml_nd/im2col.h"
+#include "ggml_nd/arithmetic.h"
+#include "ggml_nd/dots.h"
+#include "ggml_nd/probe.h"
+#include "ggml_nd/accelerate.h"
 
 #if GGML_ND_VECTOR_BYTES && defined(__OPTIMIZE__) && defined(__clang__)
 #    pragma clang diagnostic pop

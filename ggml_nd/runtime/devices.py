@@ -97,6 +97,10 @@ class Backend:
             self._set_threads(self.handle, self.threads)
             self._chooses_threads = threads is None and self.threads > 1
 
+    def accelerate(self, graph: int) -> int:
+        """`ggml_nd_accelerate`, for a graph that is not yet allocated. Another ggml's graph stays as it is."""
+        return int(self.lib.ggml_nd_accelerate_graph(graph)) if self.device.is_cpu and self.lib is bundled() else 0
+
     def threads_for(self, graph: int) -> int:
         if not self._chooses_threads:
             return self.threads

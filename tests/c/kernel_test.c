@@ -1,77 +1,109 @@
-// Seeded random copies through ggml_nd.h's kernel against a plain loop. It calls nothing of ggml's, so that it can be
-// built for any CPU. Buffers have their exact size, for AddressSanitizer, or else guard bytes.
+// ggml_nd.h's kernels on seeded random input. Buffers have their exact size, for AddressSanitizer, or else guard bytes.
+//
+//     kernel_test copies COUNT
+//     kernel_test stock|ours COUNT [finite|reference]
+//
+// The second prints for each node its kind, whether it was taken over, and a hash of all memory. `finite` leaves NaNs
+// out, and with `reference` ggml computes as it does without GGML_LLAMAFILE.
+// WITHOUT_BACKEND calls the kernels directly, so that it needs only ggml.c and can be built for any CPU.
+
+#include "ggml-cpu.h"
+
+static bool is_reference;
+
+#ifndef WITHOUT_BACKEND
+static ggml_backend_t new_backend(void) {
+    ggml_backend_t backend = ggml_backend_cpu_init();
+    ggml_backend_cpu_set_use_ref(backend, is_reference);
+    return backend;
+}
+#    define ggml_backend_dev_init(device, params) new_backend()
+#endif
 
 #define GGML_ND_I_FAR_BYTES 5000  // so that small copies take the paths of large ones too
 #include "ggml_nd.h"
+#include "random_copies.h"
+#include "random_nodes.h"
 
-#include <stdlib.h>
+#ifdef WITHOUT_BACKEND
 
-#define MAX_RANK 7
+// ggml.c's lock, which is in C++.
+void ggml_critical_section_start(void) {}
+void ggml_critical_section_end(void) {}
 
-static uint64_t state = 1;
-
-static int below(int limit) {
-    state = state*6364136223846793005u + 1442695040888963407u;
-    return (int) ((state >> 33) % (uint64_t) limit);
+static int compute(tensor * node, bool is_ours, int threads) {
+    const bool is_im2col = node->op == GGML_OP_IM2COL || node->op == GGML_OP_IM2COL_3D;
+    // As on ggml 0.9, of which the most is taken over.
+    const ggml_custom_op_t kernel = is_im2col && ggml_nd_i_suits_im2col(node) ? ggml_nd_i_im2col : ggml_nd_i_exact_kernel(node, 9);
+    if (!is_ours || !kernel || ggml_is_empty(node) || !ggml_nd_i_take_over(node, kernel)) {
+        return 0;
+    }
+    for (int ith = 0; ith < threads; ith++) {
+        kernel(node, ith, threads, NULL);
+    }
+    return 1;
 }
 
-static int one_copy(int guard) {
-    static const int units[] = { 1, 1, 2, 2, 4, 4, 4, 8, 8, 3, 18, 34 };
-    static const int sizes[] = { 1, 2, 2, 2, 3, 3, 4, 4, 5, 7, 8, 14, 16, 17, 32, 33, 64, 70, 130, 300, 1100 };
-    struct ggml_nd_i_axis axes[MAX_RANK];
-    const int64_t unit = units[below(12)], most = below(10) ? 40000 : 1200000;
-    const int rank = below(MAX_RANK + 1), threads = 1 + below(5), has_gaps = !below(4);
-    int64_t source_bytes = unit, bytes = unit;
-    for (int k = rank - 1; k >= 0; k--) {
-        axes[k].size = sizes[below(21)];
-        axes[k].size = bytes*axes[k].size > most ? 1 : axes[k].size;
-        axes[k].stride = source_bytes + (has_gaps && !below(3) ? unit*below(3) : 0);
-        source_bytes += axes[k].stride*(axes[k].size - 1);
-        bytes *= axes[k].size;
-    }
-    for (int k = 1; k < rank; k++) {
-        const int other = below(k + 1);
-        const struct ggml_nd_i_axis held = axes[k];
-        axes[k] = axes[other];
-        axes[other] = held;
-    }
+#else
 
-    const int source_shift = below(64), shift = guard + below(64);
-    char * source = (char *) malloc((size_t) (source_shift + source_bytes));
-    char * result = (char *) malloc((size_t) (shift + bytes + guard));
-    for (int64_t i = 0; i < source_bytes; i++) {
-        source[source_shift + i] = (char) below(256);
-    }
-    memset(result, 0x5a, (size_t) (shift + bytes + guard));
-    for (int ith = 0; ith < threads; ith++) {
-        ggml_nd_i_copy(result + shift, source + source_shift, unit, rank, axes, ith, threads);
-    }
+static int compute(tensor * node, bool is_ours, int threads) {
+    struct ggml_cgraph * graph = ggml_new_graph_custom(ctx, 16, false);
+    ggml_build_forward_expand(graph, node);
+    const int taken = is_ours ? ggml_nd_accelerate(graph) : 0;
+    GGML_ASSERT(!is_ours || ggml_nd_accelerate(graph) == 0);
+    ggml_backend_t backend = new_backend();
+    ggml_backend_cpu_set_n_threads(backend, taken ? threads : 1);
+    GGML_ASSERT(ggml_backend_graph_compute(backend, graph) == GGML_STATUS_SUCCESS);
+    ggml_backend_free(backend);
+    return taken;
+}
 
-    int wrong = 0;
-    for (int64_t i = 0; i < bytes/unit; i++) {
-        int64_t offset = source_shift, rest = i;
-        for (int k = rank - 1; k >= 0; k--) {
-            offset += rest % axes[k].size*axes[k].stride;
-            rest /= axes[k].size;
+#endif
+
+static void one_node(const struct kind * kind, bool is_ours, bool is_finite, size_t guard) {
+    const struct ggml_init_params room = { 1 << 16, NULL, true };
+    ctx = ggml_init(room);
+    tensor * node = kind->make();
+    for (tensor * x = ggml_get_first_tensor(ctx); x; x = ggml_get_next_tensor(ctx, x)) {
+        if (x->view_src) {
+            x->data = (char *) x->view_src->data + x->view_offs;
+        } else {
+            x->data = (char *) memset(malloc(ggml_nbytes(x) + 2*guard), 0x5a, ggml_nbytes(x) + 2*guard) + guard;
+            fill(x, kind->only_moves && !is_finite);
         }
-        wrong |= memcmp(result + shift + i*unit, source + offset, (size_t) unit) != 0;
     }
-    for (int i = 0; i < shift + guard; i++) {
-        wrong |= result[i < shift ? i : bytes + i] != 0x5a;
+    const int taken = compute(node, is_ours, below(4) ? 1 : 2 + below(3));
+
+    uint64_t hash = 0;
+    for (tensor * x = ggml_get_first_tensor(ctx); x; x = ggml_get_next_tensor(ctx, x)) {
+        if (!x->view_src) {
+            unsigned char * memory = (unsigned char *) x->data - guard;
+            for (size_t i = 0, size = ggml_nbytes(x) + 2*guard; i < size; i++) {
+                hash = (hash + memory[i] + 1)*0x100000001b3u;
+            }
+            free(memory);
+        }
     }
-    free(source);
-    free(result);
-    return wrong;
+    printf("%s %d %08x%08x\n", kind->name, taken, (unsigned) (hash >> 32), (unsigned) hash);
+    ggml_free(ctx);
 }
 
 int main(int argc, char ** argv) {
-    const int copies = argc > 1 ? atoi(argv[1]) : 1000;
-    for (int copy = 0; copy < copies; copy++) {
+    const int count = atoi(argv[2]);
+    const char * option = argc > 3 ? argv[3] : "";
+    is_reference = strcmp(option, "reference") == 0;
+    if (strcmp(argv[1], "copies") != 0) {
+        for (int i = 0; i < count; i++) {
+            one_node(&kinds[i % N_KINDS], strcmp(argv[1], "ours") == 0, strcmp(option, "finite") == 0, (size_t) (i/N_KINDS % 2*72));
+        }
+        return 0;
+    }
+    for (int copy = 0; copy < count; copy++) {
         if (one_copy(copy % 2*128)) {
             printf("copy %d is wrong\n", copy);
             return 1;
         }
     }
-    printf("%d copies right, with vectors of %d bytes\n", copies, GGML_ND_VECTOR_BYTES);
+    printf("%d copies right, with vectors of %d bytes\n", count, GGML_ND_VECTOR_BYTES);
     return 0;
 }

@@ -8,6 +8,8 @@
 #ifndef GGML_ND_VECTOR_BYTES
 #    if !defined(__clang__) && !(defined(__GNUC__) && __GNUC__ >= 8)
 #        define GGML_ND_VECTOR_BYTES 0
+#    elif defined(_WIN32) && defined(__SSE2__) && !defined(__clang__)
+#        define GGML_ND_VECTOR_BYTES 16  // GCC misaligns wider ones on Windows' stack
 #    elif defined(__AVX512BW__)
 #        define GGML_ND_VECTOR_BYTES 64
 #    elif defined(__AVX2__)
@@ -36,6 +38,8 @@
 #    define GGML_ND_I_UNROLL _Pragma("GCC unroll 32")
 #endif
 
+#define GGML_ND_I_FOR(k, count) GGML_ND_I_UNROLL for (int k = 0; k < (count); k++)
+
 // The address may lie outside the tensor, so it is not formed by pointer arithmetic.
 #if GGML_ND_VECTOR_BYTES
 #    define GGML_ND_I_PREFETCH(p, ahead) __builtin_prefetch((const void *) ((uintptr_t) (p) + (uintptr_t) (ahead)), 0, 2)
@@ -49,12 +53,48 @@
 #    define GGML_ND_I_CAN_STREAM
 #endif
 
+// A port's own sources are seldom compiled for the CPU at hand, so a few kernels choose their instructions as they run.
+// Not so on Windows, where clang hides the intrinsics that it is not compiling for.
+#if defined(GGML_ND_I_CAN_STREAM) && defined(__x86_64__) && !defined(_WIN32)
+#    define GGML_ND_I_AVX2       __attribute__((target("avx2,fma,f16c")))
+#    define GGML_ND_I_AVX512     __attribute__((target("avx512f,avx2,fma,f16c")))
+#    define GGML_ND_I_HAS_AVX2   (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+#    define GGML_ND_I_HAS_AVX512 __builtin_cpu_supports("avx512f")
+#elif GGML_ND_VECTOR_BYTES >= 32 && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#    define GGML_ND_I_AVX2
+#    define GGML_ND_I_HAS_AVX2 true
+#    ifdef __AVX512F__
+#        define GGML_ND_I_AVX512
+#        define GGML_ND_I_HAS_AVX512 true
+#    endif
+#endif
+
+// Whether arithmetic is done as it is written, which is what lets it match ggml's to the bit.
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(_M_FP_FAST) || FLT_EVAL_METHOD == 1 || FLT_EVAL_METHOD == 2
+#    define GGML_ND_I_IS_STRICT false
+#else
+#    define GGML_ND_I_IS_STRICT true
+#endif
+
+// The widest vector of floats, or one float. Both take the arithmetic operators.
+#if GGML_ND_VECTOR_BYTES
+typedef float ggml_nd_i_floats __attribute__((vector_size(GGML_ND_VECTOR_BYTES), aligned(4), may_alias));
+#else
+typedef float ggml_nd_i_floats;
+#endif
+#define GGML_ND_I_LANES ((int) (sizeof(ggml_nd_i_floats)/sizeof(float)))
+
 static inline int64_t ggml_nd_i_min(int64_t a, int64_t b) {
     return a < b ? a : b;
 }
 
 static inline int64_t ggml_nd_i_max(int64_t a, int64_t b) {
     return a > b ? a : b;
+}
+
+// For a >= 0 and b > 0.
+static inline int64_t ggml_nd_i_ceil_div(int64_t a, int64_t b) {
+    return (a + b - 1)/b;
 }
 
 // Where part `ith` of `nth` even parts starts.

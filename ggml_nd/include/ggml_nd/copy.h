@@ -8,7 +8,7 @@ struct ggml_nd_i_walk {
 };
 
 static inline int64_t ggml_nd_i_steps(const struct ggml_nd_i_tiling * p, int axis) {
-    return (p->size[axis] + p->extent[axis] - 1)/p->extent[axis];
+    return ggml_nd_i_ceil_div(p->size[axis], p->extent[axis]);
 }
 
 static inline void ggml_nd_i_seek(const struct ggml_nd_i_tiling * p, struct ggml_nd_i_walk * w, int64_t tile) {

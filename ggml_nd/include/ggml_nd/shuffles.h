@@ -32,8 +32,7 @@
         __builtin_shuffle(a, b, __extension__ (vector) { GGML_ND_I_EACH_##n(at, 0, n, l, m) })
 #endif
 
-#define GGML_ND_I_FOR(k, count) GGML_ND_I_UNROLL for (int k = 0; k < (count); k++)
-#define GGML_ND_I_LOG2(count)   (((count) > 1) + ((count) > 2) + ((count) > 4) + ((count) > 8) + ((count) > 16))
+#define GGML_ND_I_LOG2(count) (((count) > 1) + ((count) > 2) + ((count) > 4) + ((count) > 8) + ((count) > 16))
 
 // Weaves the `count` vectors v[0], v[step], ... together, as a deck is riffled, log2(count) times.
 #define GGML_ND_I_RIFFLE(v, step, count, at, n, l)                                                        \

@@ -1,0 +1,103 @@
+//
+// ggml_nd_accelerate
+//
+
+#define GGML_ND_I_FEWEST_ELEMENTS 512  // a smaller node takes about a microsecond either way
+#define GGML_ND_I_OLDEST_GGML     9
+#define GGML_ND_I_NEWEST_GGML     100  // whose order of sums we know
+
+static inline ggml_custom_op_t ggml_nd_i_for_im2col(const struct ggml_tensor * node) {
+    if (!ggml_nd_i_suits_im2col(node)) {
+        return NULL;
+    }
+    const int found = node->type == node->src[1]->type ? GGML_ND_I_KEEPS_PAYLOADS : ggml_nd_i_findings();
+    return found & GGML_ND_I_KEEPS_PAYLOADS ? ggml_nd_i_im2col : found & GGML_ND_I_DROPS_PAYLOADS ? ggml_nd_i_im2col_without_payloads : NULL;
+}
+
+static inline ggml_custom_op_t ggml_nd_i_for_mul_mat(const struct ggml_tensor * node) {
+    // The scheduler may give products to an accelerator such as BLAS, which reads the CPU's memory.
+    if (!ggml_nd_i_suits_dots(node) || GGML_ND_I_DEVICE(GGML_BACKEND_DEVICE_TYPE_ACCEL)) {
+        return NULL;
+    }
+    const enum ggml_type type = node->src[0]->type;
+    return ggml_nd_i_dots_kernel(type, ggml_nd_i_findings()/(type == GGML_TYPE_F16 ? GGML_ND_I_F16_ORDER : GGML_ND_I_F32_ORDER) % 8);
+}
+
+// The kernel that gives this node's bytes faster, or NULL.
+static inline ggml_custom_op_t ggml_nd_i_exact_kernel(const struct ggml_tensor * node, long version) {
+    const enum ggml_op op = node->op;
+    if (op == GGML_OP_CONT || op == GGML_OP_CPY || op == GGML_OP_DUP) { return ggml_nd_i_for_dup(node); }
+    if (op == GGML_OP_IM2COL || ggml_nd_i_is_im2col_3d(node))         { return ggml_nd_i_for_im2col(node); }
+    if (op == GGML_OP_REPEAT)  { return ggml_nd_i_for_repeat(node); }
+    if (op == GGML_OP_UPSCALE) { return ggml_nd_i_for_upscale(node); }
+    if (op == GGML_OP_CONCAT)  { return ggml_nd_i_for_concat(node, version >= 100); }
+    if (op == GGML_OP_PAD)     { return ggml_nd_i_for_pad(node, version >= 100); }
+    if (op == GGML_OP_ADD)     { return ggml_nd_i_suits_broadcast(node) ? ggml_nd_i_add : NULL; }
+    if (op == GGML_OP_SUB)     { return ggml_nd_i_suits_broadcast(node) ? ggml_nd_i_sub : NULL; }
+    if (op == GGML_OP_MUL)     { return ggml_nd_i_suits_broadcast(node) ? ggml_nd_i_mul : NULL; }
+    if (!GGML_ND_I_IS_STRICT || version > GGML_ND_I_NEWEST_GGML) {
+        return NULL;
+    }
+    if (op == GGML_OP_DIV)        { return ggml_nd_i_suits_broadcast(node) ? ggml_nd_i_div : NULL; }
+    if (op == GGML_OP_GROUP_NORM) { return ggml_nd_i_suits_group_norm(node) ? ggml_nd_i_group_norm : NULL; }
+    if (op == GGML_OP_POOL_2D)    { return ggml_nd_i_suits_pool_2d(node) ? ggml_nd_i_pool_2d : NULL; }
+    return op == GGML_OP_MUL_MAT ? ggml_nd_i_for_mul_mat(node) : NULL;
+}
+
+// In order of distance.
+enum ggml_nd_i_place {
+    GGML_ND_I_IN_MEMORY,  // or nowhere yet
+    GGML_ND_I_REPACKED,   // by the CPU backend, into a layout of its own
+    GGML_ND_I_ON_DEVICE,
+};
+
+static inline enum ggml_nd_i_place ggml_nd_i_place_of(const struct ggml_tensor * x) {
+    ggml_backend_buffer_t buffer = !x ? NULL : x->view_src ? x->view_src->buffer : x->buffer;
+    if (!buffer) {
+        return GGML_ND_I_IN_MEMORY;
+    }
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(buffer));
+    if (device && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU) {
+        return GGML_ND_I_ON_DEVICE;
+    }
+    return ggml_backend_buffer_is_host(buffer) ? GGML_ND_I_IN_MEMORY : device ? GGML_ND_I_REPACKED : GGML_ND_I_ON_DEVICE;
+}
+
+static inline enum ggml_nd_i_place ggml_nd_i_farthest_place(const struct ggml_tensor * node) {
+    enum ggml_nd_i_place farthest = ggml_nd_i_place_of(node);
+    for (int k = 0; k < GGML_MAX_SRC; k++) {
+        const enum ggml_nd_i_place place = ggml_nd_i_place_of(node->src[k]);
+        farthest = place > farthest ? place : farthest;
+    }
+    return farthest;
+}
+
+static inline int ggml_nd_i_accelerate(struct ggml_cgraph * graph, ggml_custom_op_t (*choose)(const struct ggml_tensor *, long)) {
+    const int n_nodes = ggml_graph_n_nodes(graph);
+    for (int i = 0; i < n_nodes; i++) {
+        if (ggml_nd_i_farthest_place(ggml_graph_node(graph, i)) == GGML_ND_I_ON_DEVICE) {
+            return 0;
+        }
+    }
+    const long version = ggml_nd_i_version();
+    int taken = 0;
+    for (int i = 0; i < n_nodes && version >= GGML_ND_I_OLDEST_GGML; i++) {
+        struct ggml_tensor * node = ggml_graph_node(graph, i);
+        const bool is_open = ggml_nelements(node) >= GGML_ND_I_FEWEST_ELEMENTS && ggml_nd_i_farthest_place(node) == GGML_ND_I_IN_MEMORY;
+        const ggml_custom_op_t kernel = is_open ? choose(node, version) : NULL;
+        if (kernel && ggml_nd_i_take_over(node, kernel)) {
+            taken++;
+        }
+    }
+    return taken;
+}
+
+// Takes over in place the nodes that this file computes faster, and returns their number. Every byte of every result
+// stays the same, except that where two different NaNs meet in a sum or product, either may be the result. Call it once
+// the graph is built, its gradients included, and before it is allocated. A second call does nothing.
+//
+// ONLY FOR A GRAPH THAT RUNS ON THE CPU ALONE. One with a tensor on another device is left as it is, but tensors that
+// have no memory yet cannot tell where they will lie.
+static inline int ggml_nd_accelerate(struct ggml_cgraph * graph) {
+    return ggml_nd_i_accelerate(graph, ggml_nd_i_exact_kernel);
+}

@@ -1,0 +1,12 @@
+// Every public function of ggml_nd.h, for compilers whose programs cannot run here.
+
+#ifdef __MINGW32__
+#    include <windows.h>  // for its macros, such as `far` and `small`
+#endif
+
+#include "ggml_nd.h"
+
+int use_all(struct ggml_context * ctx, struct ggml_cgraph * graph, struct ggml_tensor * x, const int64_t * shape, const int * axes) {
+    ggml_build_forward_expand(graph, ggml_nd_permute(ctx, x, 5, shape, axes));
+    return ggml_nd_accelerate(graph);
+}

@@ -13,16 +13,24 @@ _EXAMPLES = """examples:
   ggml-nd explain "b c (h p) (w q) -> b (c p q) h w" p=2 q=2
   ggml-nd explain --shape 2,3,5 --axes 2,0,1
   ggml-nd explain "x.view(B, T, H, D).transpose(1, 2)" --format c
+  ggml-nd explain model.py --function Block.patchify patch_size=2
   ggml-nd check port.cpp "b t (h d) -> b h t d" --function split_heads
 """
 _SPEC = "an einops pattern, PyTorch or NumPy lines, or a file of those (- for standard input)"
-_ASSIGNMENT = re.compile(r"([^\W\d][\w.]*\s*=\s*[-+\w.*/]*[,\s]*)+")
+_ASSIGNMENT = re.compile(r"([^\W\d][\w.]*\s*=\s*[-+\w.*/]*[,\s]*)+|[\w.]+=[-(\[\d][-\d.,\s)\]]*")
+_SHAPE = re.compile(r"[\w*]+(,[\w*]+)+(:\w+)?")
+_NAMED_SHAPE = re.compile(r"[\w.]+=([\w*+/]+,[\w*+/,]*(:\w+)?|[\w*]+:\w+|[A-Z]\d?)")
 
 
-def _add_request(parser: argparse.ArgumentParser) -> None:
+def _add_request(parser: argparse.ArgumentParser, takes_several: bool = False) -> None:
     parser.add_argument("spec", nargs="?", metavar="SPEC", help=_SPEC)
     parser.add_argument("sizes", nargs="*", metavar="NAME=SIZE", help="sizes that are known")
-    parser.add_argument("--shape", help="the input's shape in PyTorch's order, as numbers or names")
+    shape = "the input's shape in PyTorch's order, as numbers or names"
+    if takes_several:
+        shape += "; one for each tensor, in the order of their first use or as in x=B,T,C"
+        parser.add_argument("--shape", dest="shapes", action="append", default=[], metavar="SHAPE", help=shape)
+    else:
+        parser.add_argument("--shape", help=shape)
     parser.add_argument("--axes", help="PyTorch's permute arguments, in place of SPEC")
     parser.add_argument("--dtype", default="f32", help="the element type (default: f32)")
 
@@ -37,7 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     explain = commands.add_parser("explain", help="rewrite a permutation as ggml calls")
-    _add_request(explain)
+    _add_request(explain, takes_several=True)
+    explain.add_argument("--function", metavar="NAME", help="read this function or Class.method of a Python file")
+    explain.add_argument("--lines", metavar="FIRST-LAST", help="read these lines of a Python file")
     explain.set_defaults(file=None)
     explain.add_argument(
         "--target", default="any", choices=TARGETS, type=str.lower, help="any: the fewest copies; else the least time"
@@ -96,7 +106,11 @@ def _joined_lists(words: Sequence[str]) -> list[str]:
         is_more = re.fullmatch(r"-?\d[-\d,)\]]*|[x,]", word) or (
             last.endswith((",", " x")) and re.fullmatch(r"[\w,)\]]+", word)
         )
-        if last in ("--shape", "--axes", "--rows") and not word.startswith("--"):
+        # Another tensor's shape, as in `--shape x=B,C w=D,C`, and not a value such as `p=2` or `size=(2,3)`.
+        is_shape = _SHAPE.fullmatch(word) or ("=" in last.removeprefix("--shape=") and _NAMED_SHAPE.fullmatch(word))
+        if last.startswith("--shape=") and is_shape and not last.endswith((",", " x")) and words[0] == "explain":
+            joined.append(f"--shape={word}")
+        elif last in ("--shape", "--axes", "--rows") and not word.startswith("--"):
             joined[-1] += f"={word}"
         elif last.startswith(("--shape=", "--axes=")) and is_more:
             joined[-1] += f" {word}"

@@ -87,10 +87,17 @@ def _includes(functions: Sequence[Function]) -> str:
     return includes + "#include <math.h>\n" * (not is_finite)
 
 
+LANGUAGE = _C()
+
+
+def with_preamble(functions: Sequence[Function], code: str) -> str:
+    return "\n".join(filter(None, [_includes(functions), code]))
+
+
 def to_c(function: Function) -> str:
-    return "\n".join(filter(None, [_includes([function]), listing(function, _C())]))
+    return with_preamble([function], listing(function, LANGUAGE))
 
 
 def to_c_header(functions: Sequence[Function], guard: str) -> str:
     opening = f'#ifndef {guard}\n#define {guard}\n\n#include "ggml.h"\n{_includes(functions)}'
-    return "\n".join([opening, *(listing(function, _C()) for function in functions), f"#endif // {guard}\n"])
+    return "\n".join([opening, *(listing(function, LANGUAGE) for function in functions), f"#endif // {guard}\n"])

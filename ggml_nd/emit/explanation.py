@@ -145,7 +145,13 @@ def _convention(rewrite: Rewrite) -> list[str]:
     return lines
 
 
-def explain(rewrite: Rewrite, name: str, proof: str) -> str:
+def findings(rewrite: Rewrite) -> list[list[str]]:
+    """The verdict, the picture and the shapes, for a plan that is one of several."""
+    explainer = _Explainer(rewrite)
+    return [[explainer.verdict()], explainer.picture(), explainer.orders()]
+
+
+def explain(rewrite: Rewrite, name: str, proof: str, passed: Sequence[str] = ()) -> str:
     """`proof` says whether and how the calls were compared with NumPy."""
     explainer, request = _Explainer(rewrite), rewrite.request
     title = comment_lines(request.text)
@@ -160,6 +166,6 @@ def explain(rewrite: Rewrite, name: str, proof: str) -> str:
         explainer.orders(),
         _convention(rewrite),
         [*(f"note: {line}" for note in request.notes for line in comment_lines(note)), *warnings_for(rewrite)],
-        [to_c(function_of(rewrite, name))],
+        [to_c(function_of(rewrite, name, passed))],
     ]
     return "\n\n".join("\n".join(section) for section in sections if section)

@@ -34,9 +34,10 @@ class Function:
     comments: Mapping[Node, str] = field(default_factory=dict)
     labels: Mapping[Size, str] = field(default_factory=dict)
     guards_cuda: bool = False  # against a caller's view that its tiled copy would misread
+    reserved: Sequence[str] = ()  # names that its statements must leave alone
 
 
-def function_of(rewrite: Rewrite, name: str) -> Function:
+def function_of(rewrite: Rewrite, name: str, passed: Sequence[str] = ()) -> Function:
     request, program = rewrite.request, rewrite.program
     title = [request.text, *request.notes]
     if rewrite.dtype.quantized:
@@ -51,7 +52,7 @@ def function_of(rewrite: Rewrite, name: str) -> Function:
         title.append(concat_copies.REASON)
     real = concat_copies.real_calls(program.outputs)
     comments = {real[node]: text for node, text in copy_comments(request, program.outputs[0]).items()}
-    program = replace(program, outputs=(real[program.outputs[0]],))
+    program = replace(program, outputs=(real[program.outputs[0]],), passed=tuple(passed))
     return Function(program, name, "\n".join(title), comments=comments, labels=labels, guards_cuda=guards_cuda)
 
 
@@ -98,6 +99,7 @@ class _Writer:
     def __init__(self, function: Function, language: Language) -> None:
         self.function, self.language, self.program = function, language, function.program
         self.taken = {"ctx", "out", "ggml"} | {checked_function_name(function.name)} - {*function.input_names}
+        self.taken |= {identifier(name, set()) for name in function.reserved}
         self.inputs = [identifier(name, self.taken) for name in function.input_names]
         extents = [[f"{name}{language.member}ne[{dim}]" for dim in range(GGML_DIMS)] for name in self.inputs]
         count = f"{language.prefix}ggml_nelements({self.inputs[0]})" if self.inputs else ""
@@ -193,3 +195,10 @@ class _Writer:
 
 def listing(function: Function, language: Language) -> str:
     return _Writer(function, language).write()
+
+
+def body_of(function: Function, language: Language) -> tuple[Prelude, list[str]]:
+    """The statements alone, to stand in a branch of another function."""
+    writer = _Writer(function, language)
+    writer.write()
+    return writer.prelude, writer.lines

@@ -57,11 +57,11 @@ def prelude_of(
     """`extents` spells each input's `ne`, and `count` the first one's element count. `labels` suggests names."""
     if program.any_shape:
         fits = [Condition(symbol(count), "==", program.inputs[0].count)]
-        passed = [name for name in program.names if name != program.inferred]
+        passed = [name for name in program.names if name != program.inferred or name in program.passed]
     else:
         dims = range(GGML_DIMS)[::-1]
         fits = [Condition(symbol(ne[dim]), "==", x.ne[dim]) for x, ne in zip(program.inputs, extents) for dim in dims]
-        passed = []
+        passed = list(program.passed)
     read = names_in(fit.left for fit in fits)
     signature = solve(program.names, [*read, *passed], [*fits, *program.conditions])
     parameters = [*passed, *signature.parameters]

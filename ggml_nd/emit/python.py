@@ -50,5 +50,12 @@ class _Python(Language):
         return []
 
 
+LANGUAGE = _Python()
+
+
+def with_preamble(functions: Sequence[Function], code: str) -> str:
+    return "import ggml\n\n\n" + code.replace("\n #", "\n#").lstrip()
+
+
 def to_python(function: Function) -> str:
-    return "import ggml\n\n\n" + listing(function, _Python()).replace("\n #", "\n#").lstrip()
+    return with_preamble([function], listing(function, LANGUAGE))

@@ -22,6 +22,7 @@ class Program:
     conditions: tuple[Condition, ...]
     any_shape: bool = False  # the one input is reshaped first, so only its element count matters
     inferred: str = ""  # the size that follows from that count
+    passed: tuple[str, ...] = ()  # sizes that are parameters even if they could be read
 
     @cached_property
     def nodes(self) -> list[Node]:

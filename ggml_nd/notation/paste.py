@@ -68,6 +68,12 @@ def ordered_names(case: Case, used: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name in dict.fromkeys([*words, *case.state.unknowns.names]) if name in used)
 
 
+def passed_names(case: Case, used: Sequence[str]) -> tuple[str, ...]:
+    """In a file, the sizes that Python is handed stay parameters, even where the shapes would give them."""
+    handed = () if case.state.selection.is_pasted else case.state.unknowns.parameters
+    return ordered_names(case, [name for name in handed if name in used])
+
+
 def granted_wishes(case: Case, used: Sequence[str]) -> list[Condition]:
     """An equality could turn a parameter into a size that is computed, so only the others are kept."""
     facts = case.state.unknowns.assumptions.facts

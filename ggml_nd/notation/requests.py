@@ -58,24 +58,36 @@ def from_pattern(text: str, shape: Shape | None, sizes: Mapping[str, int], must_
 
 
 def is_pattern(text: str) -> bool:
-    """Python has a dot, a quote or a colon somewhere, or a call and no arrow."""
+    """Python has a dot, a quote or a colon somewhere, or a call or an operator and no arrow."""
     plain = text.replace("...", "")
-    return not re.search(r"""\w\.[^\W\d]|[)\]]\.|['":\[=]""", plain) and ("->" in text or not re.search(r"\w\(", plain))
+    if re.search(r"""\w\.[^\W\d]|[)\]]\.|['":\[=]""", plain):
+        return False
+    return "->" in text or not re.search(r"\w\(|[+*/@<~&|]|(?<!-)>|-(?![-\s]*>)", plain)
 
 
-def from_spec(text: str, shape: Shape | None, sizes: Mapping[str, int]) -> Request:
-    """An einops pattern, or lines of PyTorch or NumPy."""
+def cleaned(text: str) -> str:
+    """Pasted text, without what an editor or a web page did to it."""
     if len(text) > MAX_CHARACTERS:
-        raise GgmlNdError(f"a pattern or pasted code may have at most {MAX_CHARACTERS:,} characters")
+        advice = "explain's --function or --lines picks from a longer file"
+        raise GgmlNdError(f"a pattern or pasted code may have at most {MAX_CHARACTERS:,} characters; {advice}")
     text = text.translate({0x2018: "'", 0x2019: "'", 0x201C: '"', 0x201D: '"', 0xA0: " ", 0xFEFF: None})
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    code = "\n".join(line.partition("#")[0] for line in text.split("\n")).strip()
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def pattern_in(text: str) -> str | None:
+    """None if the text is Python."""
+    code = "\n".join(line.partition("#")[0] for line in cleaned(text).split("\n")).strip()
     if not code:
         raise GgmlNdError("there is nothing to read: give a pattern, or lines of PyTorch or NumPy")
     if code[0] in "'\"" and code[0] == code[-1]:
         code = code[1:-1]
-    if is_pattern(code):
-        return from_pattern(code, shape, sizes)
+    return code if is_pattern(code) else None
+
+
+def from_spec(text: str, shape: Shape | None, sizes: Mapping[str, Any]) -> Request:
+    """An einops pattern, or lines of PyTorch or NumPy."""
+    if (pattern := pattern_in(text)) is not None:
+        return from_pattern(pattern, shape, sizes)
     from ggml_nd.notation.paste import read_python  # a pattern's start-up time matters, and does not need it
 
-    return read_python(text, shape, sizes).request
+    return read_python(cleaned(text), shape, sizes).request

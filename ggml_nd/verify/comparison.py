@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,10 +15,11 @@ from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.memory import Array
 from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.moves import Request
+from ggml_nd.shapes.questions import Question
 from ggml_nd.shapes.size import numbers, product
 from ggml_nd.verify.oracle import source_positions
 from ggml_nd.verify.positions import check_by_positions
-from ggml_nd.verify.samples import samples
+from ggml_nd.verify.samples import one_sample
 from ggml_nd.verify.shrinking import at_sizes, shrunk
 from ggml_nd.verify.small_requests import small_request
 
@@ -86,11 +87,11 @@ def _planned_again(rewrite: Rewrite) -> Rewrite | None:
         return None
 
 
-def prove(rewrite: Rewrite, backend: Backend, shrink_above: int = _QUICK_ELEMENTS) -> Proof:
-    """Open sizes get small, unequal values."""
-    values = next(samples(rewrite.request, rewrite.program.conditions), None)
-    if values is None:
-        raise GgmlNdError("found no small sizes that meet the conditions; give the sizes")
+def prove(
+    rewrite: Rewrite, backend: Backend, shrink_above: int = _QUICK_ELEMENTS, said: Sequence[Question] = ()
+) -> Proof:
+    """Open sizes get small, unequal values, of which `said` holds."""
+    values = one_sample(rewrite.request, rewrite.program.conditions, said)
     concrete = at_sizes(rewrite, values)
     is_large = _largest(concrete.request, concrete.result) > shrink_above
     small = shrunk(concrete) or _planned_again(concrete) if is_large else None

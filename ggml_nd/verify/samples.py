@@ -9,12 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Condition, divides
 from ggml_nd.shapes.moves import Request, sizes_in
+from ggml_nd.shapes.questions import Junction, Question
 from ggml_nd.shapes.signature import isolate
 from ggml_nd.shapes.size import Quotient, Size, atoms_in, names_in, numbers, substitute, terms_of
 
 _MOST_ELEMENTS = 1 << 18
 _ATTEMPTS = 60
 _REPAIRS = 12
+_WAYS_TRIED = 4
 
 
 def small_sizes(count: int) -> list[int]:
@@ -31,14 +33,22 @@ def _value(size: Size, values: Mapping[str, int]) -> int:
     return numbers([substitute(size, values)])[0]
 
 
+def _is_square(size: Size) -> bool:
+    return [(len(monomial), len(set(monomial))) for monomial in terms_of(size)] == [(2, 1)]
+
+
 def _repair(condition: Condition, values: dict[str, int], rng: random.Random) -> None:
     """Changes one or two sizes so that the condition is more likely to hold."""
-    if condition.relation == "broadcasts":
+    if condition.relation == "broadcasts" or (condition.relation == "<=" and _is_square(condition.left)):
         condition = Condition(condition.left, "==", condition.right)
     left, right = condition.divisibility() or (condition.left, condition.right)
     a, b = _value(left, values), _value(right, values)
     only_left = [name for name in names_in([left]) if name in values and name not in names_in([right])]
     only_right = [name for name in names_in([right]) if name in values and name not in names_in([left])]
+    if condition.relation == "!=":
+        if names := [name for name in names_in([left, right]) if name in values]:
+            values[rng.choice(names)] += 1
+        return
     if condition.relation == "<=":
         if only_right:
             values[rng.choice(only_right)] += a - b + 1
@@ -87,3 +97,22 @@ def samples(request: Request, conditions: Sequence[Condition]) -> Iterator[dict[
         if is_fit and not is_empty and values not in found:
             found.append(values)
             yield values
+
+
+def _one_way(question: Question, turn: int) -> list[Condition]:
+    """Conditions under which the answer is yes."""
+    if isinstance(question, Condition):
+        return [question]
+    parts = question.parts if question.word == "and" else [question.parts[turn % len(question.parts)]]
+    return [condition for part in parts for condition in _one_way(part, turn)]
+
+
+def one_sample(request: Request, conditions: Sequence[Condition], said: Sequence[Question] = ()) -> dict[str, int]:
+    for turn in range(_WAYS_TRIED):
+        chosen = [c for question in said if isinstance(question, Junction) for c in _one_way(question, turn)]
+        chosen = [c for c in chosen if set(names_in([c.left, c.right])) <= set(request.names)]
+        if (values := next(samples(request, [*conditions, *chosen]), None)) is not None:
+            return values
+        if not chosen:
+            break
+    raise GgmlNdError("found no small sizes that meet the conditions; give the sizes")

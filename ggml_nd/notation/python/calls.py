@@ -69,7 +69,7 @@ def library_attribute(owner: Library, name: str) -> Any:
 
 
 def unsupported(name: str) -> GgmlNdError:
-    return GgmlNdError(f"{name} is not supported; docs/explain.md lists the calls that are")
+    return GgmlNdError(f"{name} is not supported; docs/python.md lists the calls that are")
 
 
 def _without_keywords(name: str, function: Callable[[list[Any]], Any]) -> Call:

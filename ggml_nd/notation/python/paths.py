@@ -41,7 +41,7 @@ class Case:
     state: State
     results: list[Held]
     last: ast.stmt  # that gave them
-    wishes: list[Question]  # from the asserts of pasted lines, which hold only where they add no parameter
+    wishes: list[Question]  # to assert where that adds no parameter, such as the asserts of pasted lines
 
     @property
     def inputs(self) -> list[Unknown]:
@@ -81,8 +81,11 @@ def _as_result(state: State, value: Any) -> list[Held]:
         items = [part for item in value for part in (item if isinstance(item, tuple | list) else [item])]
         return [state.tensors.held(item) for item in items if state.tensors.is_tensor(item)]
     tensor = state.tensors.unshaped(value)
-    if tensor and tensor.rank is None and all(-GGML_DIMS < axis < 0 for axis in tensor.extents):
-        state.unknowns.settle(tensor, [""] * GGML_DIMS)  # ggml's four dims fit every rank
+    if tensor is not None:
+        from_end = {axis - (tensor.rank or 0): size for axis, size in tensor.extents.items()}
+        if all(-GGML_DIMS < axis < 0 for axis in from_end):  # ggml's four dims then fit every rank
+            tensor.rank, tensor.extents = None, from_end
+            state.unknowns.settle(tensor, [""] * GGML_DIMS)
     return [state.tensors.held(value)] if isinstance(value, Unknown | Held) else []
 
 
@@ -107,7 +110,7 @@ def _last_results(interpreter: Interpreter) -> tuple[list[Held], ast.stmt | None
 
 
 def _wishes(interpreter: Interpreter) -> list[Question]:
-    state, found = interpreter.state, list[Question]()
+    state, found = interpreter.state, list[Question](interpreter.state.scalars.root_bounds)
     assumptions = state.unknowns.assumptions
     for late in (late for late in interpreter.late_asserts if late.changes == state.changes):
         answer, notes, facts = None, list(state.unknowns.notes), assumptions.facts
@@ -135,7 +138,8 @@ def _read(state: State) -> Case:
                 state.tensors.reconsider(value)
         if selection.is_whole:
             raise GgmlNdError(f"{selection.title} returns no tensor")
-        raise GgmlNdError("these lines reshape or permute no tensor; an einops pattern would need ->")
+        advice = "an einops pattern would need ->" if selection.is_pasted else "each way through them must give one"
+        raise GgmlNdError(f"these lines reshape or permute no tensor; {advice}")
     return Case(state, results, last, _wishes(interpreter))
 
 

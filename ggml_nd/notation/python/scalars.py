@@ -14,7 +14,7 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.python.unknowns import Unknowns
 from ggml_nd.notation.python.values import Held, Library, NotAMoveError, Real, Unknown, described, known
 from ggml_nd.notation.sizes import arithmetic
-from ggml_nd.shapes.conditions import sides_of
+from ggml_nd.shapes.conditions import Condition, sides_of
 from ggml_nd.shapes.questions import Answer, Question, compared, conditions_in, negated
 from ggml_nd.shapes.size import (
     MAX_SIZE,
@@ -108,6 +108,7 @@ def names_within(value: Any) -> list[str]:
 class Scalars:
     def __init__(self, unknowns: Unknowns) -> None:
         self._unknowns = unknowns
+        self.root_bounds: list[Condition] = []  # that tie a square root, which the caller passes, to its square
         self._opaque: dict[Any, Size] = {}
 
     def number(self, value: Any) -> Number:
@@ -180,7 +181,11 @@ class Scalars:
             return number
         parts = _ratio(number)
         if parts is None or function == "round":
-            return self.opaque((function, number), text, target)
+            size = self.opaque((function, number), text, target)
+            is_root = number.function == "sqrt" or (number.function == "Pow" and number.operands[1] == 0.5)
+            if is_root and function in ("int", "floor") and isinstance(square := number.operands[0], Symbolic):
+                self.root_bounds += [Condition(size * size, "<=", square), Condition(square, "<=", size * (size + 2))]
+            return size
         if function != "int":
             return -(-parts[0] // parts[1]) if function == "ceil" else parts[0] // parts[1]
         top, bottom = map(self._unknowns.assumptions.simplify, parts)

@@ -108,7 +108,7 @@ class Statements(Evaluator):
                 for name in map(ast.unparse, targets):
                     self.scope.variables[name] = Unknown(name, name, change="del")
             case _:
-                raise GgmlNdError("this kind of statement is not supported; docs/explain.md lists those that are")
+                raise GgmlNdError("this kind of statement is not supported; docs/python.md lists those that are")
         return None
 
     def _loop(self, target: ast.expr, items: Iterator[Any], body: Sequence[ast.stmt]) -> Exit | None:
@@ -155,6 +155,10 @@ class Statements(Evaluator):
 
     def _guard(self, test: ast.expr, wanted: bool) -> None:
         """One that is not about sizes, as on a type or a device, is passed over if reading it can change nothing."""
+        if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And if wanted else ast.Or):
+            for part in test.values:
+                self._guard(part, wanted)
+            return
         try:
             answer: Answer = self.test(test)
         except GgmlNdError as error:

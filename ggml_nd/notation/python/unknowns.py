@@ -43,6 +43,7 @@ class Unknowns:
         self.names_axes_late = False  # a known rank leaves the axes for the lines to name
         self.names: list[str] = []
         self.whole_names: set[str] = set()  # seen to be sizes, and so no fractions or tensors
+        self.parameters: list[str] = []  # the names that are no extents
         self.every: list[Unknown] = []
         self.notes: list[str] = []
         self.given, self.used, self.hints = given, set[str](), hints
@@ -114,6 +115,8 @@ class Unknowns:
         self.names.append(name)
         if is_extent:
             self.whole_names.add(name)
+        else:
+            self.parameters.append(name)
         return symbol(name) if is_extent else parameter(name)
 
     def _whole(self, text: str, value: Any) -> Size:

@@ -2,56 +2,47 @@
 
 from __future__ import annotations
 
+import re
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ggml_nd.emit.names import checked_function_name
+from ggml_nd.cli.ops_sizes import own_numbers, read_parameters, read_sizes, tied, with_parameters
+from ggml_nd.emit.names import checked_function_name, is_free_function_name
+from ggml_nd.emit.prelude import Parameter
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.requests import from_axes, from_spec
-from ggml_nd.notation.sizes import as_shape, checked_sizes, parse_axes
+from ggml_nd.notation.sizes import as_shape, parse_axes
 from ggml_nd.planner.options import Options
 from ggml_nd.shapes.dtypes import DType, dtype_of
 from ggml_nd.shapes.moves import Request
+from ggml_nd.shapes.size import Size
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-VERSION = 1
+VERSIONS = (1, 2)  # 2 only adds keys, which a file may use whatever version it names
 MAX_ENTRIES = 2000
-_OPTIONS: dict[str, Any] = {
-    "dtype": str,
-    "target": str,
-    "threads": int,
-    "view": bool,
-    "native": bool,
-    "ggml": str | float | int,
-}
+_VERSION = str | float | int
+_OPTIONS: dict[str, Any] = {"target": str, "threads": int, "view": bool, "native": bool, "ggml": _VERSION}
+_DEFAULTS: dict[str, Any] = {"dtype": str, **_OPTIONS, "namespace": str}
 _SPECS = ("pattern", "code", "axes")
-_KEYS: dict[str, Any] = {
-    "pattern": str,
-    "code": str,
-    "axes": list | str,
-    "shape": list | str,
-    "sizes": dict,
-    **_OPTIONS,
-}
-_KINDS = {
-    str: "text",
-    int: "a number",
-    bool: "true or false",
-    dict: "a table",
-    list | str: "a list or text",
-    str | float | int: 'a version such as "1.0"',
-}
+_KEYS: dict[str, Any] = {"pattern": str, "code": str, "axes": list | str, "shape": list | str, "sizes": dict}
+_KEYS |= {**_DEFAULTS, "name": str, "params": list | str, "when": str, "otherwise": list | str}
+_KINDS = {str: "text", int: "a number", bool: "true or false", dict: "a table", list | str: "a list or text"}
+_KINDS[_VERSION] = 'a version such as "1.0"'
 
 
 @dataclass(frozen=True)
 class Op:
+    key: str  # of its table
     name: str
-    request: Request
+    namespaces: tuple[str, ...]
+    parameters: Sequence[Parameter] | None
+    requests: Sequence[Request]  # two, if a flag chooses
     dtype: DType
     options: Options
 
@@ -64,18 +55,63 @@ def _check_keys(table: dict[str, Any], allowed: dict[str, Any], advice: str = ""
             raise GgmlNdError(f"{key} must be {_KINDS[allowed[key]]}, not {value!r}")
 
 
-def _op(name: str, entry: Any, defaults: dict[str, Any]) -> Op:
+def _request(table: dict[str, Any], spec: Any, sizes: Mapping[str, Size]) -> Request:
+    shape = as_shape(table["shape"]) if "shape" in table else None
+    known = own_numbers(table.get("sizes", {}), sizes, f"{spec} {shape}")
+    if shape is not None and "axes" in table:
+        return tied(from_axes(shape, parse_axes(spec) if isinstance(spec, str) else spec, known), sizes)
+    if not isinstance(spec, str):
+        raise GgmlNdError(f"otherwise must be text, not {spec!r}")
+    return tied(from_spec(spec, shape, known), sizes)
+
+
+def _namespaces(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.strip().removeprefix("::").split("::")) if text.strip() else ()
+    for name in names:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not (name == "ggml" or is_free_function_name(name)):
+            raise GgmlNdError(
+                f"the namespace {text!r} must be names with :: between them, none reserved in C++ or ggml"
+            )
+    return names
+
+
+def _op(key: str, entry: Any, defaults: dict[str, Any]) -> Op:
     table = defaults | (entry if isinstance(entry, dict) else {"pattern": entry})
     _check_keys(table, _KEYS)
-    if sum(key in table for key in _SPECS) != 1 or ("axes" in table and "shape" not in table):
+    if sum(spec in table for spec in _SPECS) != 1 or ("axes" in table and "shape" not in table):
         raise GgmlNdError("it needs one of pattern, code, or axes with shape")
-    shape, sizes = as_shape(table["shape"]) if "shape" in table else None, checked_sizes(table.get("sizes"))
-    if shape is not None and (axes := table.get("axes")) is not None:
-        request = from_axes(shape, parse_axes(axes) if isinstance(axes, str) else axes, sizes)
-    else:
-        request = from_spec(table.get("pattern") or table.get("code", ""), shape, sizes)
-    options = Options(**{key: table[key] for key in _OPTIONS if key in table and key != "dtype"})
-    return Op(checked_function_name(name), request, dtype_of(table.get("dtype", "f32")), options)
+    if ("when" in table) != ("otherwise" in table) or ("when" in table and "params" not in table):
+        raise GgmlNdError("a choice of two patterns needs all of when, otherwise and params")
+    sizes, parameters = read_sizes(table.get("sizes", {})), None
+    requests = [_request(table, table[spec], sizes) for spec in (*_SPECS, "otherwise") if spec in table]
+    if "params" in table:
+        parameters = read_parameters(table["params"], table["when"].strip() if "when" in table else None)
+        requests = with_parameters(requests, parameters, sizes)
+    name, namespaces = checked_function_name(table.get("name", key)), _namespaces(table.get("namespace", ""))
+    options = Options(**{option: table[option] for option in _OPTIONS if option in table})
+    return Op(key, name, namespaces, parameters, requests, dtype_of(table.get("dtype", "f32")), options)
+
+
+def _argument_counts(op: Op) -> set[int] | None:
+    if op.parameters is None:
+        return None
+    return set(range(sum(parameter.default is None for parameter in op.parameters), len(op.parameters) + 1))
+
+
+def _check_names(ops: Sequence[Op]) -> None:
+    """Functions may share a name if the number of arguments tells them apart."""
+    namespaces = {op.namespaces[:depth] for op in ops for depth in range(1, len(op.namespaces) + 1)}
+    seen: dict[tuple[str, ...], list[Op]] = {}
+    for op in ops:
+        full = (*op.namespaces, op.name)
+        if full in namespaces:
+            raise bad_entry(op.key, GgmlNdError(f"{'::'.join(full)} is the name of a namespace too"))
+        for other in seen.setdefault(full, []):
+            ours, theirs = _argument_counts(op), _argument_counts(other)
+            if ours is None or theirs is None or ours & theirs:
+                problem = f"[ops.{other.key}] is called {op.name} too, so both need params that differ in number"
+                raise bad_entry(op.key, GgmlNdError(problem))
+        seen[full].append(op)
 
 
 def bad_entry(name: str, error: GgmlNdError) -> GgmlNdError:
@@ -89,10 +125,10 @@ def read_ops(text: str) -> list[Op]:
         raise GgmlNdError(f"this is not valid TOML: {error}") from None
     except RecursionError:
         raise GgmlNdError("its values are nested too deep") from None
-    if document.get("version", VERSION) != VERSION:
-        raise GgmlNdError(f"it has version {document['version']!r}, and this ggml-nd reads version {VERSION}")
-    _check_keys(document, {"version": int, "ops": dict, **_OPTIONS}, ". An entry is a table [ops.NAME].")
-    entries, defaults = document.get("ops", {}), {key: document[key] for key in _OPTIONS if key in document}
+    if document.get("version", 1) not in VERSIONS:
+        raise GgmlNdError(f"it has version {document['version']!r}, and this ggml-nd reads 1 to {VERSIONS[-1]}")
+    _check_keys(document, {"version": int, "ops": dict, **_DEFAULTS}, ". An entry is a table [ops.NAME].")
+    entries, defaults = document.get("ops", {}), {key: document[key] for key in _DEFAULTS if key in document}
     if not 0 < len(entries) <= MAX_ENTRIES:
         raise GgmlNdError(f"it must have from 1 to {MAX_ENTRIES:,} tables [ops.NAME], but has {len(entries):,}")
     ops = []
@@ -101,4 +137,5 @@ def read_ops(text: str) -> list[Op]:
             ops.append(_op(name, entry, defaults))
         except GgmlNdError as error:
             raise bad_entry(name, error) from None
+    _check_names(ops)
     return ops

@@ -118,7 +118,7 @@ class _Writer:
         passed = tuple(name for name in dict.fromkeys([*self.parameters, *function.program.passed]) if name in names)
         program = replace(function.program, names=names, conditions=conditions, passed=passed)
         others = [*(n for n in self.inputs if n not in function.input_names), *set(self.parameters) - set(names)]
-        return replace(function, program=program, reserved=others)
+        return replace(function, program=program, reserved=others, shortcuts={})
 
     def _question(self, question: Question, leaf: Leaf) -> tuple[list[str], str]:
         """What makes it safe to ask, and the question in terms of extents and parameters."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
 from ggml_nd.emit.listing import CUDA_REMARK, Function, Language, listing
-from ggml_nd.emit.prelude import Prelude
+from ggml_nd.emit.prelude import Parameter, Prelude
 from ggml_nd.graph.spelling import Array, Int
 
 _WIDTH = 100
@@ -24,13 +25,18 @@ def _packed(items: Sequence[str], separator: str) -> list[str]:
     return lines
 
 
+def _declaration(name: str, parameter: Parameter) -> str:
+    default = "" if parameter.default is None else f" = {str(parameter.default).lower()}"
+    return f"{'bool' if parameter.is_flag else 'int64_t'} {name}{default}"
+
+
 class _C(Language):
     prefix, member, division, comment, end = "", "->", "/", "//", ";"
 
     def opening(self, function: Function, inputs: Sequence[str], prelude: Prelude) -> list[str]:
         outputs = function.program.outputs
         parameters = ["struct ggml_context * ctx", *(f"{_TENSOR} {name}" for name in inputs)]
-        parameters += [f"int64_t {name}" for name in prelude.parameters]
+        parameters += map(_declaration, prelude.parameters, function.parameters or map(Parameter, prelude.parameters))
         parameters += [f"{_TENSOR} out[{len(outputs)}]"] * (len(outputs) > 1)
         head = f"static inline {_TENSOR if len(outputs) == 1 else 'void'} {function.name}("
         lines = [f"{head}{', '.join(parameters)}) {{"]
@@ -57,6 +63,9 @@ class _C(Language):
             "}",
         ]
 
+    def branch(self, conditions: Sequence[str], body: Sequence[str]) -> list[str]:
+        return [f"if ({' && '.join(conditions)}) {{", *(f"    {line}" for line in body), "}"]
+
     def array(self, name: str, array: Array, values: Sequence[str]) -> str:
         return f"const {array.c_type} {name}[] = {{ {', '.join(values)} }};"
 
@@ -81,7 +90,8 @@ class _C(Language):
 
 def _includes(functions: Sequence[Function]) -> str:
     """Those needed beside ggml.h."""
-    nodes = [node for function in functions for node in function.program.nodes]
+    variants = [variant for function in functions for variant in (function, function.otherwise) if variant]
+    nodes = [node for function in variants for node in function.program.nodes]
     includes = '#include "ggml_nd.h"\n' * any(node.op == "nd_permute" for node in nodes)
     is_finite = all(math.isfinite(value) for node in nodes for value in node.args if isinstance(value, float))
     return includes + "#include <math.h>\n" * (not is_finite)
@@ -98,6 +108,14 @@ def to_c(function: Function) -> str:
     return with_preamble([function], listing(function, LANGUAGE))
 
 
-def to_c_header(functions: Sequence[Function], guard: str) -> str:
-    opening = f'#ifndef {guard}\n#define {guard}\n\n#include "ggml.h"\n{_includes(functions)}'
-    return "\n".join([opening, *(listing(function, LANGUAGE) for function in functions), f"#endif // {guard}\n"])
+def to_c_header(functions: Sequence[tuple[Sequence[str], Function]], guard: str) -> str:
+    """Each function comes with the C++ namespaces around it, outermost first."""
+    includes = _includes([function for _, function in functions])
+    parts = [f'#ifndef {guard}\n#define {guard}\n\n#include "ggml.h"\n{includes}']
+    for namespaces, group in itertools.groupby(functions, key=lambda entry: entry[0]):
+        listings = [listing(function, LANGUAGE) for _, function in group]
+        if namespaces:  # one by one, since `namespace a::b` needs C++17
+            opening = " ".join(f"namespace {name} {{" for name in namespaces)
+            listings = [f"{opening}\n", *listings, f"{'}' * len(namespaces)} // namespace {'::'.join(namespaces)}\n"]
+        parts += listings
+    return "\n".join([*parts, f"#endif // {guard}\n"])

@@ -15,6 +15,7 @@ from ggml_nd.graph.node import COPIES, Node, in_order
 from ggml_nd.graph.spelling import used_dims
 from ggml_nd.planner.lowering import Rewrite
 from ggml_nd.planner.search import EXACT_RANK
+from ggml_nd.planner.shortcuts import Shortcut, shortcuts
 from ggml_nd.shapes.collapse import neighbour_runs
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Permute, Request, shape_after
@@ -117,6 +118,11 @@ def warnings_for(rewrite: Rewrite) -> Iterator[str]:
         yield "warning: the view's rows are strided, which ggml_mul_mat and most other ops do not take"
 
 
+def _shortcut_text(shortcut: Shortcut) -> str:
+    copies = count_of(shortcut.rewrite.copies, "copy", "copies")
+    return f"Where {' = '.join(shortcut.ones)} = 1, the code takes a shortcut with {copies}."
+
+
 def _is_pattern(request: Request) -> bool:
     return "->" in request.text and not any(quote in request.text for quote in "'\"")
 
@@ -162,6 +168,7 @@ def explain(rewrite: Rewrite, name: str, proof: str, passed: Sequence[str] = ())
     sections = [
         head,
         explainer.picture(),
+        [_shortcut_text(shortcut) for shortcut in shortcuts(rewrite)],
         [_CONCAT_HINT] if concat_would_pay(rewrite) else [],
         explainer.orders(),
         _convention(rewrite),

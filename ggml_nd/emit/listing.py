@@ -10,12 +10,13 @@ from typing import Any
 
 from ggml_nd.emit.axes import copy_comments
 from ggml_nd.emit.names import checked_function_name, comment_lines, identifier
-from ggml_nd.emit.prelude import Prelude, prelude_of
+from ggml_nd.emit.prelude import Parameter, Prelude, prelude_of
 from ggml_nd.graph import concat_copies
 from ggml_nd.graph.node import Node, needs_contiguous, needs_unit_stride
 from ggml_nd.graph.program import Program
 from ggml_nd.graph.spelling import Array, Bytes, Int, spell
 from ggml_nd.planner.lowering import Rewrite
+from ggml_nd.planner.shortcuts import shortcuts
 from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.moves import Slice
 from ggml_nd.shapes.orders import GGML_DIMS
@@ -35,10 +36,21 @@ class Function:
     labels: Mapping[Size, str] = field(default_factory=dict)
     guards_cuda: bool = False  # against a caller's view that its tiled copy would misread
     reserved: Sequence[str] = ()  # names that its statements must leave alone
+    shortcuts: Mapping[tuple[str, ...], Program] = field(default_factory=dict)  # by the sizes that must be 1
+    parameters: Sequence[Parameter] | None = None  # if the user fixed them
+    otherwise: Function | None = None  # for when the flag among them is false
+
+
+def _real_program(rewrite: Rewrite, comments: dict[Node, str]) -> Program:
+    """The calls as ggml gets them. Their comments are added to `comments`."""
+    (result,) = rewrite.program.outputs
+    real = concat_copies.real_calls([result])
+    comments.update({real[node]: text for node, text in copy_comments(rewrite.request, result).items()})
+    return replace(rewrite.program, outputs=(real[result],))
 
 
 def function_of(rewrite: Rewrite, name: str, passed: Sequence[str] = ()) -> Function:
-    request, program = rewrite.request, rewrite.program
+    request = rewrite.request
     title = [request.text, *request.notes]
     if rewrite.dtype.quantized:
         title.append(f"for {rewrite.dtype.name}, whose blocks stay whole")
@@ -48,12 +60,12 @@ def function_of(rewrite: Rewrite, name: str, passed: Sequence[str] = ()) -> Func
     labels = {size: label for move in slices for size, label in ((move.start, "start"), (move.count, "count"))}
     labels |= {size: label for label, size in request.named_sizes.items()}
     guards_cuda = rewrite.options.target in ("any", "cuda") and not (rewrite.options.native or rewrite.dtype.quantized)
-    if any(map(concat_copies.is_concat_copy, program.nodes)):
+    comments: dict[Node, str] = {}
+    program = replace(_real_program(rewrite, comments), passed=tuple(passed))
+    special = {shortcut.ones: _real_program(shortcut.rewrite, comments) for shortcut in shortcuts(rewrite)}
+    if any(concat_copies.is_empty_operand(node) for branch in (program, *special.values()) for node in branch.nodes):
         title.append(concat_copies.REASON)
-    real = concat_copies.real_calls(program.outputs)
-    comments = {real[node]: text for node, text in copy_comments(request, program.outputs[0]).items()}
-    program = replace(program, outputs=(real[program.outputs[0]],), passed=tuple(passed))
-    return Function(program, name, "\n".join(title), comments=comments, labels=labels, guards_cuda=guards_cuda)
+    return Function(program, name, "\n".join(title), ("x",), comments, labels, guards_cuda, shortcuts=special)
 
 
 class Language(ABC):
@@ -80,6 +92,9 @@ class Language(ABC):
         """graph.copies.careful_copy, for strides that come at run time."""
 
     @abstractmethod
+    def branch(self, conditions: Sequence[str], body: Sequence[str]) -> list[str]: ...
+
+    @abstractmethod
     def array(self, name: str, array: Array, values: Sequence[str]) -> str: ...
 
     @abstractmethod
@@ -103,14 +118,18 @@ class _Writer:
         self.inputs = [identifier(name, self.taken) for name in function.input_names]
         extents = [[f"{name}{language.member}ne[{dim}]" for dim in range(GGML_DIMS)] for name in self.inputs]
         count = f"{language.prefix}ggml_nelements({self.inputs[0]})" if self.inputs else ""
-        self.prelude = prelude_of(self.program, extents, count, function.labels, self.taken)
+        fixed = None if function.parameters is None else [parameter.name for parameter in function.parameters]
+        tested = [name for ones in function.shortcuts for name in ones]
+        every = (*self.program.outputs, *(node for branch in function.shortcuts.values() for node in branch.outputs))
+        whole = replace(self.program, outputs=every)
+        self.prelude = prelude_of(whole, extents, count, function.labels, self.taken, fixed, tested)
         self.lines: list[str] = []
 
     def size(self, size: Size, without: Atom | None = None) -> str:
         spelling = {atom: text for atom, text in self.prelude.spelling.items() if atom != without}
         return render(size, spelling, self.language.division)
 
-    def write(self) -> str:
+    def body(self) -> list[str]:
         language, program, spelling = self.language, self.program, self.prelude.spelling
         for checks, definitions in self.prelude.stages:
             self.lines += language.checks([check.render(spelling, language.division) for check in checks])
@@ -118,20 +137,31 @@ class _Writer:
                 {spelling[atom]: self.size(value, atom) for atom, value in definitions.items()}
             )
         self.lines += [""] * bool(self.lines)
-        for source, name in zip(program.inputs, self.inputs):
-            if needs_contiguous(source, program.nodes, program.outputs):
-                if self.function.guards_cuda and not source.dtype.quantized:
-                    self.lines += language.cuda_guard(name)
-                self.lines += language.made_contiguous(name, needs_unit_stride(source, program.nodes))
-        self._write_calls()
-        title = [f"{language.comment} {line}" for line in comment_lines(self.function.title)]
-        opening = language.opening(self.function, self.inputs, self.prelude)
-        body = [f"    {line}".rstrip() for line in self.lines]
-        return "\n".join([*title, *opening, *body, *language.closing()]) + "\n"
+        is_contiguous = self._write_copies_of_inputs(program)
+        for ones, branch in self.function.shortcuts.items():
+            before, self.lines = self.lines, []
+            if not is_contiguous:
+                self._write_copies_of_inputs(branch)
+            self._write_calls(branch)
+            self.lines = before + language.branch([f"{spelling[name]} == 1" for name in ones], self.lines)
+        self._write_calls(program)
+        return self.lines
 
-    def _write_calls(self) -> None:
-        language, outputs = self.language, self.program.outputs
-        calls = [node for node in self.program.nodes if node.op != "leaf"]
+    def _write_copies_of_inputs(self, program: Program) -> bool:
+        """Makes those contiguous that have to be, and says whether there are any."""
+        before, nodes = len(self.lines), program.nodes
+        later = [branch for branch in self.function.shortcuts.values() if program is self.program]
+        for source, name in zip(program.inputs, self.inputs):
+            if needs_contiguous(source, nodes, program.outputs):
+                if self.function.guards_cuda and not source.dtype.quantized:
+                    self.lines += self.language.cuda_guard(name)
+                with_unit_stride = any(needs_unit_stride(branch.inputs[0], branch.nodes) for branch in later)
+                self.lines += self.language.made_contiguous(name, with_unit_stride or needs_unit_stride(source, nodes))
+        return len(self.lines) > before
+
+    def _write_calls(self, program: Program) -> None:
+        language, outputs = self.language, program.outputs
+        calls = [node for node in program.nodes if node.op != "leaf"]
         empty = set(filter(concat_copies.is_empty_operand, calls)) - set(outputs)
         operands = {node: [s for s in node.sources if s not in empty] for node in calls if node not in empty}
         uses = Counter([*outputs, *(source for sources in operands.values() for source in sources)])
@@ -140,9 +170,9 @@ class _Writer:
         inlined = empty | {
             s for node in calls for s in node.sources if s.op == "permute" and uses[s] == 1 and node.op != "view"
         }
-        guarded = self._copied_views() if self.function.guards_cuda else set()
+        guarded = self._copied_views(program) if self.function.guards_cuda else set()
         inlined -= guarded
-        text = dict(zip(self.program.inputs, self.inputs))
+        text = dict(zip(program.inputs, self.inputs))
         for number, node in enumerate(calls):
             expression = self._call(node, [text[source] for source in node.sources])
             remark = "".join(
@@ -161,10 +191,15 @@ class _Writer:
                     self.lines += language.cuda_guard(text[node])
         self.lines += language.returned([text[node] for node in outputs])
 
-    def _copied_views(self) -> set[Node]:
+    def _copied_views(self, program: Program) -> set[Node]:
         """Permutes of an input that keeps its caller's strides, which are then copied."""
-        nodes = self.program.nodes
-        strided = [x for x in self.program.inputs if not needs_contiguous(x, nodes, self.program.outputs)]
+        nodes, whole = program.nodes, self.program
+        strided = [
+            x
+            for x, given in zip(program.inputs, whole.inputs)
+            if not needs_contiguous(x, nodes, program.outputs)
+            and not needs_contiguous(given, whole.nodes, whole.outputs)
+        ]
         copied = (node.sources[0] for node in nodes if node.op == "cont")
         return {view for view in copied if view.op == "permute" and view.sources[0] in strided}
 
@@ -193,12 +228,34 @@ class _Writer:
         return self.size(argument)
 
 
+def _chosen_by(flag: str, then: list[str], otherwise: list[str], language: Language) -> list[str]:
+    """One body from two, which share the statements that they start with."""
+    shared = 0
+    for index, (line, other) in enumerate(zip(then, otherwise)):
+        if not line.startswith((" ", "}")) and not other.startswith((" ", "}")):
+            shared = index
+        if line != other:
+            break
+    return [*then[:shared], *language.branch([flag], then[shared:]), *otherwise[shared:]]
+
+
 def listing(function: Function, language: Language) -> str:
-    return _Writer(function, language).write()
+    writer = _Writer(function, language)
+    prelude, body, title = writer.prelude, writer.body(), comment_lines(function.title)
+    if function.otherwise is not None:
+        other = _Writer(function.otherwise, language)
+        (flag,) = (prelude.spelling[parameter.name] for parameter in function.parameters or () if parameter.is_flag)
+        body = _chosen_by(flag, body, other.body(), language)
+        title = comment_lines(f"if {flag}: {function.title}\notherwise: {function.otherwise.title}")
+        prelude = replace(
+            prelude, unused=[name for name in prelude.unused if name in other.prelude.unused and name != flag]
+        )
+    opening = language.opening(function, writer.inputs, prelude)
+    lines = [*(f"{language.comment} {line}" for line in title), *opening, *(f"    {line}".rstrip() for line in body)]
+    return "\n".join([*lines, *language.closing()]) + "\n"
 
 
 def body_of(function: Function, language: Language) -> tuple[Prelude, list[str]]:
     """The statements alone, to stand in a branch of another function."""
     writer = _Writer(function, language)
-    writer.write()
-    return writer.prelude, writer.lines
+    return writer.prelude, writer.body()

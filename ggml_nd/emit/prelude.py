@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ggml_nd.emit.names import identifier
+from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.program import Program
 from ggml_nd.shapes.conditions import Condition, nonzero, sides_of
 from ggml_nd.shapes.orders import GGML_DIMS
@@ -26,6 +27,13 @@ from ggml_nd.shapes.size import (
 )
 
 Definitions: TypeAlias = dict[Atom, Size]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    default: int | None = None
+    is_flag: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,9 +60,18 @@ def _check_atoms(check: Condition, named: Mapping[Atom, object]) -> set[Atom]:
 
 
 def prelude_of(
-    program: Program, extents: Sequence[Sequence[str]], count: str, labels: Mapping[Size, str], taken: set[str]
+    program: Program,
+    extents: Sequence[Sequence[str]],
+    count: str,
+    labels: Mapping[Size, str],
+    taken: set[str],
+    fixed: Sequence[str] | None = None,
+    tested: Sequence[str] = (),
 ) -> Prelude:
-    """`extents` spells each input's `ne`, and `count` the first one's element count. `labels` suggests names."""
+    """`extents` spells each input's `ne`, and `count` the first one's element count. `labels` suggests names.
+
+    `fixed` gives the parameters, in place of the sizes that cannot be read. The body tests the sizes in `tested`.
+    """
     if program.any_shape:
         fits = [Condition(symbol(count), "==", program.inputs[0].count)]
         passed = [name for name in program.names if name != program.inferred or name in program.passed]
@@ -62,14 +79,19 @@ def prelude_of(
         dims = range(GGML_DIMS)[::-1]
         fits = [Condition(symbol(ne[dim]), "==", x.ne[dim]) for x, ne in zip(program.inputs, extents) for dim in dims]
         passed = list(program.passed)
+    passed = passed if fixed is None else list(fixed)
     read = names_in(fit.left for fit in fits)
     signature = solve(program.names, [*read, *passed], [*fits, *program.conditions])
+    if fixed is not None and signature.parameters:
+        missing = " and ".join(signature.parameters)
+        raise GgmlNdError(f"the tensor's ne and params leave {missing} open; add to params, or give or tie it in sizes")
     parameters = [*passed, *signature.parameters]
 
-    sizes = program.sizes
+    sizes = [*program.sizes, *map(symbol, tested)]
     definitions: Definitions = dict(signature.definitions.items())
     definitions |= {atom: symbol(atom) for atom in atoms_in(sizes) if parts_of(atom)}
     spelling: dict[Atom, str] = {name: name for name in read}
+    spelling |= {name: identifier(name, taken) for name in fixed or ()}
     # The user's names come first, so that a made-up one never takes their place.
     for name in sorted([*program.names, *names_in(sizes)], key=lambda name: not name.isascii()):
         spelling[name] = spelling.get(name) or identifier(name, taken)
@@ -79,7 +101,7 @@ def prelude_of(
     def needs(atom: Atom) -> set[Atom]:
         return _direct_atoms(parts_of(atom) or [definitions[atom]], definitions)
 
-    checks = _with_guards(signature, parameters, program)
+    checks = _with_guards(signature, [name for name in parameters if name in program.names or fixed is None], program)
     needed = _direct_atoms(sizes, definitions).union(*(_check_atoms(check, definitions) for check in checks))
     while more := set().union(*(needs(atom) for atom in needed if atom in definitions)) - needed:
         needed |= more

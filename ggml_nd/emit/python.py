@@ -34,6 +34,9 @@ class _Python(Language):
             f"        {x} = ggml.ggml_reshape(ctx, ggml.ggml_cont(ctx, ggml.ggml_permute(ctx, {x}, 0, 2, 3, 1)), {x})",
         ]
 
+    def branch(self, conditions: Sequence[str], body: Sequence[str]) -> list[str]:
+        return [f"if {' and '.join(conditions)}:", *(f"    {line}" for line in body)]
+
     def array(self, name: str, array: Array, values: Sequence[str]) -> str:
         raise GgmlNdError("ggml-python has no one-pass operator to print; Plan.build can add it to a ggml-python graph")
 

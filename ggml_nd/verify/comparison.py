@@ -10,6 +10,7 @@ import numpy as np
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import Node, in_order
 from ggml_nd.planner.lowering import Rewrite, lower
+from ggml_nd.planner.shortcuts import shortcuts
 from ggml_nd.runtime.chain import Chain
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.memory import Array
@@ -90,7 +91,14 @@ def _planned_again(rewrite: Rewrite) -> Rewrite | None:
 def prove(
     rewrite: Rewrite, backend: Backend, shrink_above: int = _QUICK_ELEMENTS, said: Sequence[Question] = ()
 ) -> Proof:
-    """Open sizes get small, unequal values, of which `said` holds."""
+    """Open sizes get small, unequal values, of which `said` holds. Code with branches of its own gets no shortcuts."""
+    proof = _prove_calls(rewrite, backend, shrink_above, said)
+    for shortcut in () if said else shortcuts(rewrite):
+        _prove_calls(shortcut.rewrite, backend, shrink_above, ())
+    return proof
+
+
+def _prove_calls(rewrite: Rewrite, backend: Backend, shrink_above: int, said: Sequence[Question]) -> Proof:
     values = one_sample(rewrite.request, rewrite.program.conditions, said)
     concrete = at_sizes(rewrite, values)
     is_large = _largest(concrete.request, concrete.result) > shrink_above

@@ -168,11 +168,11 @@ def explain(rewrite: Rewrite, name: str, proof: str, passed: Sequence[str] = ())
     sections = [
         head,
         explainer.picture(),
-        [_shortcut_text(shortcut) for shortcut in shortcuts(rewrite)],
         [_CONCAT_HINT] if concat_would_pay(rewrite) else [],
         explainer.orders(),
         _convention(rewrite),
         [*(f"note: {line}" for note in request.notes for line in comment_lines(note)), *warnings_for(rewrite)],
+        [_shortcut_text(shortcut) for shortcut in shortcuts(rewrite)],
         [to_c(function_of(rewrite, name, passed))],
     ]
     return "\n\n".join("\n".join(section) for section in sections if section)

@@ -18,7 +18,9 @@ from ggml_nd.shapes.typical import typical
 _MOST_LINES = 14
 _MOST_TRIED = 6
 _BATCH = re.compile(r"b|bs|bsz|.*batch.*", re.I)
-_EXTENT = re.compile(r"[cdfhlntw]\d?|n_?[hwt]|(.*_)?(height|width|depth|frames|channels|heads?|dim|len|length)(_.*)?", re.I)
+_EXTENT = re.compile(
+    r"[cdfhlntw]\d?|n_?[hwt]|(.*_)?(height|width|depth|frames|channels|heads?|dim|len|length)(_.*)?", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def _candidates(rewrite: Rewrite) -> list[tuple[str, ...]]:
             return is_small and rewrite.copies > 1
         return is_small or not _EXTENT.fullmatch(name)
 
-    names = [name for name in request.names if is_often_1(name) and name != request.inferred]
+    names = [name for name in request.names if is_often_1(name) and name not in (request.inferred, "two", "three")]
     batches = [(name,) for name in names if _BATCH.fullmatch(name) and rewrite.copies > 1]
     patches = tuple(name for name in names if not _BATCH.fullmatch(name))
     found = [patches[:1], patches, *batches, *((name,) for name in patches[1:])]

@@ -28,3 +28,15 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def check(cli, tmp_path):
+    """Runs `check` on some code, and gives its exit status and all that it printed."""
+
+    def run(code, *words):
+        (tmp_path / "port.cpp").write_bytes(code.encode())
+        status, output, errors = cli("check", tmp_path / "port.cpp", *words)
+        return status, output + errors
+
+    return run

@@ -7,6 +7,7 @@ from support import each_case, numbered
 
 HEADS = "b t (h d) -> b h t d"
 UNSHUFFLE = "b c (h p) (w q) -> b (c p q) h w"
+SNIPPET = "x = ggml_cont(ctx, ggml_permute(ctx, ggml_reshape_4d(ctx, x, d, h, t, b), 0, 2, 1, 3));"
 SPLIT_HEADS = """
 static struct ggml_tensor * split_heads(struct ggml_context * ctx, struct ggml_tensor * x, int h) {
     const int64_t t = x->ne[1], b = x->ne[2];  // ggml_roll(x) in a comment is no call
@@ -14,16 +15,6 @@ static struct ggml_tensor * split_heads(struct ggml_context * ctx, struct ggml_t
     return ggml_cont(ctx, ggml_permute(ctx, x, 0, 2, 1, 3));
 }
 """
-
-
-@pytest.fixture
-def check(cli, tmp_path):
-    def run(code, *words):
-        (tmp_path / "port.cpp").write_bytes(code.encode())
-        status, output, errors = cli("check", tmp_path / "port.cpp", *words)
-        return status, output + errors
-
-    return run
 
 
 def as_c(steps):
@@ -157,8 +148,8 @@ def test_our_own_code_passes(cli, check, spec, native):
         ),
         (
             SPLIT_HEADS.replace("int h)", "int n_head)").replace("x->ne[0] / h, h,", "n_head, x->ne[0] / n_head,"),
-            [HEADS],
-            ["n_head was taken to be h", "It would be right with n_head=d"],
+            [HEADS, "n_head=h"],
+            ["values differ"],
         ),
         (
             "x = ggml_cont(ctx, ggml_permute(ctx, ggml_reshape_4d(ctx, x, C, H, W, B), 2, 0, 1, 3));",
@@ -187,17 +178,17 @@ def test_wrong_code_gets_its_cause(check, code, spec, expected):
             SPLIT_HEADS.replace("    return", "    x = ggml_scale(ctx, x, 2);\n    return"),
             "line 5: unknown call ggml_scale",
         ),
-        (SPLIT_HEADS.replace("    return", '    cb(x, "name");\n    return'), "line 5: unknown call cb"),
-        (SPLIT_HEADS.replace("    return", "    for (;;) {}\n    return"), "line 5: only declarations"),
+        (SPLIT_HEADS.replace("    return", "    mend(x);\n    return"), "line 5: unknown call mend"),
+        (SPLIT_HEADS.replace("    return", "    for (;;) {}\n    return"), "line 5: this code runs too long"),
         (SPLIT_HEADS.replace("t, b);", "t, b;"), "line 4"),
         (SPLIT_HEADS.replace("1, 3)", "1)"), "4 more arguments"),
         (SPLIT_HEADS + SPLIT_HEADS.replace("split_heads", "other"), "--function: split_heads, other"),
         ("a = ggml_cont(ctx, a); b = ggml_cont(ctx, b);", "second input"),
-        ("if (b == 99) { x = ggml_roll(ctx, x); } x = ggml_cont(ctx, x);", "unknown call ggml_roll"),
+        ("if (b == 99) { x = ggml_neg(ctx, x); }" + SNIPPET, "unknown call ggml_neg"),
         ("x = fast ? x : ggml_cont(ctx, x);", "fast=0 or fast=1"),
-        ("x = ggml_reshape_1d(ctx, x, img.nx);", "cannot tell what the code means by img.nx"),
-        ("#define P 1+1\nx = ggml_reshape_1d(ctx, x, 8/P);", "expression in brackets"),
-        ("void g(C * c, T *& t) { t = ggml_cont(c, t); } T * f(C * c, T * x) { g(c, x); return x; }", "reference"),
+        ("x = ggml_reshape_1d(ctx, x, img.nx - 7);", "cannot tell what the code means by img.nx"),
+        ("#if 1\n" + SNIPPET, "line 1: unterminated"),
+        ("x = ggml_reshape_1d(ctx, x, x->ne[]);", "expected one index"),
         ("int main() {}", "no call of ggml_reshape"),
         ("x = " + "ggml_cont(ctx, " * 500 + "x" + ")" * 500, "at most 200 deep"),
         ("T * f(C * c, T * x) { return f(c, ggml_cont(c, x)); }", "too deep"),

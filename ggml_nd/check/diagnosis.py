@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 
-from ggml_nd.check.trial import Trial, Values
+from ggml_nd.check.samples import Sampler, holds
+from ggml_nd.check.spec import Values
+from ggml_nd.check.trial import Trial
 from ggml_nd.emit.axes import pieces_of, request_layouts, traced_calls
-from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import Node
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Request, Reshape
 from ggml_nd.shapes.orders import GGML_DIMS, inverse, permute_arguments
-from ggml_nd.shapes.size import names_in
 
 _MAX_PERMUTES = 8
 _MAX_NAMES = 12
@@ -47,9 +46,7 @@ def performed(request: Request, result: Node) -> list[str]:
     if len(swapped) == 2:
         a, b = swapped
         equal = f", which have the same size, {pieces.sizes[a]}, so every shape looks right"
-        lines.append(
-            f"Likely cause: it swaps the axes {a} and {b}{equal if pieces.sizes[a] == pieces.sizes[b] else ''}."
-        )
+        lines.append(f"So it swaps the axes {a} and {b}{equal if pieces.sizes[a] == pieces.sizes[b] else ''}.")
     return lines
 
 
@@ -77,12 +74,14 @@ def _mends(trial: Trial, tried: list[Values], edits: Mapping[int, Order]) -> boo
 
 
 def wrong_permutes(trial: Trial, tried: list[Values]) -> list[str]:
-    permutes = trial.run(tried[0])[1].permutes[:_MAX_PERMUTES]
+    permutes = trial.run(tried[0]).outcome.permutes[:_MAX_PERMUTES]
 
     def advice(edits: Mapping[int, Order]) -> list[str]:
         changed = [(*permutes[index], new) for index, new in edits.items() if new != permutes[index][1]]
-        return [f"    line {line}: ggml_permute needs {new}, not {old}" for line, old, new in changed]
+        return [f"    {node.place}: ggml_permute needs {new}, not {old}" for node, old, new in changed]
 
+    if len({node for node, _ in permutes}) < len(permutes):
+        return []  # one call runs several times, so no edit of the text changes a single one
     for meant, cause in _MISREADINGS:
         options = [dict.fromkeys([old, *meant(old)]) for _, old in permutes]
         for choice in itertools.islice(itertools.product(*options), 256):
@@ -94,28 +93,41 @@ def wrong_permutes(trial: Trial, tried: list[Values]) -> list[str]:
     return []
 
 
-def _special_cases(request: Request, values: Values) -> list[list[tuple[str, dict[str, int]]]]:
-    """Sizes under which mistakes hide, by kind, the commonest kind first."""
-    batch = names_in(request.shape[:1])[:1] if len(request.shape) > 1 else []
-    ones = [(f"at batch 1 ({name} = 1)" if _BATCH.fullmatch(name) else f"when {name} = 1", {name: 1}) for name in batch]
-    pairs = itertools.combinations(request.names[:_MAX_NAMES], 2)
-    equal = [(f"{a} = {b}", dict.fromkeys((a, b), max(values[a], values[b]))) for a, b in pairs]
-    twice = [(f"{s} and {t}", u | v) for (s, u), (t, v) in itertools.combinations(equal, 2) if not u.keys() & v.keys()]
+def _special_cases(names: Sequence[str]) -> list[list[tuple[str, list[tuple[str, str | int]]]]]:
+    """Equalities under which mistakes hide, by kind, the commonest kind first."""
+    ones: list[tuple[str, list[tuple[str, str | int]]]] = [
+        (f"at batch 1 ({name} = 1)" if _BATCH.fullmatch(name) and index < 2 else f"when {name} = 1", [(name, 1)])
+        for index, name in enumerate(names)
+    ]
+    pairs = list(itertools.combinations(names, 2))
+    twice = [[p, q] for p, q in itertools.combinations(pairs, 2) if not set(p) & set(q)][:200]
     square, squares = (
-        [(f"when {text}, as on a square grid", change) for text, change in kind] for kind in (equal, twice[:200])
+        [
+            (f"when {' and '.join(map(' = '.join, case))}, as on a square grid", list[tuple[str, str | int]](case))
+            for case in kind
+        ]
+        for kind in ([[pair] for pair in pairs], twice)
     )
-    return [ones, square, squares, [(f"{s} and {t}", v | u) for (s, u), (t, v) in itertools.product(ones, square)]]
+    both = [(f"{s} and {t}", v + u) for (s, u), (t, v) in itertools.product(ones[:1], square) if u[0][0] not in v[0]]
+    return [ones + square, squares, both]
 
 
-def right_only(trial: Trial, values: Values) -> list[str]:
+def right_at(trial: Trial, sampler: Sampler, values: Values) -> list[str]:
     """The special sizes at which the code is right after all, which is how its mistake hid."""
 
-    def is_right(special: Values) -> bool:
-        with suppress(GgmlNdError):  # the sizes may not fit the spec
-            return all(c.substitute(special).truth() for c in trial.request.conditions) and trial.is_right(special)
-        return False
+    def is_right(equalities: list[tuple[str, str | int]]) -> bool:
+        changed = [dict(usual) for usual in sampler.usual]
+        for sizes, (name, other) in itertools.product(changed, equalities):
+            sizes[name] = sizes[other] if isinstance(other, str) else other
+        fitting = [sizes for sizes in changed if holds(sampler.ordinary, sizes)]
+        return bool(fitting) and all(map(trial.is_right, fitting))
 
-    for kind in _special_cases(trial.request, values) if 1 not in values.values() else ():
-        if found := [text for text, change in kind if is_right({**values, **change})]:
-            return [f"Likely cause: it is right only {', or '.join(found[:3])}."]
+    if all(map(trial.is_right, sampler.usual)):
+        ones = [name for name, value in values.items() if value == 1]
+        when = f"when {' = '.join(ones)} = 1" if ones else "at these"
+        return [f"It is right at the usual sizes that were tried, and fails {when}."]
+    for kind in () if any(map(trial.is_right, sampler.usual)) else _special_cases(trial.spec.names[:_MAX_NAMES]):
+        if found := [text for text, equalities in kind if is_right(equalities)]:
+            found.sort(key=lambda text: text.startswith("when") and text.endswith("= 1"))
+            return [f"Of the special sizes that were tried, it is right only {', or '.join(found)}."]
     return []

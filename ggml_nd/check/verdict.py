@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import itertools
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 
-from ggml_nd.check import diagnosis
-from ggml_nd.check.machine import require_known_calls
-from ggml_nd.check.meanings import likeliest_reading, right_reading
-from ggml_nd.check.trial import Trial, UnnamedError, Values, is_misshapen
-from ggml_nd.emit.c import to_c
-from ggml_nd.emit.listing import DEFAULT_NAME, function_of
-from ggml_nd.emit.text import count_of
+from ggml_nd.check import report
+from ggml_nd.check.cpp.block import Block
+from ggml_nd.check.cpp.values import plain_name
+from ggml_nd.check.on_ggml import differing_on_ggml
+from ggml_nd.check.paths import examine
+from ggml_nd.check.readings import Findings, Reading, search
+from ggml_nd.check.samples import Sampler
+from ggml_nd.check.spec import Spec
+from ggml_nd.check.switches import switch_notes
+from ggml_nd.check.trial import Run, Trial, UnfinishedError
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.node import COPIES, Node, in_order
-from ggml_nd.notation.c_source import CSource
-from ggml_nd.planner.lowering import lower
-from ggml_nd.planner.options import Options
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.shapes.dtypes import DType
-from ggml_nd.shapes.moves import Request
-from ggml_nd.shapes.orders import stored_ne
-from ggml_nd.shapes.size import Quotient, Size, names_in, sole_atom, substitute, symbol
-from ggml_nd.verify.samples import samples
+from ggml_nd.shapes.size import Size, names_in, substitute
 
-_SAMPLES = 3
-_MOST_SIZES_OF_1 = 10
+_SECOND_SEARCH = 0.15  # of the first one's effort
+_MOST_REORDERED = 4
 
 
 @dataclass(frozen=True)
@@ -37,117 +33,187 @@ class Verdict:
     text: str
 
 
-def _with_likely_input(request: Request) -> Request:
-    """Code reads its input's extents, so they must be settled: `H // p, p` is taken to have been `H`."""
-    shape: list[Size] = []
-    for size in request.shape:
-        before = sole_atom(shape[-1]) if shape else None
-        shape.append(shape.pop() * size if isinstance(before, Quotient) and before.denominator == size else size)
-    return replace(request, shape=tuple(shape))
+@dataclass(frozen=True)
+class Question:
+    block: Block
+    spec: Spec
+    dtype: DType
+    sizes: Mapping[str, Size]  # all that the user gave: numbers, and for the code's own names expressions in the spec's
+    of_spec: Sequence[str]  # those among them that the spec took
+    inputs: Sequence[str] = ()
+    results: Sequence[str] = ()
+    reopened: Callable[[], Spec | None] = lambda: None  # the spec without those numbers
 
 
-def _at(request: Request, values: Values) -> str:
-    return " ".join(f"{name}={value}" for name, value in values.items()) or f"shape {request.shape}"
-
-
-def _at_size_1(request: Request, values: Values) -> list[Values]:
-    """Code often has a branch for a batch of 1."""
-    changed = ({**values, name: 1} for name in request.names[:_MOST_SIZES_OF_1])
-    return [one for one in changed if all(condition.substitute(one).truth() for condition in request.conditions)]
-
-
-def check(source: CSource, spec: Request, sizes: Mapping[str, Size], dtype: DType, backend: Backend) -> Verdict:
-    """`sizes` are all that the user gave: numbers, and for the code's own names expressions in the spec's."""
-    require_known_calls(source)
-    request = _with_likely_input(spec) if spec.any_shape else spec
-    usual: list[Values] = list(itertools.islice(samples(request, request.conditions), _SAMPLES))
-    if not usual:
-        raise GgmlNdError("found no small sizes that meet the spec's conditions; give the sizes")
-    tried = usual + _at_size_1(request, usual[0])
-    given = {**spec.named_sizes, **{name: symbol(name) for name in request.names}}
-    numbered = {name: size for name, size in sizes.items() if isinstance(size, int)}
-    if unknown := [name for name in names_in(sizes.values()) if name not in given | numbered]:
+def _trial(question: Question, spec: Spec, numbers: Mapping[str, Size]) -> Trial:
+    """`numbers` are the sizes that this spec was given."""
+    shared = {**spec.named_sizes, **numbers}
+    own = {name: size for name, size in question.sizes.items() if name not in question.of_spec}
+    known = shared | {name: size for name, size in own.items() if isinstance(size, int)}
+    if unknown := [name for name in names_in(own.values()) if name not in known]:
         raise GgmlNdError(f"the spec has no size called {unknown[0]!r}")
-    given |= {name: substitute(size, given | numbered) for name, size in sizes.items()}
-    trial = likeliest_reading(Trial(source, request, dtype, backend, given, {}), tried)
-    if request.names and not all(map(trial.is_right, tried)):
-        # A number for a name of the code's alone need not fit the sizes that are tried for the spec's.
-        free = {name: size for name, size in given.items() if name not in numbered or mentions(spec.text, name)}
+    stated = {**numbers, **{name: substitute(size, known) for name, size in own.items()}}
+    if question.inputs and len(question.inputs) != len(spec.inputs):
+        raise GgmlNdError(f"--input is given {len(question.inputs)} times, and the spec has {len(spec.inputs)}")
+    trial = Trial(question.block, spec, question.dtype, stated, shared, question.inputs, question.results)
+    parameters = question.block.function.parameters if question.block.kind == "function" and not question.inputs else []
+    tensors = [p.word for p in parameters if p.is_tensor and p.word in question.block.handled and not p.is_reference]
+    wanted = [part.how for part in spec.inputs]
+    if len(tensors) == len(wanted) > 1:
+        trial.inputs.update(enumerate(wanted if sorted(wanted) == sorted(tensors) else tensors))
+    return trial
+
+
+def check(question: Question, backend: Backend) -> Verdict:
+    numbers = {name: question.sizes[name] for name in question.of_spec}
+    trial, sampler = _trial(question, question.spec, numbers), Sampler(question.spec)
+
+    @cache
+    def may_tie() -> bool | None:
         with suppress(GgmlNdError):
-            other = likeliest_reading(replace(trial, given=free, guessed={}), tried)
-            freed = [size for name, size in other.guessed.items() if name not in trial.guessed]
-            fits = not any(isinstance(size, int) for size in freed)
-            trial = other if fits and all(map(other.is_right, tried)) else trial
-    notes = [f"The code's {name} was taken to be {size}." for name, size in trial.guessed.items()]
-    if spec.any_shape:
-        notes.append(f"The input was taken to have shape {request.shape}; pass --shape if it differs.")
+            if (spec := question.reopened()) is not None:
+                return search(_trial(question, spec, {}), Sampler(spec), share=_SECOND_SEARCH).right is not None
+        return None
 
-    for values in tried:
-        if faults := _faults(trial, values):
-            causes = _causes(trial, values, tried)
-            code = to_c(function_of(lower(spec, dtype, Options()), DEFAULT_NAME))
-            return Verdict(False, "\n".join([*faults, *causes, *notes, "", "This is right:", "", code.rstrip()]))
-    where = f"on ggml {backend.lib.version_text} at {' and at '.join(_at(request, values) for values in usual)}"
-    return Verdict(True, "\n".join([f"Right: it equals NumPy {where}.", *notes, *_appraisal(trial, spec, usual[0])]))
-
-
-def mentions(text: str, name: str) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text))
+    findings = search(trial, sampler, may_tie)
+    reading = findings.right or _without_numbers(question, trial, sampler)
+    if reading is not None:
+        return _right(question, reading, sampler, backend)
+    _refuse_if_unclear(trial, sampler, findings)
+    closest = _completed(findings.wrong or trial, sampler)
+    found = examine(closest, sampler)
+    if found.wrong is None:
+        raise GgmlNdError(f"cannot tell what the code means by {_listed(findings.unknowns)}; give them as NAME=SIZE")
+    swapped = _with_other_meanings(found.wrong, sampler)
+    return _wrong(question, found.wrong, sampler, backend, swapped)
 
 
-def _faults(trial: Trial, values: Values) -> list[str]:
-    outcome, request, at = trial.run(values)[1], trial.request.substitute(values), _at(trial.request, values)
-    if outcome.failure is not None or outcome.result is None:
-        return [f"Wrong: it would abort at {at}.", str(outcome.failure)]
-    if not trial.is_right_on_ggml(values):
-        return [f"Wrong: its values differ from NumPy's at {at}.", *diagnosis.performed(request, outcome.result)]
-    if is_misshapen(request, outcome.result):
-        ends = f"it ends with ne = {list(outcome.result.ne)}, not {list(stored_ne(request.out_shape))}"
-        return [f"Wrong: its elements are in the right order at {at}, but {ends}, so the next op reads other rows."]
-    return []
+def _listed(paths: Sequence[str] | Mapping[str, object]) -> str:
+    names = list(dict.fromkeys(map(plain_name, paths)))
+    return ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
 
 
-def _causes(trial: Trial, values: Values, tried: list[Values]) -> list[str]:
-    with suppress(UnnamedError):  # on a branch that only the variants take
-        causes = diagnosis.wrong_permutes(trial, [values, *tried]) + diagnosis.right_only(trial, values)
-        if trial.guessed and (other := right_reading(trial, tried)) is not None:
-            meanings = " ".join(f"{name}={size}".replace(" ", "") for name, size in other.guessed.items())
-            causes.append(
-                f"Likely cause: sizes in each other's place. It would be right with {meanings}; pass that if so."
+def _without_numbers(question: Question, trial: Trial, sampler: Sampler) -> Reading | None:
+    """A number for a name of the code's alone need not fit the sizes that are tried for the spec's open ones."""
+    own = [
+        name
+        for name, size in trial.stated.items()
+        if isinstance(size, int) and size > 1 and name not in question.of_spec
+    ]
+    if not own or not trial.spec.names:
+        return None
+    kept = {name: size for name, size in trial.stated.items() if name not in own}
+    with suppress(GgmlNdError):
+        findings = search(replace(trial, stated=kept), sampler, share=_SECOND_SEARCH)
+        if findings.right is not None:
+            unknowns = (
+                findings.unknowns[path] for path, size in findings.right.names.items() if not isinstance(size, int)
             )
-        if not causes and trial.request.names and trial.run(values)[1].failure:
-            causes.append("If the code is for fixed sizes, give the spec's as NAME=SIZE.")
-        return causes
-    return []
+            freed = {name for u in unknowns for name in (u.name, u.name.rpartition(".")[2], *u.aliases)}
+            return findings.right if freed >= set(own) else None
+    return None
 
 
-def _appraisal(trial: Trial, spec: Request, values: Values) -> list[str]:
-    result = trial.run(values)[1].result
-    assert result is not None
-    copies = [node for node in in_order([result]) if node.op in COPIES]
-    moving = sum(not _is_idle(node) for node in copies)
-    best = lower(spec, trial.dtype, Options(view=not result.is_contiguous))
-    made = count_of(moving, "copy", "copies")
-    if moving > best.copies:
-        fewest = "the fewest possible is" if best.copies == best.lower_bound else "enough would be"
-        lines = [f"It makes {made}, and {fewest} {best.copies}: {moving - best.copies} surplus."]
-    else:
-        lines = [f"It makes {made}" + (", the fewest possible." if moving <= best.lower_bound else ".")]
-    if idle := len(copies) - moving:
-        lines.append(
-            f"It also calls ggml_cont on a contiguous tensor {count_of(idle, 'time')}, which copies for nothing."
+def _refuse_if_unclear(trial: Trial, sampler: Sampler, findings: Findings) -> None:
+    if (reading := findings.doubtful) is not None:
+        raise GgmlNdError(
+            f"no verdict: the code is right with {report.assignments(reading.names)}, but {reading.doubt}. "
+            "Pass that if it is so, or else what these names mean in the spec's terms."
         )
-    if not result.is_contiguous:
-        lines.append("Its result is a strided view, which not every op takes.")
-    expected = stored_ne(trial.request.substitute(values).out_shape)
-    if result.ne != expected:
-        lines.append(
-            f"The elements are in the right order, but it ends with ne = {list(result.ne)}, not {list(expected)}."
+    if findings.unsettled:
+        raise GgmlNdError(
+            f"cannot tell what the code means by {_listed(findings.unsettled)}, and none of the sizes that were tried "
+            f"makes it right. Say it in the spec's terms or as a number: {plain_name(findings.unsettled[0])}=..."
         )
-    if len(copies) > best.copies:
-        lines += ["", "This is better:", "", to_c(function_of(best, DEFAULT_NAME)).rstrip()]
-    return lines
+    for other, flags in _reordered(_completed(findings.wrong or trial, sampler), sampler):
+        if search(other, sampler, share=_SECOND_SEARCH).right:
+            raise GgmlNdError(
+                f"no verdict: it depends on which tensor is which, and is right with {flags}. "
+                "Pass that if it is so, or else the true order."
+            )
 
 
-def _is_idle(copy: Node) -> bool:
-    return copy.op == "cont" and copy.sources[0].is_contiguous
+def _reordered(trial: Trial, sampler: Sampler) -> Iterator[tuple[Trial, str]]:
+    """Other ways to match the code's tensors to the spec's, where neither the user nor their names did."""
+    paths = [trial.inputs.get(index, "") for index in range(len(trial.spec.inputs))]
+    is_matched = paths == [part.how for part in trial.spec.inputs]
+    if not (trial.chosen_inputs or is_matched) and len(paths) <= _MOST_REORDERED and all(paths):
+        for order in list(itertools.permutations(paths))[1:]:
+            yield replace(trial, inputs=dict(enumerate(order))), " ".join(f"--input {plain_name(p)}" for p in order)
+    run = trial.run(sampler.usual[0])
+    if run.outcome.stored and not (run.outcome.failure or trial.chosen_results):
+        names = [run.outcome.stored.get(x, "") for x in run.results]
+        if [name.lower() for name in names] != [name.lower() for name in trial.spec.result_names] and len(
+            names
+        ) <= _MOST_REORDERED:
+            for places in list(itertools.permutations(range(len(names))))[1:]:
+                yield replace(trial, result_order=places), " ".join(f"--result {names[place]}" for place in places)
+
+
+def _completed(trial: Trial, sampler: Sampler) -> Trial:
+    """A search stops at the first extent that cannot fit, so later names may have no meaning yet."""
+    while True:
+        try:
+            examine(trial, sampler)
+            return trial
+        except UnfinishedError as error:
+            if len(trial.guessed) > 100:
+                raise GgmlNdError("the code has too many names of unknown meaning; give them as NAME=SIZE") from None
+            free = [size for size in trial.shared.values() if size not in trial.guessed.values()]
+            trial = replace(trial, guessed={**trial.guessed, error.unknown.path: (*free, 1)[0]})
+
+
+def _with_other_meanings(run: Run, sampler: Sampler) -> Reading | None:
+    """A name that the spec has too may yet mean something else in the code. Only a mere swap is taken for a mistake."""
+    trial = run.trial
+    if not any(name not in trial.stated for name in run.used):
+        return None
+    reading = None
+    with suppress(GgmlNdError):
+        findings = search(replace(trial, shared={}, guessed={}), sampler, share=_SECOND_SEARCH)
+        reading = findings.right
+    if reading is None:
+        return None
+    for path, size in reading.names.items():
+        unknown = findings.unknowns[path]
+        is_shared = any(name in trial.shared for name in (unknown.name.rpartition(".")[2], *unknown.aliases))
+        if is_shared and size not in trial.shared.values():
+            raise GgmlNdError(
+                f"no verdict: the code is wrong if its {unknown.name} is the spec's, and right with "
+                f"{report.assignments(reading.names)}. Pass what it means."
+            )
+    return reading
+
+
+def _notes(question: Question, runs: Sequence[Run], names: Mapping[str, Size]) -> list[str]:
+    return [*report.readings(runs, names, question.of_spec), *question.spec.notes, *switch_notes(question.block, runs)]
+
+
+def _right(question: Question, reading: Reading, sampler: Sampler, backend: Backend) -> Verdict:
+    found = reading.examination
+    if found.doubt:
+        raise found.doubt
+    usual = found.runs[: len(sampler.usual)]
+    for run in usual:
+        if differing := differing_on_ggml(run, backend):  # in an element that the runs so far did not look at
+            run.differing, run.fault = differing, "values"
+            return _wrong(question, run, sampler, backend, None)
+    beyond = list(found.excused)
+    for values in sampler.unusual():
+        with suppress(GgmlNdError, UnfinishedError):
+            beyond += [run for run in [reading.trial.run(values)] if run.fault]
+    lines = report.right(usual, len(found.runs) - len(usual), beyond, backend.lib.version_text)
+    return Verdict(True, "\n".join([*lines, *_notes(question, found.runs, reading.names), *report.appraisal(usual[0])]))
+
+
+def _wrong(question: Question, run: Run, sampler: Sampler, backend: Backend, swapped: Reading | None) -> Verdict:
+    if run.fault == "values" and not differing_on_ggml(run, backend):
+        raise GgmlNdError(f"no verdict: ggml gives other values at {run.at} than check expected of these calls")
+    notes = _notes(question, [run], run.trial.guessed)
+    if run.trial.guessed:
+        notes.append("No other meaning of these names makes it right.")
+    causes = report.causes(run, sampler)
+    if swapped is not None:
+        meanings = report.assignments(swapped.names)
+        causes.append(f"Likely cause: sizes in each other's place. It would be right with {meanings}; pass that if so.")
+    return Verdict(False, "\n".join([*report.faults(run), *causes, *notes, *report.correction(run)]))

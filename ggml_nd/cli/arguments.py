@@ -65,6 +65,15 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("file", metavar="FILE", help="C or C++: a file, a function or a snippet")
     _add_request(check)
     check.add_argument("--function", metavar="NAME", help="which function, if the file has several")
+    check.add_argument("--lines", metavar="FIRST-LAST", help="only the statements on these lines")
+    for flag, name, value, purpose in (
+        ("--input", "inputs", "NAME", "the tensor that is SPEC's input; once for each, in SPEC's order"),
+        ("--result", "results", "NAME", "the tensor that is SPEC's result; once for each, in SPEC's order"),
+        ("-I", "folders", "FOLDER", "where else to look for headers"),
+        ("-D", "defined", "MACRO", "define a macro, also as MACRO=VALUE"),
+        ("-U", "undefined", "MACRO", "say that a macro is not defined"),
+    ):
+        check.add_argument(flag, dest=name, action="append", default=[], metavar=value, help=purpose)
 
     gen = commands.add_parser("gen", help="turn named patterns into one verified header")
     gen.add_argument("file", metavar="OPS.toml")

@@ -1,0 +1,1 @@
+"""Reading C and C++, and running it with numbers for its sizes."""

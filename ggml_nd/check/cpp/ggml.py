@@ -1,0 +1,229 @@
+"""ggml's functions as hand-written code calls them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ggml_nd.check import tensors
+from ggml_nd.check.cpp.machine import Machine, read
+from ggml_nd.check.cpp.syntax import Syntax
+from ggml_nd.check.cpp.values import Items, Unknown
+from ggml_nd.check.tensors import ZERO, Tensor, WouldAbortError, abort_if
+from ggml_nd.check.terms import BOOL, INT, INT64, SIZE_T, Number, Numeric, fold
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.shapes.dtypes import DType
+from ggml_nd.shapes.orders import GGML_DIMS
+
+
+class _Call:
+    """A call's arguments, each computed when it is first needed. A wrong guess at a size then fails early."""
+
+    def __init__(self, m: Machine, node: Syntax, name: str, arguments: Sequence[Syntax]) -> None:
+        self.m, self.node, self.name, self.pending = m, node, name, list(arguments)
+
+    def expect(self, count: int) -> None:
+        if len(self.pending) != count:
+            raise GgmlNdError(f"{self.name} takes a context, a tensor and {count} more arguments")
+
+    def value(self) -> Any:
+        if not self.pending:
+            raise GgmlNdError(f"these arguments do not fit {self.name}")
+        return self.m.value(self.pending.pop(0))
+
+    def tensor(self) -> Tensor:
+        value = self.value()
+        if (x := self.m.tensor(value)) is None:
+            raise _NoInput(value)
+        return x
+
+    def shape(self) -> Sequence[Number]:
+        """Of a tensor whose values are not read."""
+        value = self.value()
+        if (x := self.m.tensor(value, needs_values=False)) is not None:
+            return x.ne
+        return [self.m.number(Unknown(f"{value.path}.ne[{dim}]")) for dim in range(GGML_DIMS)]
+
+    def dtype(self) -> DType:
+        if not isinstance(dtype := self.value(), DType) or dtype.quantized:
+            raise GgmlNdError(f"{self.name} needs an unquantized type here")
+        return dtype
+
+    def numbers(self, count: int, type: Numeric = INT64) -> list[Number]:
+        return [self.m.convert(self.m.number(self.value()), type).typed(INT64) for _ in range(count)]
+
+    def extents(self, count: int) -> list[Number]:
+        extents: list[Number] = []
+        for _ in range(count):
+            extents += self.numbers(1)
+            self.m.outcome.extents.append(extents[-1])
+            if self.m.outside.is_searching and extents[-1].term and extents[-1].term.names:
+                abort_if(fold("*", extents, 1) > self.m.outside.most_elements, "it is larger than the spec's tensors")
+        return extents
+
+    def axes(self, count: int) -> list[Number]:
+        return [Number(self.m.whole(number)) for number in self.numbers(count, INT)]
+
+    def extents_for(self, x: Tensor, dims: int) -> list[Number]:
+        self.expect(dims)
+        ne: list[Number] = []
+        for _ in range(dims):
+            ne += self.extents(1)
+            if self.m.outside.is_searching and x.count.value:
+                abort_if(fold("or", (ne[-1] < 1, x.count % fold("*", ne, 1)), 0), "the counts differ")
+        return ne
+
+    def array(self, count: int) -> list[Number]:
+        if not isinstance(items := self.value(), Items):
+            raise GgmlNdError(f"these arguments do not fit {self.name}")
+        if not 0 <= count <= len(items.cells):
+            raise WouldAbortError(f"{self.name} would read {count} entries of a shorter array")
+        return [self.m.number(read(cell)) for cell in items.cells[:count]]
+
+
+class _NoInput(Exception):
+    """The call works on another tensor than those that are checked."""
+
+
+def _permute(call: _Call, x: Tensor) -> Tensor:
+    call.expect(GGML_DIMS)
+    permutes, axes = call.m.outcome.permutes, call.axes(GGML_DIMS)
+    order = call.m.edits.get(len(permutes), tuple(axis.value for axis in axes))
+    permutes.append((call.node, order))
+    return tensors.permute(x, [Number(axis) for axis in order])
+
+
+def _view(call: _Call, x: Tensor, dims: int) -> Tensor:
+    call.expect(2 * dims)
+    return tensors.view(x, call.extents(dims), call.numbers(dims - 1), call.numbers(1)[0])
+
+
+def _cpy(call: _Call, x: Tensor) -> Tensor:
+    is_made_here = bool(call.pending) and call.pending[0].text.startswith(("ggml_new_tensor", "ggml_dup_tensor"))
+    target = call.value()
+    if not (is_made_here and isinstance(target, Tensor)) or target.dtype != x.dtype:
+        raise GgmlNdError("ggml_cpy is supported only into a tensor of the same type that is made in the call")
+    return tensors.reshape(tensors.cont(x), target.ne, "ggml_cpy")
+
+
+def _cast(call: _Call, x: Tensor) -> Tensor:
+    if call.dtype() != x.dtype:
+        raise GgmlNdError("this changes the type; check only the lines that move data")
+    return tensors.cont(x)
+
+
+def _nd_permute(call: _Call, x: Tensor) -> Tensor:
+    rank = call.axes(1)[0].value
+    shape = call.array(rank)
+    return tensors.nd_permute(x, shape, [Number(call.m.whole(axis)) for axis in call.array(rank)])
+
+
+def _concat(call: _Call) -> Tensor:
+    values = call.value(), call.value()
+    a, b = (call.m.tensor(value) for value in values)
+    if a is None and b is None:
+        raise _NoInput(values[0])
+    if a is None or b is None:
+        raise GgmlNdError(f"this needs {values[0 if a is None else 1].name} too, which --input does not name")
+    return tensors.concat(a, b, call.axes(1)[0])
+
+
+def _pad(call: _Call, x: Tensor) -> Tensor:
+    op = "pad_circular" if call.name.endswith("circular") else "pad"
+    if "_ext" in call.name:
+        return tensors.pad(x, call.numbers(2 * GGML_DIMS, INT), op)
+    return tensors.pad(x, [amount for after in call.numbers(GGML_DIMS, INT) for amount in (ZERO, after)], op)
+
+
+_ON_TENSOR: dict[str, Callable[[_Call, Tensor], Tensor]] = {
+    **dict.fromkeys(("cont", "dup"), lambda call, x: tensors.cont(x)),
+    **dict.fromkeys(("pad", "pad_ext", "pad_circular", "pad_ext_circular"), _pad),
+    "permute": _permute,
+    "transpose": lambda call, x: tensors.permute(x, [Number(axis) for axis in (1, 0, 2, 3)]),
+    "view_tensor": lambda call, x: tensors.permute(x, [Number(axis) for axis in range(GGML_DIMS)]),
+    "reshape": lambda call, x: tensors.reshape(x, call.shape()),
+    "repeat": lambda call, x: tensors.repeat(x, call.shape()),
+    "repeat_4d": lambda call, x: tensors.repeat(x, call.extents(GGML_DIMS)),
+    "roll": lambda call, x: tensors.roll(x, call.numbers(GGML_DIMS, INT)),
+    "pad_reflect_1d": lambda call, x: tensors.pad(x, [*call.numbers(2, INT), *[ZERO] * 6], "pad_reflect"),
+    "dup_tensor": lambda call, x: tensors.fresh("new", (), (), x.dtype, x.ne),
+    "cpy": _cpy,
+    "cast": _cast,
+    "nd_permute": _nd_permute,
+}
+_WITH_DIMS: dict[str, Callable[[_Call, Tensor, int], Tensor]] = {
+    "reshape": lambda call, x, dims: tensors.reshape(x, call.extents_for(x, dims)),
+    "cont": lambda call, x, dims: tensors.reshape(tensors.cont(x), call.extents_for(x, dims), call.name),
+    "view": _view,
+}
+_DIMS = re.compile(r"(reshape|cont|view|new_tensor)_([1-4])d")
+
+
+def _dims_used(m: Machine, x: Tensor) -> Number:
+    return Number(next((dim + 1 for dim in (3, 2, 1) if m.decide(x.ne[dim] > 1)), 1))
+
+
+def _has_rows(x: Tensor) -> Number:
+    return fold("or", (x.ne[0].equals(1), x.nb[0].equals(x.dtype.block_bytes)), 0)
+
+
+def _has_dims(count: int) -> Callable[[Machine, Tensor], Number]:
+    return lambda m, x: fold("and", (extent.equals(1) for extent in x.ne[count:]), 1)
+
+
+_QUERIES: dict[str, tuple[Numeric, Callable[[Machine, Tensor], Number]]] = {
+    "nelements": (INT64, lambda m, x: x.count),
+    "nrows": (INT64, lambda m, x: fold("*", x.ne[1:], 1)),
+    "nbytes": (SIZE_T, lambda m, x: x.byte_count),
+    "element_size": (SIZE_T, lambda m, x: Number(x.dtype.block_bytes)),
+    "n_dims": (INT, _dims_used),
+    "is_contiguous": (BOOL, lambda m, x: x.is_contiguous),
+    "is_contiguously_allocated": (BOOL, lambda m, x: x.byte_count.equals(x.count * x.dtype.block_bytes)),
+    "is_contiguous_rows": (BOOL, lambda m, x: _has_rows(x)),
+    "is_transposed": (BOOL, lambda m, x: x.nb[0] > x.nb[1]),
+    "is_permuted": (BOOL, lambda m, x: fold("or", (a > b for a, b in zip(x.nb, x.nb[1:])), 0)),
+    "is_empty": (BOOL, lambda m, x: x.count.equals(0)),
+    **{f"is_{word}": (BOOL, _has_dims(count)) for count, word in enumerate(("scalar", "vector", "matrix", "3d"))},
+}
+_OF_TYPES: dict[str, Callable[[_Call, DType], Number]] = {
+    "type_size": lambda call, dtype: Number(dtype.block_bytes, None, SIZE_T),
+    "blck_size": lambda call, dtype: Number(dtype.block),
+    "row_size": lambda call, dtype: (call.numbers(1)[0] * dtype.block_bytes).typed(SIZE_T),
+    "is_quantized": lambda call, dtype: Number(0, None, BOOL),
+}
+
+
+def is_known(name: str) -> bool:
+    op = name.removeprefix("ggml_")
+    return op != name and (op in {*_ON_TENSOR, *_QUERIES, *_OF_TYPES, "concat"} or bool(_DIMS.fullmatch(op)))
+
+
+def call_ggml(m: Machine, node: Syntax, name: str, arguments: Sequence[Syntax]) -> Any:
+    op = name.removeprefix("ggml_")
+    call = _Call(m, node, name, arguments if op in _QUERIES or op in _OF_TYPES else arguments[1:])
+    try:
+        result = _result(call, op)
+    except _NoInput as other:
+        return Unknown(f"{other.args[0].path}.{op}" if op in _QUERIES else f"{other.args[0].path}@{node.start}")
+    if call.pending:
+        raise GgmlNdError(f"these arguments do not fit {name}")
+    m.note(result, "")
+    return result
+
+
+def _result(call: _Call, op: str) -> Any:
+    if op in _OF_TYPES:
+        return _OF_TYPES[op](call, call.dtype())
+    if op in _QUERIES:
+        type, query = _QUERIES[op]
+        if (x := call.m.tensor(value := call.value(), needs_values=False)) is None:
+            raise _NoInput(value)
+        return call.m.convert(query(call.m, x), type)
+    if op == "concat":
+        return _concat(call)
+    if (match := _DIMS.fullmatch(op)) is None:
+        return _ON_TENSOR[op](call, call.tensor())
+    if match[1] == "new_tensor":
+        return tensors.fresh("new", (), (), call.dtype(), call.numbers(int(match[2])))
+    return _WITH_DIMS[match[1]](call, call.tensor(), int(match[2]))

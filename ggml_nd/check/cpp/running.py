@@ -1,0 +1,79 @@
+"""One run of the checked code, from its parameters to its results."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ggml_nd.check.cpp import calls, expressions, statements
+from ggml_nd.check.cpp.block import Block
+from ggml_nd.check.cpp.machine import Machine, Outcome, Outside, read
+from ggml_nd.check.cpp.names import with_default
+from ggml_nd.check.cpp.types import type_of
+from ggml_nd.check.cpp.values import Cell, Items, Null, Type, Unknown
+from ggml_nd.check.tensors import Tensor, WouldAbortError, upstream
+from ggml_nd.errors import GgmlNdError
+
+_HANDLERS = {**expressions.HANDLERS, **statements.HANDLERS, "call_expression": calls.call}
+
+
+def _enter(m: Machine) -> None:
+    block, frame = m.block, m.frame
+    frame.position, frame.sees_above = block.statements[-1].end, block.kind == "lines"
+    for template in block.function.templates:
+        if template.type is None and template.node.parts:
+            frame.variables[template.node.parts[0].text] = Cell(Type())
+    for parameter in block.function.parameters if block.kind == "function" else ():
+        type = type_of(m, parameter)
+        value: Any = with_default(m, Unknown(parameter.word, type), parameter.initial)
+        if parameter.is_tensor and parameter.pointers == 2:
+            value = Items([Cell(Unknown(parameter.word))], is_view=True)
+        frame.variables[parameter.word] = Cell(value, type)
+
+
+def _tensors_in(m: Machine, value: Any) -> list[Tensor]:
+    if isinstance(value, Cell):
+        return _tensors_in(m, read(value))
+    if isinstance(value, Items):
+        return [x for cell in value.cells for x in _tensors_in(m, cell)]
+    if isinstance(value, Null):
+        raise WouldAbortError("it returns a null pointer")
+    is_tensor = isinstance(value, Tensor) or (isinstance(value, Unknown) and not (value.type.numeric or value.casts))
+    return list(filter(None, [m.tensor(value)])) if is_tensor else []
+
+
+def _run(m: Machine) -> None:
+    _enter(m)
+    try:
+        for statement in m.block.statements:
+            m.run(statement)
+    except calls.Returned as returned:
+        m.outcome.failed_at = returned.args[1]
+        m.outcome.results = _tensors_in(m, returned.args[0])
+    except (statements.Break, statements.Continue):
+        pass
+    if not m.outcome.results:
+        m.outcome.stored = m.named
+        used = set(upstream(source for x in m.named for source in x.sources))
+        m.outcome.results = [x for x in m.named if x not in used and x.op != "new"]
+        if not m.outcome.results:  # a branch may leave the input as it is
+            unchanged = (cell.value for cell in [*m.cells.values(), *m.top.variables.values()])
+            m.outcome.results = [
+                x
+                for value in unchanged
+                if isinstance(value, Unknown) and m.outside.is_input(value)
+                for x in _tensors_in(m, value)
+            ][:1]
+    if not m.outcome.results:
+        raise GgmlNdError("the code gives no tensor")
+
+
+def run_block(block: Block, outside: Outside, edits: Mapping[int, tuple[int, ...]], outcome: Outcome) -> None:
+    """Fills in `outcome`, which also tells how far a run came that raised. `edits` changes the n-th permute."""
+    m = Machine(block, outside, _HANDLERS, edits, outcome)
+    try:
+        _run(m)
+    except WouldAbortError as error:
+        outcome.failure, outcome.failed_at = error, outcome.failed_at or block.statements[-1]
+    else:
+        outcome.failure = None

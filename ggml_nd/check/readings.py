@@ -138,7 +138,8 @@ class _Search:
         self._pinned.update(*(_multiplied(extent.expression) for extent in run.outcome.extents if extent.term))
 
     def _failed(self, run: Run, passed: int) -> Names:
-        meanings, failure = list(run.trial.guessed.values()), run.outcome.failure
+        meanings = [size for path, size in run.trial.guessed.items() if not self._is_default(path, size)]
+        failure = run.outcome.failure
         odd = len(meanings) - len(set(meanings)) + meanings.count(1)
         is_shaped = not failure and not run.misshapen.value and set(run.groupings) == {"same"}
         progress = len(run.outcome.extents) if failure else 0

@@ -43,10 +43,11 @@ def readings(runs: Sequence[Run], guessed: Mapping[str, Size], of_spec: Sequence
     defaults = {name: value for run in runs for name, value in run.outcome.defaults.items()}
     lines += [f"The code's {name} was taken to be {value}, its default." for name, value in defaults.items()]
     idle = [name for name in trial.stated if name not in of_spec and not any(name in run.used for run in runs)]
-    if idle and not first.outcome.failure:
+    if idle and not first.outcome.failure and not trial.freed:
         lines.append(f"The code takes no {' or '.join(idle)} from outside, so that was not used.")
     if trial.block.kind == "lines" or len(trial.inputs) > 1:
-        inputs = [plain_name(trial.inputs[index]) for index in sorted(trial.inputs)]
+        pairs = [(plain_name(path), trial.spec.inputs[index].how) for index, path in sorted(trial.inputs.items())]
+        inputs = [name if name == own or not pairs[1:] else f"{name} for {own}" for name, own in pairs]
         lines.append(f"The input{'s are' if inputs[1:] else ' is'} {', '.join(inputs)}.")
     if (
         first.outcome.stored
@@ -129,7 +130,8 @@ def _difference(run: Run, index: int) -> list[str]:
 def faults(run: Run) -> list[str]:
     if (failure := run.outcome.failure) is not None:
         assert run.outcome.failed_at is not None
-        return [f"Wrong: it would abort at {run.at}.", str(run.outcome.failed_at.error(str(failure)))]
+        effect = "abort or read out of bounds" if "outside" in str(failure) else "abort"
+        return [f"Wrong: it would {effect} at {run.at}.", str(run.outcome.failed_at.error(str(failure)))]
     if run.differing:
         return [f"Wrong: its values differ from NumPy's at {run.at}.", *_difference(run, run.differing[0])]
     index = run.groupings.index("")
@@ -143,8 +145,10 @@ def causes(run: Run, sampler: Sampler) -> list[str]:
     with suppress(UnfinishedError, GgmlNdError):  # on a branch that only the variants take
         found += diagnosis.wrong_permutes(run.trial, [run.values, *sampler.usual, *sampler.extreme])
         found += diagnosis.right_at(run.trial, sampler, run.values)
-    if not found and run.outcome.failure and run.outcome.failure.cause.term and not run.trial.guessed:
-        found.append("If the code is for fixed sizes, give the spec's as NAME=SIZE.")
+    if not found and run.outcome.failure and run.outcome.failure.cause.term:
+        found.append(
+            "If the code is for fixed sizes, or has one size where the spec has two, give the spec's as NAME=SIZE."
+        )
     return found
 
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from ggml_nd.check.cpp.syntax import INSTALL_ADVICE
-from ggml_nd.check.terms import OPS, Expression, Term
+from ggml_nd.check.terms import OPS, Expression, Term, evaluate
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.size import Size, exact_divide, symbol, terms_of
 
 # Z3's own count of its work is the same on every machine. The time limit is only for what that misses.
 _WORK, _MILLISECONDS = 400_000, 3000
-_MOST_UNDECIDED = 40
+_MOST_UNDECIDED, _DRAWS = 40, 20_000
 _FLOOR = "(ite (< {1} 0) (div (- {0}) (- {1})) (div {0} {1}))"
 _SPELLINGS = {
     "//": _FLOOR,
@@ -141,7 +144,26 @@ class Solver:
         model = solver.model()
         return {name: model.eval(z3.Int(atom), model_completion=True).as_long() for name, atom in self._names.items()}
 
-    def solve(self, tests: Iterable[Expression]) -> dict[str, int] | None:
+    def solve(self, tests: Sequence[Expression]) -> dict[str, int] | None:
         """None if no sizes pass all the tests."""
         polynomials = list(dict.fromkeys(map(self.polynomial, tests)))
-        return None if 0 in polynomials else self._model([test for test in polynomials if not isinstance(test, int)])
+        if 0 in polynomials:
+            return None
+        try:
+            return self._model([test for test in polynomials if not isinstance(test, int)])
+        except UndecidedError:
+            if (values := self._by_chance(tests)) is None:
+                raise
+            return values
+
+    def _by_chance(self, tests: Sequence[Expression]) -> dict[str, int] | None:
+        """Remainders by an open size are hard for Z3, and small numbers often serve."""
+        rng, passes = np.random.default_rng(0), np.ones(_DRAWS, bool)
+        values = {name: rng.integers(1, rng.choice((4, 8, 16, 40), _DRAWS)) for name in self._names}
+        with suppress(KeyError, OverflowError), np.errstate(all="ignore"):
+            for test in tests:
+                passes &= evaluate(test, values) != 0
+            for index in np.flatnonzero(passes)[:1]:
+                found = {name: int(numbers[index]) for name, numbers in values.items()}
+                return found if all(evaluate(test, found) for test in tests) else None  # int64 may have wrapped
+        return None

@@ -6,8 +6,8 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from ggml_nd.check.terms import Term, compared, evaluate, expression_of
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.moves import Move, Request, Reshape, Slice, map_sizes, shape_after, sizes_in
+from ggml_nd.shapes.questions import Junction, Question, conditions_in
 from ggml_nd.shapes.size import Quotient, Shape, Size, parameter, product, signed_names, sole_atom, symbol
 from ggml_nd.verify.comparison import MOST_ELEMENTS
 from ggml_nd.verify.oracle import source_positions
@@ -51,6 +51,10 @@ class Part:
         return Part("moves", (source,), shape_after(move, self.shape), (*moves, move))
 
     @property
+    def shape_note(self) -> str:
+        return f"{self.how or 'The input'} was taken to have shape {self.shape}; pass --shape if it differs."
+
+    @property
     def sizes(self) -> list[Size]:
         if self.op == "pad":
             return [*self.shape, *itertools.chain(*self.how[1])]
@@ -62,10 +66,11 @@ class Spec:
     inputs: tuple[Part, ...]
     results: tuple[Part, ...]
     names: tuple[str, ...]  # of the open sizes
-    conditions: tuple[Condition, ...] = ()
+    conditions: tuple[Question, ...] = ()
     result_names: tuple[str, ...] = ()
     request: Request | None = None  # if it is the moves of one tensor
     notes: tuple[str, ...] = ()
+    whole: Spec | None = None  # the one tensor that the results are cut from
     _expected: dict[tuple[int, ...], list[NDArray[Any]]] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -111,9 +116,14 @@ class Spec:
     @cached_property
     def requirements(self) -> list[Term]:
         """What sizes must meet for the spec to mean anything. Inputs are never empty."""
-        stated = [compared(expression_of(c.left), c.relation, expression_of(c.right)) for c in self.conditions]
+        stated = list(map(_test_of, self.conditions))
         filled = [compared(expression_of(size), ">", 0) for part in self.inputs for size in part.shape]
         return [*stated, *filled, *(compared(expression_of(size), ">=", 0) for size in self.extents)]
+
+    @property
+    def equalities(self) -> int:
+        """The fewer there are, the more its sizes can tell of a name's meaning."""
+        return sum(c.relation == "==" for question in self.conditions for c in conditions_in(question))
 
     @cached_property
     def counts(self) -> list[Size]:
@@ -140,6 +150,12 @@ class Spec:
                 del self._expected[next(iter(self._expected))]
             self._expected[key] = [arrays[part] for part in self.results]
         return self._expected[key]
+
+
+def _test_of(question: Question) -> Term:
+    if isinstance(question, Junction):
+        return reduce(lambda a, b: Term(question.word, (a, b)), map(_test_of, question.parts))
+    return compared(expression_of(question.left), question.relation, expression_of(question.right))
 
 
 def _computed(part: Part, sources: Sequence[NDArray[Any]], values: Values, first: int) -> NDArray[Any]:
@@ -177,13 +193,8 @@ def likely_shape(shape: Shape) -> Shape:
 
 
 def spec_of(request: Request) -> Spec:
-    notes: tuple[str, ...] = ()
-    shape = request.shape
-    if request.any_shape:
-        shape = likely_shape(shape)
-        notes = (f"The input was taken to have shape {shape}; pass --shape if it differs.",)
-    result = source = Part("input", (), shape, "")
-    for move in (Reshape(shape), *request.moves):
+    result = source = Part("input", (), likely_shape(request.shape) if request.any_shape else request.shape, "")
+    for move in (Reshape(source.shape), *request.moves):
         result = result.moved(move)
-    spec = Spec((source,), (result,), request.names, request.conditions, notes=notes)
-    return replace(spec, request=request)
+    notes = (source.shape_note,) if request.any_shape else ()
+    return Spec((source,), (result,), request.names, request.conditions, request=request, notes=notes)

@@ -144,7 +144,9 @@ def opaque(value: float, sources: Iterable[Number], type: Numeric) -> Number:
     return Number(value, Term("?", terms, value) if terms else None, type)
 
 
-def evaluate(expression: Expression, values: Mapping[str, Any], leaf: str = "size") -> Any:
+def evaluate(
+    expression: Expression, values: Mapping[str, Any], leaf: str = "size", ops: Mapping[str, Callable[..., Any]] = OPS
+) -> Any:
     """With `values` for the leaves of one kind, and the others as in their run. KeyError if that cannot be known."""
     known: dict[Term, Any] = {}
 
@@ -157,7 +159,7 @@ def evaluate(expression: Expression, values: Mapping[str, Any], leaf: str = "siz
             if term.op == leaf:
                 known[term] = values[term.args[0]]
             else:
-                known[term] = value(term.args[1]) if term.op == "name" else OPS[term.op](*map(value, term.args))
+                known[term] = value(term.args[1]) if term.op == "name" else ops[term.op](*map(value, term.args))
         return known[term]
 
     return value(expression)

@@ -20,6 +20,7 @@ from ggml_nd.check.spec import Spec, Values
 from ggml_nd.check.tensors import Tensor, elements, fresh, upstream
 from ggml_nd.check.terms import Number, Term, fold, names_of, number_of
 from ggml_nd.emit.axes import pieces_of
+from ggml_nd.emit.text import count_of
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.lowering import traced
 from ggml_nd.shapes.dtypes import DType
@@ -44,6 +45,7 @@ class Trial:
     # The path of each of the spec's inputs, by its index. It is filled in as runs meet them.
     inputs: dict[int, str] = field(default_factory=dict)
     result_order: Sequence[int] = ()
+    freed: frozenset[str] = frozenset()
 
     def run(self, values: Values, edits: Edits | None = None, is_searching: bool = False) -> Run:
         run = Run(self, values, is_searching)
@@ -55,6 +57,10 @@ class Trial:
 
     def is_right(self, values: Values, edits: Edits | None = None) -> bool:
         return not self.run(values, edits).fault
+
+
+class ResultCountError(GgmlNdError):
+    pass
 
 
 class UnfinishedError(Exception):
@@ -89,7 +95,7 @@ class Run:
     def __init__(self, trial: Trial, values: Values, is_searching: bool) -> None:
         self.trial, self.values, self.is_searching = trial, values, is_searching
         self.most_elements = trial.spec.largest(values)
-        self.has_chosen_inputs = bool(trial.chosen_inputs)
+        self.has_chosen_inputs, self.freed = bool(trial.chosen_inputs), trial.freed
         self.outcome = Outcome()
         self.used: dict[str, Size] = {}  # the stated and shared names that the code took
         self._given: dict[str, Number] = {}
@@ -122,7 +128,8 @@ class Run:
         return Number(number.value, Term("name", (unknown.path, number.expression), number.value))
 
     def is_input(self, unknown: Unknown) -> bool:
-        return unknown.path in self.trial.inputs.values() or self._is_chosen(unknown) is not None
+        is_named = unknown.type.is_tensor and any(part.how == unknown.path for part in self.trial.spec.inputs)
+        return is_named or unknown.path in self.trial.inputs.values() or self._is_chosen(unknown) is not None
 
     def _is_chosen(self, unknown: Unknown) -> int | None:
         names = [unknown.path, unknown.name, *unknown.aliases] if "@" not in unknown.path else []
@@ -143,7 +150,9 @@ class Run:
                 return None
             if not free:
                 return None
-            known[next((index for index in free if trial.spec.inputs[index].how in names), free[0])] = unknown.path
+            # Its namesake's place, or else one that no other tensor of the code's has the name for.
+            wanted = [part.how for part in trial.spec.inputs]
+            known[min(free, key=lambda i: (wanted[i] not in names, wanted[i] in trial.block.handled))] = unknown.path
         return self.inputs[next(index for index, path in known.items() if path == unknown.path)]
 
     @cached_property
@@ -169,7 +178,7 @@ class Run:
             return found[-1:]
         candidates = ", ".join(filter(None, dict.fromkeys(names if len(found) > count else stored.values())))
         advice = f"; choose with --result among: {candidates}" if candidates else ""
-        raise GgmlNdError(f"the code gives {len(found)} tensor{'s' * (len(found) != 1)} and the spec {count}{advice}")
+        raise ResultCountError(f"the code gives {count_of(len(found), 'tensor')} and the spec {count}{advice}")
 
     @cached_property
     def expected(self) -> list[NDArray[Any]]:

@@ -5,19 +5,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from ggml_nd.check import report
 from ggml_nd.check.cpp.block import Block
 from ggml_nd.check.cpp.values import plain_name
+from ggml_nd.check.freeing import Definitions
 from ggml_nd.check.on_ggml import differing_on_ggml
 from ggml_nd.check.paths import examine
 from ggml_nd.check.readings import Findings, Reading, search
 from ggml_nd.check.samples import Sampler
-from ggml_nd.check.spec import Spec
+from ggml_nd.check.spec import Part, Spec
 from ggml_nd.check.switches import switch_notes
-from ggml_nd.check.trial import Run, Trial, UnfinishedError
+from ggml_nd.check.trial import ResultCountError, Run, Trial, UnfinishedError
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.shapes.dtypes import DType
@@ -31,6 +32,7 @@ _MOST_REORDERED = 4
 class Verdict:
     is_right: bool
     text: str
+    meanings: Mapping[str, Size] = field(default_factory=dict)  # that were found for the code's names
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,34 @@ def _trial(question: Question, spec: Spec, numbers: Mapping[str, Size]) -> Trial
     return trial
 
 
-def check(question: Question, backend: Backend) -> Verdict:
+def check(question: Question, other_ways: Sequence[Spec], backend: Backend) -> Verdict:
+    """A spec with branches has a way for each. What a name means on one of them, it must mean on the next."""
+    texts, meanings = [], dict[str, Size]()
+    for spec in (question.spec, *other_ways):
+        kept = {name: size for name, size in meanings.items() if set(names_in([size])) <= set(spec.named_sizes)}
+        way = replace(question, spec=spec, sizes={**kept, **question.sizes})
+        try:
+            verdict = _check(way, backend)
+        except ResultCountError as error:
+            if spec.whole is None:
+                raise
+            try:
+                verdict = _check(replace(way, spec=spec.whole), backend)
+            except ResultCountError:
+                raise error from None
+        if not verdict.is_right:
+            if kept:
+                raise GgmlNdError(
+                    f"no verdict: with {report.assignments(kept)} the code is right on one of the spec's branches "
+                    "and wrong on another. Pass what these names mean."
+                )
+            return verdict
+        texts.append(verdict.text)
+        meanings |= {plain_name(path): size for path, size in verdict.meanings.items()}
+    return Verdict(True, "\n\n".join(texts))
+
+
+def _check(question: Question, backend: Backend) -> Verdict:
     numbers = {name: question.sizes[name] for name in question.of_spec}
     trial, sampler = _trial(question, question.spec, numbers), Sampler(question.spec)
 
@@ -75,17 +104,30 @@ def check(question: Question, backend: Backend) -> Verdict:
                 return search(_trial(question, spec, {}), Sampler(spec), share=_SECOND_SEARCH).right is not None
         return None
 
-    findings = search(trial, sampler, may_tie)
-    reading = findings.right or _without_numbers(question, trial, sampler)
+    trial, findings = _searched(trial, sampler, may_tie)
+    reading = (
+        findings.right or _without_numbers(question, trial, sampler) or _in_another_order(trial, sampler, findings)
+    )
     if reading is not None:
         return _right(question, reading, sampler, backend)
-    _refuse_if_unclear(trial, sampler, findings)
+    _refuse_if_unclear(findings)
     closest = _completed(findings.wrong or trial, sampler)
     found = examine(closest, sampler)
     if found.wrong is None:
         raise GgmlNdError(f"cannot tell what the code means by {_listed(findings.unknowns)}; give them as NAME=SIZE")
     swapped = _with_other_meanings(found.wrong, sampler)
     return _wrong(question, found.wrong, sampler, backend, swapped)
+
+
+def _searched(trial: Trial, sampler: Sampler, may_tie: Callable[[], bool | None]) -> tuple[Trial, Findings]:
+    definitions = Definitions(trial, sampler.usual[0])
+    if not (freed := definitions.free()):
+        return trial, search(trial, sampler, may_tie)
+    loose = replace(trial, freed=freed, inputs=dict(trial.inputs))
+    findings = search(loose, sampler, may_tie)
+    if not findings.right or definitions.are_independent(findings.right.names):
+        return loose, findings
+    return trial, search(trial, sampler, may_tie)
 
 
 def _listed(paths: Sequence[str] | Mapping[str, object]) -> str:
@@ -114,7 +156,7 @@ def _without_numbers(question: Question, trial: Trial, sampler: Sampler) -> Read
     return None
 
 
-def _refuse_if_unclear(trial: Trial, sampler: Sampler, findings: Findings) -> None:
+def _refuse_if_unclear(findings: Findings) -> None:
     if (reading := findings.doubtful) is not None:
         raise GgmlNdError(
             f"no verdict: the code is right with {report.assignments(reading.names)}, but {reading.doubt}. "
@@ -125,29 +167,49 @@ def _refuse_if_unclear(trial: Trial, sampler: Sampler, findings: Findings) -> No
             f"cannot tell what the code means by {_listed(findings.unsettled)}, and none of the sizes that were tried "
             f"makes it right. Say it in the spec's terms or as a number: {plain_name(findings.unsettled[0])}=..."
         )
-    for other, flags in _reordered(_completed(findings.wrong or trial, sampler), sampler):
-        if search(other, sampler, share=_SECOND_SEARCH).right:
+
+
+def _in_another_order(trial: Trial, sampler: Sampler, findings: Findings) -> Reading | None:
+    """Only tensors of one shape can be mixed up by mistake."""
+    for other, flags, is_telling in _reordered(_completed(findings.wrong or trial, sampler), sampler):
+        reading = search(replace(other, guessed={}), sampler, share=_SECOND_SEARCH).right
+        if (
+            reading
+            and is_telling
+            and Definitions(replace(trial, freed=frozenset()), sampler.usual[0]).are_independent(reading.names)
+        ):
+            return reading
+        if reading:
             raise GgmlNdError(
                 f"no verdict: it depends on which tensor is which, and is right with {flags}. "
                 "Pass that if it is so, or else the true order."
             )
+    return None
 
 
-def _reordered(trial: Trial, sampler: Sampler) -> Iterator[tuple[Trial, str]]:
+def _orders(parts: Sequence[Part]) -> Iterator[tuple[tuple[int, ...], bool]]:
+    """With whether each tensor that changes its place takes that of one of another rank or with other numbers."""
+    outlines = [[size if isinstance(size, int) else 0 for size in part.shape] for part in parts]
+    for order in list(itertools.permutations(range(len(parts))))[1:] if len(parts) <= _MOST_REORDERED else ():
+        yield order, all(new == old or outlines[new] != outlines[old] for new, old in enumerate(order))
+
+
+def _reordered(trial: Trial, sampler: Sampler) -> Iterator[tuple[Trial, str, bool]]:
     """Other ways to match the code's tensors to the spec's, where neither the user nor their names did."""
-    paths = [trial.inputs.get(index, "") for index in range(len(trial.spec.inputs))]
-    is_matched = paths == [part.how for part in trial.spec.inputs]
-    if not (trial.chosen_inputs or is_matched) and len(paths) <= _MOST_REORDERED and all(paths):
-        for order in list(itertools.permutations(paths))[1:]:
-            yield replace(trial, inputs=dict(enumerate(order))), " ".join(f"--input {plain_name(p)}" for p in order)
+    spec = trial.spec
+    paths = [trial.inputs.get(index, "") for index in range(len(spec.inputs))]
+    if not trial.chosen_inputs and paths != [part.how for part in spec.inputs]:
+        for order, is_telling in _orders(spec.inputs):
+            inputs = {new: paths[old] for new, old in enumerate(order) if paths[old]}
+            flags = " ".join(f"--input {plain_name(paths[old]) or 'NAME'}" for old in order)
+            yield replace(trial, inputs=inputs), flags, is_telling
     run = trial.run(sampler.usual[0])
     if run.outcome.stored and not (run.outcome.failure or trial.chosen_results):
         names = [run.outcome.stored.get(x, "") for x in run.results]
-        if [name.lower() for name in names] != [name.lower() for name in trial.spec.result_names] and len(
-            names
-        ) <= _MOST_REORDERED:
-            for places in list(itertools.permutations(range(len(names))))[1:]:
-                yield replace(trial, result_order=places), " ".join(f"--result {names[place]}" for place in places)
+        if [name.lower() for name in names] != [name.lower() for name in spec.result_names]:
+            for order, is_telling in _orders(spec.results if spec.results[1:] else spec.results * len(names)):
+                flags = " ".join(f"--result {names[old]}" for old in order)
+                yield replace(trial, result_order=order), flags, is_telling
 
 
 def _completed(trial: Trial, sampler: Sampler) -> Trial:
@@ -203,7 +265,8 @@ def _right(question: Question, reading: Reading, sampler: Sampler, backend: Back
         with suppress(GgmlNdError, UnfinishedError):
             beyond += [run for run in [reading.trial.run(values)] if run.fault]
     lines = report.right(usual, len(found.runs) - len(usual), beyond, backend.lib.version_text)
-    return Verdict(True, "\n".join([*lines, *_notes(question, found.runs, reading.names), *report.appraisal(usual[0])]))
+    lines += [*_notes(question, found.runs, reading.names), *report.appraisal(usual[0])]
+    return Verdict(True, "\n".join(lines), reading.names)
 
 
 def _wrong(question: Question, run: Run, sampler: Sampler, backend: Backend, swapped: Reading | None) -> Verdict:

@@ -15,6 +15,7 @@ _EXAMPLES = """examples:
   ggml-nd explain "x.view(B, T, H, D).transpose(1, 2)" --format c
   ggml-nd explain model.py --function Block.patchify patch_size=2
   ggml-nd check port.cpp "b t (h d) -> b h t d" --function split_heads
+  ggml-nd check port.cpp model.py:Block.patchify --lines 55-77 -I include
 """
 _SPEC = "an einops pattern, PyTorch or NumPy lines, or a file of those (- for standard input)"
 _ASSIGNMENT = re.compile(r"([^\W\d][\w.]*\s*=\s*[-+\w.*/]*[,\s]*)+|[\w.]+=[-(\[\d][-\d.,\s)\]]*")
@@ -22,15 +23,11 @@ _SHAPE = re.compile(r"[\w*]+(,[\w*]+)+(:\w+)?")
 _NAMED_SHAPE = re.compile(r"[\w.]+=([\w*+/]+,[\w*+/,]*(:\w+)?|[\w*]+:\w+|[A-Z]\d?)")
 
 
-def _add_request(parser: argparse.ArgumentParser, takes_several: bool = False) -> None:
+def _add_request(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("spec", nargs="?", metavar="SPEC", help=_SPEC)
     parser.add_argument("sizes", nargs="*", metavar="NAME=SIZE", help="sizes that are known")
-    shape = "the input's shape in PyTorch's order, as numbers or names"
-    if takes_several:
-        shape += "; one for each tensor, in the order of their first use or as in x=B,T,C"
-        parser.add_argument("--shape", dest="shapes", action="append", default=[], metavar="SHAPE", help=shape)
-    else:
-        parser.add_argument("--shape", help=shape)
+    shape = "a shape in PyTorch's order, as numbers or names; one for each tensor, by first use or as in x=B,T,C"
+    parser.add_argument("--shape", dest="shapes", action="append", default=[], metavar="SHAPE", help=shape)
     parser.add_argument("--axes", help="PyTorch's permute arguments, in place of SPEC")
     parser.add_argument("--dtype", default="f32", help="the element type (default: f32)")
 
@@ -45,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     explain = commands.add_parser("explain", help="rewrite a permutation as ggml calls")
-    _add_request(explain, takes_several=True)
+    _add_request(explain)
     explain.add_argument("--function", metavar="NAME", help="read this function or Class.method of a Python file")
     explain.add_argument("--lines", metavar="FIRST-LAST", help="read these lines of a Python file")
     explain.set_defaults(file=None)
@@ -117,7 +114,7 @@ def _joined_lists(words: Sequence[str]) -> list[str]:
         )
         # Another tensor's shape, as in `--shape x=B,C w=D,C`, and not a value such as `p=2` or `size=(2,3)`.
         is_shape = _SHAPE.fullmatch(word) or ("=" in last.removeprefix("--shape=") and _NAMED_SHAPE.fullmatch(word))
-        if last.startswith("--shape=") and is_shape and not last.endswith((",", " x")) and words[0] == "explain":
+        if last.startswith("--shape=") and is_shape and not last.endswith((",", " x")):
             joined.append(f"--shape={word}")
         elif last in ("--shape", "--axes", "--rows") and not word.startswith("--"):
             joined[-1] += f"={word}"

@@ -71,8 +71,5 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     if is_file:
         raise GgmlNdError("--function and --lines pick Python from a file, and --axes needs neither")
-    if len(arguments.shapes) > 1:
-        raise GgmlNdError("a pattern or --axes takes one --shape")
-    arguments.shape = arguments.shapes[0] if arguments.shapes else None
     print_plan(arguments, request_of(arguments, text, parse_assignments(arguments.sizes)))
     return 0

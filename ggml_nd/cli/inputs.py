@@ -43,7 +43,9 @@ def spec_text(arguments: argparse.Namespace) -> str | None:
 
 
 def request_of(arguments: argparse.Namespace, text: str | None, sizes: Mapping[str, int]) -> Request:
-    shape = None if arguments.shape is None else parse_shape(arguments.shape)
+    if len(arguments.shapes) > 1:
+        raise GgmlNdError("a pattern or --axes takes one --shape")
+    shape = parse_shape(arguments.shapes[0]) if arguments.shapes else None
     if text is not None:
         return from_spec(text, shape, sizes)
     if shape is None:

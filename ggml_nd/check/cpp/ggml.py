@@ -202,6 +202,8 @@ def is_known(name: str) -> bool:
 def call_ggml(m: Machine, node: Syntax, name: str, arguments: Sequence[Syntax]) -> Any:
     op = name.removeprefix("ggml_")
     call = _Call(m, node, name, arguments if op in _QUERIES or op in _OF_TYPES else arguments[1:])
+    if m.is_above and op not in _QUERIES and op not in _OF_TYPES:
+        return Unknown(f"{name}@{node.start}")
     try:
         result = _result(call, op)
     except _NoInput as other:

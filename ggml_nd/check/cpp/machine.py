@@ -37,6 +37,7 @@ class Outside(Protocol):
     is_searching: bool  # for the meanings of names, so a quick failure matters more than a clear one
     most_elements: int  # of any tensor of the spec's
     has_chosen_inputs: bool  # the user did, so work on other tensors is passed over
+    freed: frozenset[str]  # variables above the checked lines whose definitions are not followed
 
     def given(self, unknown: Unknown) -> Number | None:
         """Its value, if the user gave one or the spec has its name."""
@@ -96,6 +97,7 @@ class Machine:
         self.cells: dict[str | Definition, Cell] = {}  # of what lives outside the block
         self.named: dict[Tensor, str] = {}  # the tensors that the block stores, in order, and where
         self.may_guess = True
+        self.is_above = False  # it is computing a definition above the checked lines
         self._node, self._depth = block.statements[0], 0
 
     def run(self, node: Syntax) -> Any:

@@ -152,7 +152,11 @@ def _above(m: Machine, name: str, earlier: list[Definition]) -> Cell:
         with m.within(Frame(m.block.function, position=definition.position, sees_above=True)):
             type = type_of(m, definition.variable)
             unknown = Unknown(name if is_current else f"{name}@{definition.variable.node.line}", type)
-            m.cells[key] = Cell(_followed(m, definition.variable, unknown), type)
+            was_above, m.is_above = m.is_above, True
+            try:
+                m.cells[key] = Cell(_followed(m, definition.variable, unknown), type)
+            finally:
+                m.is_above = was_above
     return m.cells[key]
 
 
@@ -162,7 +166,7 @@ def _followed(m: Machine, variable: Variable, unknown: Unknown) -> Any:
     if variable.node.type == "optional_parameter_declaration" and variable.node.get("default_value"):
         is_untouched = len(m.block.above[variable.word]) == 1
         unknown = with_default(m, unknown, variable.node["default_value"]) if is_untouched else unknown
-    if initial is None or type.is_tensor or m.outside.is_stated(unknown.name):
+    if initial is None or type.is_tensor or m.outside.is_stated(unknown.name) or unknown.path in m.outside.freed:
         return unknown
     # A size of the spec's stands in for a definition that would need guesses.
     value = (_tried if m.outside.given(unknown) is None else _without_guesses)(m, initial, type)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ggml_nd.check.cpp import calls, expressions, statements
@@ -12,6 +13,7 @@ from ggml_nd.check.cpp.names import with_default
 from ggml_nd.check.cpp.types import type_of
 from ggml_nd.check.cpp.values import Cell, Items, Null, Type, Unknown
 from ggml_nd.check.tensors import Tensor, WouldAbortError, upstream
+from ggml_nd.check.terms import Number
 from ggml_nd.errors import GgmlNdError
 
 _HANDLERS = {**expressions.HANDLERS, **statements.HANDLERS, "call_expression": calls.call}
@@ -55,7 +57,10 @@ def _run(m: Machine) -> None:
     if not m.outcome.results:
         m.outcome.stored = m.named
         used = set(upstream(source for x in m.named for source in x.sources))
+        order = list(dict.fromkeys(filter(None, m.named.values())))  # as the variables were first set
         m.outcome.results = [x for x in m.named if x not in used and x.op != "new"]
+        if m.block.kind == "lines":
+            m.outcome.results.sort(key=lambda x: order.index(m.named[x]) if m.named[x] else len(order))
         if not m.outcome.results:  # a branch may leave the input as it is
             unchanged = (cell.value for cell in [*m.cells.values(), *m.top.variables.values()])
             m.outcome.results = [
@@ -77,3 +82,17 @@ def run_block(block: Block, outside: Outside, edits: Mapping[int, tuple[int, ...
         outcome.failure, outcome.failed_at = error, outcome.failed_at or block.statements[-1]
     else:
         outcome.failure = None
+
+
+def sizes_above(block: Block, outside: Outside) -> dict[str, Number]:
+    """The numbers that the lines read from above or from outside, in the order in which they are defined."""
+    m, found = Machine(block, outside, _HANDLERS, {}, Outcome()), {}
+    _enter(m)
+    nodes = (node for statement in block.statements for node in statement.walk())
+    words = {node.text: node for node in nodes if node.type == "identifier" and node.text in block.above}
+    for name in sorted(words, key=lambda name: block.above[name][-1].position):
+        with suppress(GgmlNdError):
+            value = m.value(words[name])
+            if isinstance(value, Number) or (isinstance(value, Unknown) and (value.type.numeric or value.casts)):
+                found[name] = m.number(value)
+    return found

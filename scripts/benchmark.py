@@ -20,7 +20,6 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--seconds", type=float, default=0.4, help="for each race")
     parser.add_argument("--only", default="", help="only the cases whose name contains this")
-    parser.add_argument("--offset", type=int, default=0, help="bytes by which the part kernel misaligns its buffers")
     parser.add_argument("--chart", type=Path, help="where the part kernel draws its results; needs matplotlib")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):

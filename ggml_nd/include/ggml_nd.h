@@ -47,6 +47,7 @@
 #include "ggml_nd/tile.h"
 #include "ggml_nd/shuffles.h"
 #include "ggml_nd/tiling.h"
+#include "ggml_nd/stream.h"
 #include "ggml_nd/copy.h"
 #include "ggml_nd/permute.h"
 #include "ggml_nd/nodes.h"

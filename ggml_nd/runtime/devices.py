@@ -11,7 +11,7 @@ from functools import cache
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.backends import backend_of
-from ggml_nd.planner.options import checked_threads
+from ggml_nd.planner.options import MAX_THREADS, checked_threads
 from ggml_nd.runtime.abi import DEVICE_CPU
 from ggml_nd.runtime.library import Library, bundled
 
@@ -36,6 +36,8 @@ def available_cores() -> int:
 
 
 def thread_count(threads: int | None) -> int:
+    if type(threads) is int and 1 <= threads <= MAX_THREADS:  # a quick way out, as small copies ask too
+        return threads
     return min(available_cores(), _MOST_DEFAULT_THREADS) if threads is None else checked_threads(threads)
 
 

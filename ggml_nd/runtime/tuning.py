@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -26,14 +27,17 @@ def median_seconds(
 ) -> list[float]:
     """Runs them in turn, so that a machine's changing speed hits all alike.
 
-    With `warm`, each runs twice and the second counts, so that none inherits the caches as another left them.
+    Each inherits the caches as another left them, so the order changes from round to round. With `warm`, each runs
+    twice and the second counts.
     """
     times: list[list[float]] = [[] for _ in contestants]
     for contestant in contestants:
         contestant()
+    turns, shuffle = list(zip(contestants, times)), random.Random(0).shuffle
     deadline = time.perf_counter() + budget
     while len(times[0]) < least_rounds or time.perf_counter() < deadline:
-        for contestant, samples in zip(contestants, times):
+        shuffle(turns)
+        for contestant, samples in turns:
             if warm:
                 contestant()
             start = time.perf_counter()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import statistics
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -33,7 +32,6 @@ def hand_written(case: Case) -> tuple[Node, Node]:
 
 @cache
 def optional_torch() -> ModuleType | None:
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or PyTorch's idle threads spin through the next one's turn
     try:
         import torch
     except ImportError:

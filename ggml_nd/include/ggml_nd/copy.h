@@ -46,12 +46,13 @@ static inline int64_t ggml_nd_i_count(
 
 static inline void ggml_nd_i_copy_row(char * dst, const char * src, int64_t length, int64_t total, struct ggml_nd_i_offset next) {
 #ifdef GGML_ND_I_CAN_STREAM
-    if (total >= GGML_ND_I_HUGE_BYTES && ((uintptr_t) dst | (uintptr_t) length) % 16 == 0) {
+    if (total >= GGML_ND_I_HUGE_BYTES) {
         ggml_nd_i_stream(dst, src, length, next.src);
         return;
     }
 #endif
-    if (!GGML_ND_VECTOR_BYTES || length < GGML_ND_I_LINE || length > GGML_ND_I_TILE_BYTES) {
+    // Wide vectors take long rows too: on AMD, the string move in memcpy is several times slower at some distances.
+    if (!GGML_ND_VECTOR_BYTES || length < GGML_ND_I_LINE || (GGML_ND_VECTOR_BYTES < 32 && length > GGML_ND_I_TILE_BYTES)) {
         memcpy(dst, src, (size_t) length);
     } else if (total >= GGML_ND_I_FAR_BYTES) {
         ggml_nd_i_move(dst, src, length, GGML_ND_I_LINE, true, next);
@@ -78,7 +79,7 @@ static inline void ggml_nd_i_copy_rows(const struct ggml_nd_i_tiling * p, char *
 #endif
 }
 
-static inline void ggml_nd_i_copy_tiles(const struct ggml_nd_i_tiling * p, char * dst, const char * src, int ith, int nth) {
+static inline void ggml_nd_i_copy_tiles(const struct ggml_nd_i_tiling * p, char * dst, const char * src, char * stage, int ith, int nth) {
     int64_t tiles = 1;
     for (int axis = 0; axis < p->rank; axis++) {
         tiles *= ggml_nd_i_steps(p, axis);
@@ -90,23 +91,41 @@ static inline void ggml_nd_i_copy_tiles(const struct ggml_nd_i_tiling * p, char 
     t.reads  = p->reads.at;
     t.writes = p->writes.at;
     t.batch  = p->batch.at;
+    t.follows_source = p->follows_source;
 
     struct ggml_nd_i_walk w;
     const int64_t first = ggml_nd_i_share(tiles, ith, nth), end = ggml_nd_i_share(tiles, ith + 1, nth);
     ggml_nd_i_seek(p, &w, first);
+#ifdef GGML_ND_I_CAN_STREAM
+    struct ggml_nd_i_walk behind = w;
+#endif
     for (int64_t tile = first; tile < end; tile++) {
         const struct ggml_nd_i_offset here = w.at;
         t.src      = src + here.src;
-        t.dst      = dst + here.dst;
+        t.dst      = stage ? stage : dst + here.dst;
         t.n_reads  = ggml_nd_i_count(p, &w, &p->reads);
         t.n_writes = ggml_nd_i_count(p, &w, &p->writes);
         t.n_batch  = ggml_nd_i_count(p, &w, &p->batch);
         ggml_nd_i_advance(p, &w);
         t.next.src = w.at.src - here.src;
-        t.next.dst = w.at.dst - here.dst;
+        t.next.dst = stage ? 0 : w.at.dst - here.dst;
         ggml_nd_i_copy_tile(&t);
+#ifdef GGML_ND_I_CAN_STREAM
+        if (stage) {
+            ggml_nd_i_flush(p, behind.position, dst + here.dst, stage, tile == first, tile == end - 1);
+            ggml_nd_i_advance(p, &behind);
+        }
+#endif
     }
 }
+
+#ifdef GGML_ND_I_CAN_STREAM
+static inline void ggml_nd_i_stream_tiles(const struct ggml_nd_i_tiling * p, char * dst, const char * src, int ith, int nth) {
+    char memory[GGML_ND_I_STAGE_BYTES + GGML_ND_I_LINE];
+    ggml_nd_i_copy_tiles(p, dst, src, memory + 2*GGML_ND_I_LINE - (uintptr_t) memory % GGML_ND_I_LINE, ith, nth);
+    _mm_sfence();
+}
+#endif
 
 //
 // A whole copy: start it, add its axes, plan it, and run its parts
@@ -114,6 +133,7 @@ static inline void ggml_nd_i_copy_tiles(const struct ggml_nd_i_tiling * p, char 
 
 static inline void ggml_nd_i_start(struct ggml_nd_i_tiling * p, int64_t unit) {
     p->rank = 0;
+    p->slot = 0;
     p->unit = p->bytes = unit;
 }
 
@@ -141,16 +161,27 @@ static inline bool ggml_nd_i_is_tiled(const struct ggml_nd_i_tiling * p) {
 }
 
 static inline void ggml_nd_i_plan(struct ggml_nd_i_tiling * p, int threads) {
+#ifdef GGML_ND_I_CAN_STREAM
+    if (ggml_nd_i_is_tiled(p) && p->bytes >= GGML_ND_I_HUGE_BYTES && ggml_nd_i_choose_staged_tile(p)) {
+        return;
+    }
+#endif
     // With several threads, a small tensor gets small tiles, so that each has some.
     const int64_t even_share = ggml_nd_i_max(p->bytes/(4*threads), 4096);
     if (ggml_nd_i_is_tiled(p)) {
-        ggml_nd_i_choose_tile(p, threads == 1 ? GGML_ND_I_TILE_BYTES : ggml_nd_i_min(GGML_ND_I_TILE_BYTES, even_share));
+        ggml_nd_i_choose_tile(p, threads == 1 ? GGML_ND_I_TILE_BYTES : ggml_nd_i_min(GGML_ND_I_TILE_BYTES, even_share), false);
     }
 }
 
 static inline void ggml_nd_i_run(const struct ggml_nd_i_tiling * p, char * dst, const char * src, int ith, int nth) {
+#ifdef GGML_ND_I_CAN_STREAM
+    if (p->slot) {
+        ggml_nd_i_stream_tiles(p, dst, src, ith, nth);
+        return;
+    }
+#endif
     if (ggml_nd_i_is_tiled(p)) {
-        ggml_nd_i_copy_tiles(p, dst, src, ith, nth);
+        ggml_nd_i_copy_tiles(p, dst, src, NULL, ith, nth);
     } else if (p->bytes > 0) {
         ggml_nd_i_copy_rows(p, dst, src, ith, nth);
     }

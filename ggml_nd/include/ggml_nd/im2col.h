@@ -147,7 +147,7 @@ static inline void ggml_nd_i_im2col_share(struct ggml_tensor * dst, bool keeps_p
         writes[j].dst = j*unit;
     }
     struct ggml_nd_i_tile t = {
-        GGML_ND_I_TRANSPOSE, stage, NULL, unit, 0, 0, 1, reads, writes, reads, ggml_nbytes(dst) >= GGML_ND_I_FAR_BYTES, { 0, 0 } };
+        GGML_ND_I_TRANSPOSE, stage, NULL, unit, 0, 0, 1, reads, writes, reads, ggml_nbytes(dst) >= GGML_ND_I_FAR_BYTES/2, { 0, 0 }, false };
 
     struct ggml_nd_i_block b;
     const int64_t begin = ggml_nd_i_share(blocks, ith, nth), end = ggml_nd_i_share(blocks, ith + 1, nth);
@@ -215,5 +215,5 @@ static inline bool ggml_nd_i_suits_im2col(const struct ggml_tensor * node) {
     const bool is_read_alike = is_3d || ((c.dim[1].in == 1 || c.dim[1].stride == c.dim[0].in*c.dim[0].stride) &&
                                          (c.channels == 1 || c.channel_stride <= INT32_MAX) &&
                                          (c.images == 1 || c.image_stride <= INT32_MAX));
-    return is_read_alike && pixels == ggml_nrows(node) && columns == node->ne[0];
+    return is_read_alike && pixels >= GGML_ND_I_PIXELS && pixels == ggml_nrows(node) && columns == node->ne[0];
 }

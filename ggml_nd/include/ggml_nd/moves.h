@@ -2,7 +2,7 @@
 // Nodes that only move data: cont, cpy, dup, concat, repeat, upscale and pad
 //
 
-#define GGML_ND_I_SHORT_ROW 256  // for longer rows, ggml's memcpy of each is as fast
+#define GGML_ND_I_SHORT_ROW 64  // for longer rows, ggml's memcpy of each is as fast
 
 static inline void ggml_nd_i_copy_box(
         char * dst, const size_t * dst_nb, const struct ggml_tensor * x, const size_t * x_nb, const int64_t * ne, int ith, int nth) {
@@ -34,7 +34,7 @@ static inline bool ggml_nd_i_is_plain_move(const struct ggml_tensor * node, cons
 }
 
 static inline bool ggml_nd_i_has_long_rows(const struct ggml_tensor * x) {
-    return ggml_nd_i_has_rows(x) && (size_t) x->ne[0]*x->nb[0] >= GGML_ND_I_SHORT_ROW;
+    return ggml_nd_i_has_rows(x) && (size_t) x->ne[0]*x->nb[0] > GGML_ND_I_SHORT_ROW;
 }
 
 static inline ggml_custom_op_t ggml_nd_i_for_dup(const struct ggml_tensor * node) {
@@ -58,7 +58,7 @@ GGML_ND_I_KERNEL(concat) {
 // Since 1.0, ggml joins and pads by rows, not by elements.
 static inline ggml_custom_op_t ggml_nd_i_for_concat(const struct ggml_tensor * node, bool goes_by_rows) {
     const struct ggml_tensor * a = node->src[0], * b = node->src[1];
-    const bool is_fast = goes_by_rows && ggml_nd_i_has_long_rows(a) && ggml_nd_i_has_long_rows(b);
+    const bool is_fast = goes_by_rows && (ggml_nd_i_has_long_rows(a) || ggml_nd_i_has_long_rows(b));
     return !is_fast && ggml_nd_i_is_plain_move(node, a) && ggml_nd_i_is_plain_move(node, b) ? ggml_nd_i_concat : NULL;
 }
 
@@ -86,7 +86,8 @@ GGML_ND_I_KERNEL(upscale) {
 
 static inline ggml_custom_op_t ggml_nd_i_for_repeat(const struct ggml_tensor * node) {
     const struct ggml_tensor * x = node->src[0];
-    return ggml_nd_i_is_plain_move(node, x) && ggml_nd_i_has_rows(x) && ggml_is_contiguous(node) ? ggml_nd_i_repeat : NULL;
+    const bool is_fast = ggml_nd_i_has_long_rows(x) && ggml_nbytes(node) < 4 << 20;  // though on one thread
+    return !is_fast && ggml_nd_i_is_plain_move(node, x) && ggml_nd_i_has_rows(x) && ggml_is_contiguous(node) ? ggml_nd_i_repeat : NULL;
 }
 
 static inline ggml_custom_op_t ggml_nd_i_for_upscale(const struct ggml_tensor * node) {

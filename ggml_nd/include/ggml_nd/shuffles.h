@@ -82,8 +82,9 @@
     GGML_ND_I_INLINE void ggml_nd_i_transpose_##type##_##n(const struct ggml_nd_i_tile t, bool is_far) {  \
         GGML_ND_I_VECTOR(type, n);                                                                        \
         for (int64_t b = 0; b < t.n_batch; b++) {                                                         \
-            GGML_ND_I_STEPS(i, t.n_reads, n) {                                                            \
-                GGML_ND_I_STEPS(j, t.n_writes, n) {                                                       \
+            GGML_ND_I_STEPS(outer, t.follows_source ? t.n_writes : t.n_reads, n) {                        \
+                GGML_ND_I_STEPS(inner, t.follows_source ? t.n_reads : t.n_writes, n) {                    \
+                    const int64_t i = t.follows_source ? inner : outer, j = outer + inner - i;            \
                     const char * src = t.src + t.batch[b].src + i*(int64_t) sizeof(type);                 \
                     char       * dst = t.dst + t.batch[b].dst + j*(int64_t) sizeof(type);                 \
                     vector v[n];                                                                          \
@@ -134,7 +135,7 @@
             case 2:  GGML_ND_I_INTERLEAVE_ROWS(type, n, 2, GGML_ND_I_RIFFLE(v, 1, 2, GGML_ND_I_ZIP, n, l)) break; \
             case 3:  GGML_ND_I_INTERLEAVE_ROWS(type, n, 3, GGML_ND_I_SHUFFLE3(v, GGML_ND_I_ZIP3, n))       break; \
             case 4:  GGML_ND_I_INTERLEAVE_ROWS(type, n, 4, GGML_ND_I_RIFFLE(v, 1, 4, GGML_ND_I_ZIP, n, l)) break; \
-            default: GGML_ND_I_INTERLEAVE_ROWS(type, n, 8, GGML_ND_I_RIFFLE(v, 1, 8, GGML_ND_I_ZIP, n, l)) break; \
+            default: if (sizeof(type) < 4) { GGML_ND_I_INTERLEAVE_ROWS(type, n, 8, GGML_ND_I_RIFFLE(v, 1, 8, GGML_ND_I_ZIP, n, l)) } \
         }                                                                                                 \
     }                                                                                                     \
     GGML_ND_I_INLINE void ggml_nd_i_deinterleave_##type##_##n(const struct ggml_nd_i_tile t, bool is_far) { \
@@ -144,7 +145,7 @@
             case 2:  GGML_ND_I_DEINTERLEAVE_ROWS(type, n, 2, GGML_ND_I_UNRIFFLE(v, 2, n))                break; \
             case 3:  GGML_ND_I_DEINTERLEAVE_ROWS(type, n, 3, GGML_ND_I_SHUFFLE3(v, GGML_ND_I_UNZIP3, n)) break; \
             case 4:  GGML_ND_I_DEINTERLEAVE_ROWS(type, n, 4, GGML_ND_I_UNRIFFLE(v, 4, n))                break; \
-            default: GGML_ND_I_DEINTERLEAVE_ROWS(type, n, 8, GGML_ND_I_UNRIFFLE(v, 8, n))                break; \
+            default: if (sizeof(type) < 4) { GGML_ND_I_DEINTERLEAVE_ROWS(type, n, 8, GGML_ND_I_UNRIFFLE(v, 8, n)) } \
         }                                                                                                 \
     }
 

@@ -12,9 +12,9 @@
 #define GGML_ND_I_GROUP_MAX  256
 
 #ifndef GGML_ND_I_FAR_BYTES
-#    define GGML_ND_I_FAR_BYTES (4 << 20)  // from here on, a tensor is likely to come from memory, and prefetching pays
+#    define GGML_ND_I_FAR_BYTES (8 << 20)  // from here on, a tensor is likely to come from memory, and prefetching pays
 #endif
-#define GGML_ND_I_HUGE_BYTES (3*GGML_ND_I_FAR_BYTES)  // from here on, it will not stay in the cache either
+#define GGML_ND_I_HUGE_BYTES (GGML_ND_I_FAR_BYTES/2*3)  // from here on, it will not stay in the cache either
 
 struct ggml_nd_i_axis {
     int64_t size;
@@ -47,11 +47,24 @@ struct ggml_nd_i_tile {
     const struct ggml_nd_i_offset * reads, * writes, * batch;
     bool is_far;
     struct ggml_nd_i_offset next;  // from this tile to the next, to prefetch it if it is far
+    bool follows_source;           // a transpose runs along the source's rows, not the result's
 };
 
 //
 // Kernels for units of any size
 //
+
+// Of a constant size. GCC's memcpy takes 16 bytes at a time, even where vectors are wider.
+GGML_ND_I_INLINE void ggml_nd_i_move_piece(char * dst, const char * src, int piece) {
+#if GGML_ND_VECTOR_BYTES >= 32
+    typedef char vector __attribute__((vector_size(32), aligned(1), may_alias));
+    if (piece >= 32) {
+        GGML_ND_I_FOR(k, piece/32) { ((vector *) dst)[k] = ((const vector *) src)[k]; }
+        return;
+    }
+#endif
+    memcpy(dst, src, (size_t) piece);
+}
 
 // Copies `bytes` in pieces of the constant size `piece`, of which the last may overlap.
 GGML_ND_I_INLINE void ggml_nd_i_move(
@@ -64,46 +77,28 @@ GGML_ND_I_INLINE void ggml_nd_i_move(
                 GGML_ND_I_PREFETCH(src + done, next.src);
                 GGML_ND_I_PREFETCH(dst + done, next.dst);
             }
-            memcpy(dst + done, src + done, GGML_ND_I_LINE);
+            ggml_nd_i_move_piece(dst + done, src + done, GGML_ND_I_LINE);
         }
     } else if (bytes != piece) {
-        memcpy(dst, src, (size_t) piece);
+        ggml_nd_i_move_piece(dst, src, piece);
     }
     if (is_far && piece >= 16) {
         GGML_ND_I_PREFETCH(src + bytes - 1, next.src);
         GGML_ND_I_PREFETCH(dst + bytes - 1, next.dst);
     }
-    memcpy(dst + bytes - piece, src + bytes - piece, (size_t) piece);
+    ggml_nd_i_move_piece(dst + bytes - piece, src + bytes - piece, piece);
 }
-
-#ifdef GGML_ND_I_CAN_STREAM
-// `dst` and `bytes` are multiples of 16.
-static inline void ggml_nd_i_stream(char * dst, const char * src, int64_t bytes, int64_t ahead) {
-    for (const char * end = src + bytes; src < end; ) {
-        GGML_ND_I_PREFETCH(src, ahead);
-        int step = 16;
-#    if defined(__AVX512F__)
-        if ((uintptr_t) dst % 64 == 0 && end - src >= 64) {
-            _mm512_stream_si512((__m512i *) (void *) dst, _mm512_loadu_si512(src));
-            step = 64;
-        }
-#    elif defined(__AVX__)
-        if ((uintptr_t) dst % 32 == 0 && end - src >= 32) {
-            _mm256_stream_si256((__m256i *) (void *) dst, _mm256_loadu_si256((const __m256i *) (const void *) src));
-            step = 32;
-        }
-#    endif
-        if (step == 16) {
-            _mm_stream_si128((__m128i *) (void *) dst, _mm_loadu_si128((const __m128i *) (const void *) src));
-        }
-        dst += step;
-        src += step;
-    }
-}
-#endif
 
 GGML_ND_I_INLINE void ggml_nd_i_move_units(const struct ggml_nd_i_tile t, int64_t unit, int piece) {
-    for (int64_t b = 0; b < t.n_batch; b++) {
+    // The result may have gaps after every unit.
+    for (int64_t b = 0; t.n_writes == 1 && b < t.n_batch; b++) {
+        const char * src = t.src + t.batch[b].src;
+        char       * dst = t.dst + t.batch[b].dst;
+        for (int64_t i = 0; i < t.n_reads; i++) {
+            ggml_nd_i_move(dst + t.reads[i].dst, src + t.reads[i].src, unit, piece, false, t.next);
+        }
+    }
+    for (int64_t b = 0; t.n_writes > 1 && b < t.n_batch; b++) {
         for (int64_t i = 0; i < t.n_reads; i++) {
             const char * src = t.src + t.batch[b].src + t.reads[i].src;
             char       * dst = t.dst + t.batch[b].dst + t.reads[i].dst;

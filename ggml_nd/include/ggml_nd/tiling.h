@@ -5,11 +5,13 @@
 struct ggml_nd_i_tiling {
     int     rank;
     int64_t unit, bytes;
+    int64_t slot;                      // for each run in the stage, or 0 if tiles go straight to the result
     int64_t size[GGML_ND_MAX_DIMS];    // in the result's order, innermost first
     int64_t extent[GGML_ND_MAX_DIMS];  // of a tile; 0 for an axis in no group
     struct ggml_nd_i_offset stride[GGML_ND_MAX_DIMS];
     struct ggml_nd_i_group  reads, writes, batch;
     enum ggml_nd_i_form     form;
+    bool                    follows_source;
 };
 
 static inline void ggml_nd_i_clear(struct ggml_nd_i_group * g) {
@@ -41,18 +43,30 @@ static inline bool ggml_nd_i_extend(struct ggml_nd_i_tiling * p, struct ggml_nd_
     return true;
 }
 
-// The axis that continues the source's run, or for a scattered source the free axis with the shortest stride.
-static inline int ggml_nd_i_next_read(const struct ggml_nd_i_tiling * p) {
+// The free axis with the shortest stride in the source.
+static inline int ggml_nd_i_nearest(const struct ggml_nd_i_tiling * p) {
     int     best = -1;
     int64_t shortest = INT64_MAX;
     for (int axis = 0; axis < p->rank; axis++) {
-        const int64_t stride = p->stride[axis].src, distance = stride < 0 ? -stride : stride;
-        if (p->form == GGML_ND_I_SCATTERED ? !p->extent[axis] && distance < shortest : stride == p->reads.count*p->unit) {
+        const int64_t distance = ggml_nd_i_max(p->stride[axis].src, -p->stride[axis].src);
+        if (!p->extent[axis] && distance < shortest) {
             best = axis;
             shortest = distance;
         }
     }
     return best;
+}
+
+// The axis that continues the source's run, or for a scattered source the nearest.
+static inline int ggml_nd_i_next_read(const struct ggml_nd_i_tiling * p) {
+    if (p->form == GGML_ND_I_SCATTERED) {
+        return ggml_nd_i_nearest(p);
+    }
+    int axis = p->rank - 1;
+    while (axis >= 0 && p->stride[axis].src != p->reads.count*p->unit) {
+        axis--;
+    }
+    return axis;
 }
 
 // The axis that continues the result's run.
@@ -79,7 +93,8 @@ static inline void ggml_nd_i_grow(struct ggml_nd_i_tiling * p, int64_t read_limi
 static inline bool ggml_nd_i_weave(
         struct ggml_nd_i_tiling * p, const struct ggml_nd_i_group * few, struct ggml_nd_i_group * run, int axis, int64_t units) {
     const int64_t rows = few->count;
-    if (axis < 0 || !((rows >= 2 && rows <= 4) || rows == 8) || p->extent[few->last_axis] < p->size[few->last_axis]) {
+    const bool is_handful = (rows >= 2 && rows <= 4) || (rows == 8 && p->unit < 4);  // 8 wider units transpose faster
+    if (axis < 0 || !is_handful || p->extent[few->last_axis] < p->size[few->last_axis]) {
         return false;
     }
     const bool is_read = run == &p->reads;
@@ -95,7 +110,19 @@ static inline bool ggml_nd_i_weave(
     return true;
 }
 
-static inline void ggml_nd_i_choose_tile(struct ggml_nd_i_tiling * p, int64_t tile_bytes) {
+// How many of a group's rows share each set of the first cache that they fall in, on one side of the copy.
+static inline int64_t ggml_nd_i_crowding(const struct ggml_nd_i_group * g, bool in_source) {
+    uint64_t sets = 0;
+    int64_t  used = 0;
+    for (int64_t k = 0; k < g->count; k++) {
+        const uint64_t set = (uint64_t) 1 << (uint64_t) (in_source ? g->at[k].src : g->at[k].dst)/GGML_ND_I_LINE % 64;
+        used += !(sets & set);
+        sets |= set;
+    }
+    return g->count/used;
+}
+
+static inline void ggml_nd_i_choose_tile(struct ggml_nd_i_tiling * p, int64_t tile_bytes, bool is_staged) {
     int64_t units = 4, side = 2;
     while (2*units*p->unit <= tile_bytes) { units *= 2; }
     while (side*side < units)             { side  *= 2; }
@@ -122,9 +149,16 @@ static inline void ggml_nd_i_choose_tile(struct ggml_nd_i_tiling * p, int64_t ti
 
     ggml_nd_i_clear(&p->batch);
     const int64_t room = ggml_nd_i_min(units/(p->reads.count*p->writes.count), GGML_ND_I_GROUP_MAX);
+    while (is_staged && p->form == GGML_ND_I_DEINTERLEAVE && ggml_nd_i_extend(p, &p->batch, ggml_nd_i_nearest(p), room)) {
+        // The stage takes writes in any order, so the source is read in its own.
+    }
     for (int axis = 0; axis < p->rank; axis++) {
         if (!p->extent[axis] && !ggml_nd_i_extend(p, &p->batch, axis, room)) {
             p->extent[axis] = 1;
         }
     }
+
+    // The side that a transpose does not follow is visited in pieces of lines, which must stay in the cache meanwhile.
+    p->follows_source = p->form == GGML_ND_I_TRANSPOSE &&
+                        (is_staged || ggml_nd_i_crowding(&p->writes, true) > ggml_nd_i_crowding(&p->reads, false));
 }

@@ -30,6 +30,13 @@ struct ggml_tensor * ggml_nd_host_permute(
     return x;
 }
 
+struct ggml_tensor * ggml_nd_host_gelu_erf(const struct ggml_nd_host * owner, struct ggml_context * ctx, struct ggml_tensor * x) {
+    host = owner;
+    x = ggml_nd_gelu_erf(ctx, x);
+    host = NULL;
+    return x;
+}
+
 // Only for a graph of our own ggml, whose numbers for the ops are compiled in.
 int ggml_nd_accelerate_graph(struct ggml_cgraph * graph) {
     return ggml_nd_accelerate(graph);

@@ -138,6 +138,18 @@ def test_a_backend_accelerates_a_graph_once():
         assert_same_bytes(raw.compute(y), x.swapaxes(2, 3))
 
 
+def test_gelu_erf_against_ggml():
+    """Floats of every size, NaNs among them, and dense steps where the curve bends."""
+    floats = np.arange(0, 1 << 32, 2003, dtype=np.uint64).astype(np.uint32).view(np.float32)
+    steps = np.linspace(-9, 9, 1001 * 999, dtype=np.float32).reshape(1001, 999)
+    for values, is_strided in [(floats, False), (steps, False), (steps, True), (np.float32([np.inf, 0, 1]), False)]:
+        with RawGgml() as raw:
+            x = raw.strided(values) if is_strided else raw.tensor(values)
+            ours = raw.compute(raw.lib.ggml_nd_host_gelu_erf(raw.lib.host, raw.ctx, x))
+            stock = raw.compute(raw.lib.function("ggml_gelu_erf", P, P, P)(raw.ctx, raw.tensor(values)))
+            np.testing.assert_allclose(ours, stock, rtol=0, atol=1e-6)
+
+
 def assert_unshuffled(output):
     x = numbered((2, 3, 10, 8), "i4").swapaxes(2, 3).reshape(2, 3, 4, 2, 5, 2)
     assert list(map(int, output.split())) == x.transpose(0, 1, 3, 5, 2, 4).ravel().tolist()

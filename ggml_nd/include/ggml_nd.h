@@ -44,6 +44,7 @@
 #include <string.h>
 
 #include "ggml_nd/base.h"
+#include "ggml_nd/widths.h"
 #include "ggml_nd/tile.h"
 #include "ggml_nd/shuffles.h"
 #include "ggml_nd/tiling.h"
@@ -56,6 +57,7 @@
 #include "ggml_nd/im2col.h"
 #include "ggml_nd/arithmetic.h"
 #include "ggml_nd/dots.h"
+#include "ggml_nd/gelu.h"
 #include "ggml_nd/probe.h"
 #include "ggml_nd/accelerate.h"
 

@@ -111,6 +111,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "ggml_backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
     "ggml_nd_host_permute": (_P, _P, _P, _P, c_int, _P, _P),
+    "ggml_nd_host_gelu_erf": (_P, _P, _P, _P),
     "ggml_nd_host_threads": (c_int, _P, _P, c_int),
     "ggml_nd_gather_array": (c_bool, _P, _P, c_int64, c_int, c_bool),
     "ggml_nd_accelerate_graph": (c_int, _P),

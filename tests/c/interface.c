@@ -7,6 +7,6 @@
 #include "ggml_nd.h"
 
 int use_all(struct ggml_context * ctx, struct ggml_cgraph * graph, struct ggml_tensor * x, const int64_t * shape, const int * axes) {
-    ggml_build_forward_expand(graph, ggml_nd_permute(ctx, x, 5, shape, axes));
+    ggml_build_forward_expand(graph, ggml_nd_gelu_erf(ctx, ggml_nd_permute(ctx, x, 5, shape, axes)));
     return ggml_nd_accelerate(graph);
 }

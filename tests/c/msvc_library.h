@@ -18,6 +18,7 @@ void * memset(void *, int, size_t);
 int    memcmp(const void *, const void *, size_t);
 int    strcmp(const char *, const char *);
 float  sqrtf(float);
+float  erff(float);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,75 @@
+//
+// ggml_nd_gelu_erf
+//
+// gelu(x) = max(x, 0) - |x|*Phi(-|x|). The eighth root of 2*Phi(-a) is smooth enough for one polynomial, fitted up to
+// a = 5.7, where the second term is 3e-8 and is dropped.
+//
+
+#define GGML_ND_I_GELU_STEP 16  // counts are multiples of this
+
+#if GGML_ND_VECTOR_BYTES
+
+#define GGML_ND_I_DEFINE_GELU(TARGET, bits)                                                                  \
+    TARGET static inline void ggml_nd_i_gelu_##bits(float * y, const float * x, int64_t count) {             \
+        typedef ggml_nd_i_f##bits vector;                                                                    \
+        typedef ggml_nd_i_i##bits mask;                                                                      \
+        const float terms[] = { 8.03866201e-6f, -6.49959223e-5f, 3.51352342e-5f, 1.64453295e-3f,             \
+                                -7.3676145e-4f, -3.48157221e-2f, -9.97355191e-2f, 1 };                       \
+        for (int64_t i = 0; i < count; i += bits/32) {                                                       \
+            const vector v = *(const vector *) (x + i), a = (vector) ((mask) v & 0x7fffffff);                \
+            vector p = GGML_ND_I_ALL(-3.1482064e-7f);                                                        \
+            GGML_ND_I_FOR(k, 8) { p = GGML_ND_I_FMA_##bits(p, a, GGML_ND_I_ALL(terms[k])); }                 \
+            GGML_ND_I_FOR(k, 3) { p *= p; }                                                                  \
+            const vector tail = (vector) ((mask) (0.5f*a*p) & (mask) (a < 5.7f));                            \
+            *(vector *) (y + i) = (vector) ((mask) v & ~(mask) (v < 0.0f)) - tail;                           \
+        }                                                                                                    \
+    }
+
+GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_GELU)
+
+#endif
+
+static inline void ggml_nd_i_gelu_run(float * y, const float * x, int64_t count) {
+#if GGML_ND_VECTOR_BYTES
+    GGML_ND_I_WIDEST(ggml_nd_i_gelu)(y, x, count);
+#else
+    for (int64_t i = 0; i < count; i++) {
+        y[i] = 0.5f*x[i]*(1 + erff(0.70710678f*x[i]));
+    }
+#endif
+}
+
+// The source's elements lie `stride` bytes apart. It may be the result itself.
+static inline void ggml_nd_i_gelu_row(float * y, const char * x, int64_t stride, int64_t count) {
+    int64_t done = stride == (int64_t) sizeof(float) ? count - count % GGML_ND_I_GELU_STEP : 0;
+    ggml_nd_i_gelu_run(y, (const float *) (const void *) x, done);
+    for (; done < count; done += GGML_ND_I_GELU_STEP) {
+        const int64_t length = ggml_nd_i_min(GGML_ND_I_GELU_STEP, count - done);
+        float stage[GGML_ND_I_GELU_STEP] = { 0 };
+        for (int64_t i = 0; i < length; i++) {
+            memcpy(&stage[i], x + (done + i)*stride, sizeof(float));
+        }
+        ggml_nd_i_gelu_run(stage, stage, GGML_ND_I_GELU_STEP);
+        memcpy(y + done, stage, (size_t) length*sizeof(float));
+    }
+}
+
+GGML_ND_I_KERNEL(gelu_erf) {
+    const struct ggml_tensor * x = dst->src[0];
+    if (ggml_is_contiguous(x) && ggml_is_contiguous(dst)) {
+        const int64_t first = ggml_nd_i_share(ggml_nelements(x), ith, nth), end = ggml_nd_i_share(ggml_nelements(x), ith + 1, nth);
+        ggml_nd_i_gelu_row((float *) dst->data + first, (const char *) ((const float *) x->data + first), sizeof(float), end - first);
+        return;
+    }
+    GGML_ND_I_EACH_ROW(r, dst->ne) {
+        ggml_nd_i_gelu_row(ggml_nd_i_row(dst, r.i1, r.i2, r.i3), ggml_nd_i_at(x, r.i1, r.i2, r.i3), (int64_t) x->nb[0], x->ne[0]);
+    }
+    GGML_UNUSED(userdata);
+}
+
+// ggml_gelu_erf in vectors, where ggml calls erff for each element. The two differ by at most 1e-6, except that -inf
+// gives 0 here and NaN there. x is f32 with any strides, and the result is contiguous. For the CPU only.
+static inline struct ggml_tensor * ggml_nd_gelu_erf(struct ggml_context * ctx, struct ggml_tensor * x) {
+    GGML_ASSERT(x->type == GGML_TYPE_F32 && "ggml_nd_gelu_erf: x must be f32");
+    return ggml_custom_4d(ctx, x->type, x->ne[0], x->ne[1], x->ne[2], x->ne[3], &x, 1, ggml_nd_i_gelu_erf, GGML_N_TASKS_MAX, NULL);
+}

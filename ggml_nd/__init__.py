@@ -1,5 +1,6 @@
 """N-dimensional permutations for ggml: planned, explained, checked and printed as C."""
 
+import importlib.util
 from typing import TYPE_CHECKING
 
 from ggml_nd.api import Plan, add_gguf_tensor, load_gguf, permute, plan, plan_pattern, rearrange
@@ -7,8 +8,10 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.collapse import collapse, collapse_dims
 
 if TYPE_CHECKING:
+    from ggml_nd.tensor import *  # noqa: F403
     from ggml_nd.tensor import Context, Program, Tensor, cat, concat, stack
 
+# Without the functions of tensors, since `import *` would then hide Python's own sum and max.
 __all__ = [
     "Context",
     "GgmlNdError",
@@ -30,13 +33,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """The lazy tensor is imported on first use, which keeps the command quick to start."""
-    if name not in __all__:
+    """The lazy tensor and its functions are imported on first use, which keeps the command quick to start."""
+    if not name.startswith("_") and importlib.util.find_spec(f"ggml_nd.{name}"):
+        return importlib.import_module(f"ggml_nd.{name}")
+    if name.startswith("_") or name not in (tensor := importlib.import_module("ggml_nd.tensor")).__all__:
         raise AttributeError(f"module 'ggml_nd' has no attribute {name!r}")
-    from ggml_nd import tensor
-
     return getattr(tensor, name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return sorted({*__all__, "functional", *importlib.import_module("ggml_nd.tensor").__all__})

@@ -46,9 +46,7 @@ def test_random_programs_as_c(tmp_path):
         with nd.Context(native=seed % 4 == 0) as ctx:
             walk = Walk(seed, ctx.tensor, "f4").take(8, MOVES + ARITHMETIC)
             program = ctx.compile([], walk.x)
-            printed.append(
-                (program.to_c(f"f{seed}"), [ctx._space.arrays[node] for node in program._constants], program())
-            )
+            printed.append((program.to_c(f"f{seed}", "cpu"), program.constants, program()))
             assert_close(walk, printed[-1][2], 1e-5)
     addresses = compile_functions(
         tmp_path, "\n".join(code for code, _, _ in printed), [f"f{seed}" for seed in range(40)]
@@ -100,7 +98,7 @@ def test_a_program_reuses_memory_and_takes_new_inputs(ctx):
         first, second = program(a, b)
         np.testing.assert_allclose(first, expected, atol=1e-4)
         assert_same_bytes(second, a[1])
-    assert program._instance(())[0].allocated_bytes < 4 * a.nbytes  # of 120 tensors
+    assert program._runner.built[()].graph.allocated_bytes < 4 * a.nbytes  # of 120 tensors
 
 
 @each_case("models")
@@ -219,13 +217,13 @@ def test_a_graph_of_many_thousand_nodes(ctx):
         (lambda c, x: x.reshape(5, -1), r"cannot reshape \(2, 3, 6\)"),
         (lambda c, x: x.permute(0, 1), r"missing.*\(2, 3, 6\)"),
         (lambda c, x: x[2], "out of range"),
-        (lambda c, x: x[[0, 1]], "only numbers, slices"),
+        (lambda c, x: x[[0.5, 1]], "only numbers, slices"),
         (lambda c, x: x.sum(3), "out of range"),
         (lambda c, x: x.broadcast_to(2, 6, 6), "cannot broadcast"),
         (lambda c, x: x.pad(-1), "negative"),
         (lambda c, x: x.pad((1, 2)), "last axis in PyTorch but all in NumPy"),
         (lambda c, x: x.split(0), "divided by 0"),
-        (lambda c, x: x == x, "no values to compare"),
+        (lambda c, x: bool(x == x), "no values to compare"),
         (lambda c, x: x.ggml(x.ggml()), "this is a tensor"),
         (lambda c, x: c.size("n") ** -1, "known only at run time"),
         (lambda c, x: c.tensor(["a"], "f32"), "cannot convert"),
@@ -235,7 +233,8 @@ def test_a_graph_of_many_thousand_nodes(ctx):
         (lambda c, x: nd.concat([x, x.T]), "differ only in axis 0"),
         (lambda c, x: nd.concat([x, x.astype("f16")]), "types differ"),
         (lambda c, x: nd.stack([]), "at least one"),
-        (lambda c, x: x.astype("i32") * 2, r"i32 \(2, 3, 6\).*not in i32"),
+        (lambda c, x: c.tensor(np.zeros(2)) * 2, r"f64 \(2,\).*not in f64"),
+        (lambda c, x: x.sum(0, np.float64), "keepdim must be True or False"),
         (lambda c, x: c.tensor(np.zeros((2, 1))).expand(2, 3).numpy(), "no kernel for f64"),
         (lambda c, x: x + nd.Context().tensor(floats(6)), "different contexts"),
         (lambda c, x: (c.close(), x.numpy()), "closed"),

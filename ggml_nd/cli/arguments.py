@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from ggml_nd.emit.listing import DEFAULT_NAME
-from ggml_nd.planner.options import TARGETS
+from ggml_nd.targets import TARGETS
 
 _EXAMPLES = """examples:
   ggml-nd explain "b c (h p) (w q) -> b (c p q) h w" p=2 q=2

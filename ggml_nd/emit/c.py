@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from ggml_nd.emit.listing import CUDA_REMARK, Function, Language, listing
 from ggml_nd.emit.prelude import Parameter, Prelude
-from ggml_nd.graph.spelling import Array, Int
+from ggml_nd.graph.spelling import Array, Int, spell
+from ggml_nd.shapes.reals import Real
 
 _WIDTH = 100
 _TENSOR = "struct ggml_tensor *"
@@ -51,8 +52,9 @@ class _C(Language):
         items = [f"{name} = {value}" for name, value in definitions.items()]
         return [f"const int64_t {line};" for line in _packed(items, ", ")]
 
-    def made_contiguous(self, tensor: str, with_unit_stride: bool) -> list[str]:
+    def made_contiguous(self, tensor: str, with_unit_stride: bool, alignment: int) -> list[str]:
         also = f" || {tensor}->nb[0] != ggml_element_size({tensor})" * with_unit_stride
+        also += f" || {tensor}->view_offs % {alignment}" if alignment > 1 else ""
         return [f"if (!ggml_is_contiguous({tensor}){also}) {{", f"    {tensor} = ggml_cont(ctx, {tensor});", "}"]
 
     def cuda_guard(self, tensor: str) -> list[str]:
@@ -93,8 +95,9 @@ def _includes(functions: Sequence[Function]) -> str:
     variants = [variant for function in functions for variant in (function, function.otherwise) if variant]
     nodes = [node for function in variants for node in function.program.nodes]
     includes = '#include "ggml_nd.h"\n' * any(node.op == "nd_permute" for node in nodes)
-    is_finite = all(math.isfinite(value) for node in nodes for value in node.args if isinstance(value, float))
-    return includes + "#include <math.h>\n" * (not is_finite)
+    values = (value for node in nodes for value in spell(node)[1])
+    needs_math = any(isinstance(v, Real) or (isinstance(v, float) and not math.isfinite(v)) for v in values)
+    return includes + "#include <math.h>\n" * needs_math
 
 
 LANGUAGE = _C()

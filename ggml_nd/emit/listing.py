@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,13 +14,16 @@ from ggml_nd.emit.prelude import Parameter, Prelude, prelude_of
 from ggml_nd.graph import concat_copies
 from ggml_nd.graph.node import Node, needs_contiguous, needs_unit_stride
 from ggml_nd.graph.program import Program
-from ggml_nd.graph.spelling import Array, Bytes, Int, spell
+from ggml_nd.graph.spelling import Array, Bytes, Int, Named, Operand, whole_call
 from ggml_nd.planner.lowering import Rewrite
 from ggml_nd.planner.shortcuts import shortcuts
 from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.moves import Slice
 from ggml_nd.shapes.orders import GGML_DIMS
+from ggml_nd.shapes.reals import Real, in_c
+from ggml_nd.shapes.rendering import bracketed, sides
 from ggml_nd.shapes.size import Atom, Size, render
+from ggml_nd.targets import TARGETS
 
 DEFAULT_NAME = "rearrange"
 CUDA_REMARK = "CUDA misreads transposed slices"
@@ -35,6 +38,7 @@ class Function:
     comments: Mapping[Node, str] = field(default_factory=dict)
     labels: Mapping[Size, str] = field(default_factory=dict)
     guards_cuda: bool = False  # against a caller's view that its tiled copy would misread
+    alignment: int = 1  # in bytes, of a caller's view that an op other than a copy may read
     reserved: Sequence[str] = ()  # names that its statements must leave alone
     shortcuts: Mapping[tuple[str, ...], Program] = field(default_factory=dict)  # by the sizes that must be 1
     parameters: Sequence[Parameter] | None = None  # if the user fixed them
@@ -59,7 +63,8 @@ def function_of(rewrite: Rewrite, name: str, passed: Sequence[str] = ()) -> Func
     slices = [move for move in request.moves if isinstance(move, Slice)]
     labels = {size: label for move in slices for size, label in ((move.start, "start"), (move.count, "count"))}
     labels |= {size: label for label, size in request.named_sizes.items()}
-    guards_cuda = rewrite.options.target in ("any", "cuda") and not (rewrite.options.native or rewrite.dtype.quantized)
+    options = rewrite.options
+    guards_cuda = TARGETS[options.target].misreads_slices and not (options.native or rewrite.dtype.quantized)
     comments: dict[Node, str] = {}
     program = replace(_real_program(rewrite, comments), passed=tuple(passed))
     special = {shortcut.ones: _real_program(shortcut.rewrite, comments) for shortcut in shortcuts(rewrite)}
@@ -85,7 +90,7 @@ class Language(ABC):
     def sizes(self, definitions: Mapping[str, str]) -> list[str]: ...
 
     @abstractmethod
-    def made_contiguous(self, tensor: str, with_unit_stride: bool) -> list[str]: ...
+    def made_contiguous(self, tensor: str, with_unit_stride: bool, alignment: int) -> list[str]: ...
 
     @abstractmethod
     def cuda_guard(self, tensor: str) -> list[str]:
@@ -156,7 +161,9 @@ class _Writer:
                 if self.function.guards_cuda and not source.dtype.quantized:
                     self.lines += self.language.cuda_guard(name)
                 with_unit_stride = any(needs_unit_stride(branch.inputs[0], branch.nodes) for branch in later)
-                self.lines += self.language.made_contiguous(name, with_unit_stride or needs_unit_stride(source, nodes))
+                with_unit_stride = with_unit_stride or needs_unit_stride(source, nodes)
+                alignment = 1 if source.dtype.quantized else self.function.alignment
+                self.lines += self.language.made_contiguous(name, with_unit_stride, alignment)
         return len(self.lines) > before
 
     def _write_calls(self, program: Program) -> None:
@@ -166,7 +173,7 @@ class _Writer:
         operands = {node: [s for s in node.sources if s not in empty] for node in calls if node not in empty}
         uses = Counter([*outputs, *(source for sources in operands.values() for source in sources)])
         is_chain = len(self.inputs) == 1 and all(uses[node] == 1 == len(operands[node]) for node in operands)
-        is_chain = is_chain and len(outputs) == 1
+        is_chain = is_chain and len(outputs) == 1 and sum(source in program.inputs for source in uses.elements()) == 1
         inlined = empty | {
             s for node in calls for s in node.sources if s.op == "permute" and uses[s] == 1 and node.op != "view"
         }
@@ -204,28 +211,52 @@ class _Writer:
         return {view for view in copied if view.op == "permute" and view.sources[0] in strided}
 
     def _call(self, node: Node, sources: Sequence[str]) -> str:
-        name, arguments = spell(node)
-        spelled = [self._argument(argument, sources[0]) for argument in arguments]
-        return f"{self.language.prefix}{name}({', '.join(['ctx', *sources, *spelled])})"
+        return call_text(node, sources, self.size, self.language, self._array)
 
-    def _argument(self, argument: Any, source: str) -> str:
-        language = self.language
-        match argument:
-            case Bytes(0):
-                return "0"
-            case Bytes(elements):
-                return f"{language.prefix}ggml_row_size({source}{language.member}type, {self.size(elements)})"
-            case Int(value):
-                return language.number(argument, self.size(value))
-            case Array(c_type, values):
-                name = identifier("axes" if c_type == "int" else "shape", self.taken)
-                self.lines.append(language.array(name, argument, [self.size(value) for value in values]))
-                return name
-            case DType():
-                return f"{language.prefix}GGML_TYPE_{argument.name.upper()}"
-            case float():
-                return language.number(argument, repr(argument))
-        return self.size(argument)
+    def _array(self, array: Array) -> str:
+        name = identifier("axes" if array.c_type == "int" else "shape", self.taken)
+        self.lines.append(self.language.array(name, array, [self.size(value) for value in array.values]))
+        return name
+
+
+def argument_text(
+    argument: Any, source: str, size: Callable[[Size], str], language: Language, array: Callable[[Array], str]
+) -> str:
+    """`source` is the call's first operand. `array` declares one, and gives its name."""
+    match argument:
+        case None:
+            return "NULL"
+        case Named(text):
+            return text
+        case Bytes(0):
+            return "0"
+        case Bytes(elements):
+            return f"{language.prefix}ggml_row_size({source}{language.member}type, {size(elements)})"
+        case Int(value):
+            return language.number(argument, size(value))
+        case Array():
+            return array(argument)
+        case DType():
+            return f"{language.prefix}GGML_TYPE_{argument.name.upper()}"
+        case float():
+            return language.number(argument, repr(argument))
+        case Real():
+            return f"(float) {in_c(argument, size).removeprefix('(double) ')}"
+    return size(argument)
+
+
+def call_text(
+    node: Node, sources: Sequence[str], size: Callable[[Size], str], language: Language, array: Callable[[Array], str]
+) -> str:
+    if node.op == "choose":
+        return f"{' < '.join(bracketed(size(side), '?') for side in sides(node.args[0]))} ? {sources[0]} : {sources[1]}"
+    name, arguments = whole_call(node)
+    first = sources[0] if sources else ""
+    spelled = [
+        sources[item.place] if isinstance(item, Operand) else argument_text(item, first, size, language, array)
+        for item in arguments
+    ]
+    return f"{language.prefix}{name}({', '.join(['ctx', *spelled])})"
 
 
 def _chosen_by(flag: str, then: list[str], otherwise: list[str], language: Language) -> list[str]:

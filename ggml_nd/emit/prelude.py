@@ -10,7 +10,7 @@ from ggml_nd.emit.names import identifier
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.program import Program
 from ggml_nd.shapes.conditions import Condition, nonzero, sides_of
-from ggml_nd.shapes.orders import GGML_DIMS
+from ggml_nd.shapes.orders import GGML_DIMS, stored_ne
 from ggml_nd.shapes.signature import Signature, solve
 from ggml_nd.shapes.size import (
     Atom,
@@ -77,7 +77,9 @@ def prelude_of(
         passed = [name for name in program.names if name != program.inferred or name in program.passed]
     else:
         dims = range(GGML_DIMS)[::-1]
-        fits = [Condition(symbol(ne[dim]), "==", x.ne[dim]) for x, ne in zip(program.inputs, extents) for dim in dims]
+        # As declared, since the calls may spell `h` as `(h // p) * p`, from which no name can be read.
+        declared = [*map(stored_ne, program.shapes), *(x.ne for x in program.inputs[len(program.shapes) :])]
+        fits = [Condition(symbol(ne[dim]), "==", own[dim]) for own, ne in zip(declared, extents) for dim in dims]
         passed = list(program.passed)
     passed = passed if fixed is None else list(fixed)
     read = names_in(fit.left for fit in fits)

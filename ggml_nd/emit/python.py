@@ -22,7 +22,7 @@ class _Python(Language):
     def sizes(self, definitions: Mapping[str, str]) -> list[str]:
         return [f"{name} = {value}" for name, value in definitions.items()]
 
-    def made_contiguous(self, tensor: str, with_unit_stride: bool) -> list[str]:
+    def made_contiguous(self, tensor: str, with_unit_stride: bool, alignment: int) -> list[str]:
         also = f" or {tensor}.contents.nb[0] != ggml.ggml_element_size({tensor})" * with_unit_stride
         return [f"if not ggml.ggml_is_contiguous({tensor}){also}:", f"    {tensor} = ggml.ggml_cont(ctx, {tensor})"]
 

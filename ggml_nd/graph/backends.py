@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ggml_nd.graph.node import Node
 from ggml_nd.shapes.size import numbers
+from ggml_nd.targets import CUDA, VULKAN
 
 Version = tuple[int, ...]
 _INT_MAX = 2**31 - 1
@@ -49,6 +50,7 @@ def hazards(node: Node) -> Iterator[Hazard]:
     ne, nb = numbers(node.ne), numbers(node.nb)
     if node.op == "permute" and (max(ne) > _INT_MAX or node.dtype.byte_count(max(nb)) > _INT_MAX):
         yield Hazard("", "ggml_permute silently truncates strides of 2 GiB or more", WIDE_PERMUTE_VERSION)
+    yield from _grid_hazards(node, ne)
     if node.op != "cont":
         return
     if node.dtype.byte_count(ne[0] * ne[1] * ne[2] * ne[3]) > _INT_MAX:
@@ -61,6 +63,16 @@ def hazards(node: Node) -> Iterator[Hazard]:
             yield Hazard("CUDA", f"a tiled transpose above {limits} aborts (since November 2025)", (0, 15, 3))
         if ne[2] > 1:
             yield Hazard("CUDA", "a batched tiled transpose has a data race (since November 2025)", (0, 9, 8))
+
+
+def _grid_hazards(node: Node, ne: tuple[int, ...]) -> Iterator[Hazard]:
+    """A lowering stays within these limits where it knows the sizes."""
+    if node.op in ("soft_max", "soft_max_ext", "cumsum", "mul_mat") and max(ne[2:]) > CUDA.outer_limit:
+        yield Hazard("CUDA", f"ggml_{node.op} aborts with ne[2] or ne[3] above {CUDA.outer_limit:,}")
+    if node.op == "mul_mat" and max(ne[:2]) > VULKAN.product_rows:
+        yield Hazard("Vulkan", f"ggml_mul_mat aborts above {VULKAN.product_rows:,} rows", (1, 0, 0))
+    if node.op == "rms_norm" and max(ne[1:]) > VULKAN.rms_limit:
+        yield Hazard("Vulkan", f"ggml_rms_norm aborts with more than {VULKAN.rms_limit:,} in one of ne[1] to ne[3]")
 
 
 def _type_hazards(node: Node) -> Iterator[Hazard]:

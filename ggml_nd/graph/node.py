@@ -13,6 +13,15 @@ from ggml_nd.shapes.size import Shape, Size, is_known, product
 
 VIEWS = frozenset({"reshape", "permute", "view"})
 _TAKE_ANY_NB0 = ("reshape", "permute", "cont", "nd_permute")
+# A run looks at the values of these before it goes on: a lookup's index, and a whole number that f32 may have rounded.
+CHECKED_INDEX, EXACT = "checked index", "exact"
+# For each function that looks rows up: which source holds the indices, and which dim of which source they count.
+LOOKUPS = {
+    "ggml_get_rows": (1, 0, 1),
+    "ggml_mul_mat_id": (2, 0, 2),
+    "ggml_add_id": (2, 1, 1),
+    "ggml_ssm_scan": (6, 0, 3),
+}
 COPIES = frozenset({"cont", "nd_permute", "repeat"})
 
 
@@ -27,6 +36,7 @@ class Node:
     ne: Shape
     nb: Shape
     room: Size  # from the first element to the end of the tensor that owns the memory
+    note: str = ""  # CHECKED_INDEX, EXACT, or a remark for whoever reads the printed call
 
     @cached_property
     def count(self) -> Size:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ggml_nd.graph.node import Node
+from ggml_nd.graph.rules import OPS
+from ggml_nd.shapes.reals import Real, as_number, sizes_of
 from ggml_nd.shapes.size import Shape, Size
 
 
@@ -29,27 +32,65 @@ class Array:
     values: Shape
 
 
+@dataclass(frozen=True)
+class Named:
+    """A constant of ggml.h."""
+
+    text: str
+    value: int
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One of the node's sources."""
+
+    place: int
+
+
 def used_dims(ne: Shape) -> int:
     return max([1, *(dim + 1 for dim, size in enumerate(ne) if size != 1)])
 
 
+def _flattened(arguments: tuple[Any, ...]) -> Iterator[Any]:
+    for argument in arguments:
+        yield from argument if isinstance(argument, tuple) else [argument]
+
+
+def _typed(c_type: str, value: Any) -> Any:
+    """The C type decides how a value is passed, not the value's own."""
+    if isinstance(value, tuple):
+        return Array(c_type.partition("[")[0], value)
+    if c_type == "bool":
+        return Named(str(bool(value)).lower(), bool(value))
+    if c_type == "float":
+        return as_number(value)
+    return Int(value) if isinstance(value, Size) and c_type not in ("int64_t", "size_t") else value
+
+
 def spell(node: Node) -> tuple[str, list[Any]]:
-    """The function, and the arguments that follow the context and the source tensors."""
+    """The function, and the arguments that follow the context and the source tensors. None is NULL."""
     match node.op, node.args:
         case "reshape", (ne,):
             return f"ggml_reshape_{used_dims(ne)}d", list(ne[: used_dims(ne)])
         case "view", (ne, strides, offset):
             dims = len(strides) + 1
             return f"ggml_view_{dims}d", [*ne[:dims], *map(Bytes, strides), Bytes(offset)]
-        case "repeat", (ne,):
-            return "ggml_repeat_4d", list(ne)
-        case "permute" | "pad_ext", (numbers,):
-            return f"ggml_{node.op}", [Int(number) for number in numbers]
-        case "concat", (dim,):
-            return "ggml_concat", [Int(dim)]
         case "nd_permute", (shape, axes):
             return "ggml_nd_permute", [Int(len(shape)), Array("int64_t", shape), Array("int", axes)]
-    return f"ggml_{node.op}", list(node.args)
+        case "foreign", (function, types, values, *_):
+            return function, list(map(_typed, types, values))
+        case "choose", (test,):
+            return "", [test]
+        case "leaf" | "call" | "result", _:
+            return "", []
+    op = OPS[node.op]
+    return op.function, list(map(_typed, op.parameters[len(node.sources) :], _flattened(node.args)))
+
+
+def whole_call(node: Node) -> tuple[str, list[Any]]:
+    """The function, and all that follows the context."""
+    function, arguments = spell(node)
+    return function, arguments if node.op == "foreign" else [*map(Operand, range(len(node.sources))), *arguments]
 
 
 def sizes_used(node: Node) -> list[Size]:
@@ -61,6 +102,8 @@ def sizes_used(node: Node) -> list[Size]:
                 sizes.append(size)
             case Array(_, values):
                 sizes.extend(values)
+            case Real():
+                sizes += sizes_of(argument)
             case _ if isinstance(argument, Size):
                 sizes.append(argument)
     return sizes

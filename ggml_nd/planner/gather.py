@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 
 from ggml_nd.graph.copies import may_mislead_cuda
-from ggml_nd.graph.node import Node, span
+from ggml_nd.graph.node import COPIES, Node, span
 from ggml_nd.graph.rules import call, refuse_moved_blocks, reshape
 from ggml_nd.planner.costs import cheapest_copy
 from ggml_nd.planner.options import Options
@@ -18,6 +18,7 @@ from ggml_nd.shapes.layout import Layout, dense_factors
 from ggml_nd.shapes.moves import Move, shape_after
 from ggml_nd.shapes.orders import GGML_DIMS, inverse, stored_ne
 from ggml_nd.shapes.size import Shape, Size, choose, product
+from ggml_nd.targets import TARGETS
 
 
 def as_permutation(factors: Sequence[Factor]) -> tuple[Shape, tuple[int, ...]]:
@@ -33,6 +34,7 @@ class Gatherer:
         self.options, self._repeat_call = options, repeat_call
         # A copy keeps its source alive, so the source's id stays valid for as long as the entry lasts.
         self._copies = weakref.WeakValueDictionary[tuple[int, Size, tuple[Factor, ...]], Node]()
+        self.shapes = weakref.WeakKeyDictionary[Node, Shape]()  # of the tensor that each copy was made for
 
     def moved(self, tensor: Placed, moves: Iterable[Move]) -> Placed:
         """Applies the moves, with a copy only before one that no layout can express."""
@@ -57,6 +59,8 @@ class Gatherer:
         if (copy := self._copies.get(key)) is None:
             distinct = self._reordered(tensor, coalesce(factor for factor in factors if factor.stride != 0))
             copy = self._copies[key] = _repeated(distinct, factors, self._repeat_call)
+            if copy.op in COPIES and copy is not tensor.node:
+                self.shapes[copy] = tensor.shape
         return copy
 
     def _reordered(self, tensor: Placed, factors: Sequence[Factor]) -> Node:
@@ -83,7 +87,7 @@ class Gatherer:
 
     def _copyable_view(self, tensor: Placed, factors: Sequence[Factor]) -> Node | None:
         view = tensor.view(factors)
-        if view is None or self.options.target not in ("any", "cuda") or not may_mislead_cuda(view):
+        if view is None or not TARGETS[self.options.target].misreads_slices or not may_mislead_cuda(view):
             return view
         spaced = tensor.view([factors[0], Factor(1, 0), *factors[1:]]) if len(factors) == 3 else None
         return None if spaced is None or may_mislead_cuda(spaced) else spaced

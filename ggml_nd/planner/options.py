@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.backends import parse_version
 from ggml_nd.shapes.size import as_int
+from ggml_nd.targets import target_named
 
-TARGETS = ("any", "cpu", "cuda", "vulkan", "metal")
 MAX_THREADS = 512  # GGML_MAX_N_THREADS
 
 
@@ -38,9 +38,7 @@ class Options:
     ggml: str = ""  # the version whose kernels a plan may rely on for speed, though never for being right
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "target", str(self.target).strip().lower())
-        if self.target not in TARGETS:
-            raise GgmlNdError(f"unknown target {self.target!r}; choose from {', '.join(TARGETS)}")
+        object.__setattr__(self, "target", target_named(self.target).name)
         if self.native and self.target not in ("any", "cpu"):
             raise GgmlNdError(f"the one-pass operator runs on the CPU only, so it cannot target {self.target}")
         object.__setattr__(self, "threads", checked_threads(self.threads))

@@ -9,7 +9,7 @@ from typing import Any
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.backends import hazards
 from ggml_nd.graph.node import VIEWS, Node, leaf
-from ggml_nd.graph.spelling import Array, Bytes, Int, spell
+from ggml_nd.graph.spelling import Array, Bytes, Int, Named, Operand, whole_call
 from ggml_nd.runtime.abi import InitParams, head
 from ggml_nd.runtime.library import Library, bundled
 from ggml_nd.shapes.dtypes import DType, dtype_by_id
@@ -18,6 +18,12 @@ from ggml_nd.shapes.size import numbers
 _ALIGNMENT = 16
 _OBJECT_HEADER = 32
 _AXIS_BYTES = 16
+_FOREIGN_NODES = 16  # some of ggml's functions make several
+
+
+def most_nodes(nodes: Iterable[Node]) -> int:
+    """In the ggml graph of these."""
+    return sum({"foreign": _FOREIGN_NODES, "nd_permute": 2}.get(node.op, 1) for node in nodes)
 
 
 def byte_count(node: Node) -> int:
@@ -27,7 +33,7 @@ def byte_count(node: Node) -> int:
 def _slots(node: Node, overhead: int) -> int:
     """Bytes of context for a node, without its data."""
     if node.op != "nd_permute":
-        return overhead
+        return overhead * (_FOREIGN_NODES if node.op == "foreign" else 1)
     parameters = _OBJECT_HEADER + _AXIS_BYTES * (len(node.args[0]) + 5)
     return (overhead + parameters) * (1 if node.sources[0].is_contiguous else 2)
 
@@ -91,7 +97,9 @@ def _last_type(lib: Library) -> int:
 
 def _c_argument(argument: Any, dtype: DType) -> tuple[Any, Any]:
     match argument:
-        case Int(value):
+        case None:
+            return ctypes.c_void_p, None
+        case Int(value) | Named(_, value):
             return ctypes.c_int, value
         case Bytes(elements):
             return ctypes.c_size_t, dtype.byte_count(numbers([elements])[0])
@@ -105,9 +113,14 @@ def _c_argument(argument: Any, dtype: DType) -> tuple[Any, Any]:
 
 def add_node(lib: Library, ctx: int, node: Node, tensors: dict[Node, int]) -> None:
     """Makes the ggml tensor for a call whose sources are in `tensors`, and adds it there."""
-    name, arguments = spell(node)
-    typed = [(ctypes.c_void_p, pointer) for pointer in (ctx, *(tensors[source] for source in node.sources))]
-    types, values = zip(*typed, *(_c_argument(argument, node.sources[0].dtype) for argument in arguments))
+    name, arguments = whole_call(node)
+    typed = (
+        (ctypes.c_void_p, tensors[node.sources[item.place]])
+        if isinstance(item, Operand)
+        else _c_argument(item, node.dtype)
+        for item in arguments
+    )
+    types, values = zip((ctypes.c_void_p, ctx), *typed)
     if node.op == "nd_permute":
         tensors[node] = bundled().ggml_nd_host_permute(lib.host, *values)
     else:

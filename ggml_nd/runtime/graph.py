@@ -14,13 +14,17 @@ from ggml_nd.runtime.building import (
     byte_count,
     context_bytes,
     describe,
+    most_nodes,
     new_context,
     new_tensor,
     refuse_hazards,
 )
 from ggml_nd.runtime.devices import Backend
-from ggml_nd.runtime.memory import Array, require_memory
+from ggml_nd.runtime.inspection import Inspection, inspections
+from ggml_nd.runtime.memory import Array, allocate, require_memory
+from ggml_nd.runtime.probe import require_safe
 from ggml_nd.shapes.orders import shape_of
+from ggml_nd.shapes.size import numbers
 
 
 def upstream(tensors: Iterable[int]) -> list[int]:
@@ -34,17 +38,6 @@ def upstream(tensors: Iterable[int]) -> list[int]:
     return list(found)
 
 
-def has_kernel(backend: Backend, node: Node) -> bool:
-    """For one call on leaves of known size."""
-    lib = backend.lib
-    ctx, _memory = new_context(lib, context_bytes(lib, in_order([node]), with_data=False))
-    tensors = {source: new_tensor(lib, ctx, source) for source in dict.fromkeys(node.sources)}
-    add_node(lib, ctx, node, tensors)
-    found = bool(lib.ggml_backend_supports_op(backend.handle, tensors[node]))
-    lib.ggml_free(ctx)
-    return found
-
-
 class Graph:
     """Calls with known sizes, ready to compute.
 
@@ -53,7 +46,12 @@ class Graph:
     """
 
     def __init__(
-        self, backend: Backend, outputs: Sequence[Node], existing: Mapping[Node, int], memory: Mapping[Node, Array]
+        self,
+        backend: Backend,
+        outputs: Sequence[Node],
+        existing: Mapping[Node, int],
+        memory: Mapping[Node, Array],
+        is_accelerated: bool = False,
     ) -> None:
         lib = self._lib = backend.lib
         self._backend, self._keep_alive = backend, list(memory.values())
@@ -61,20 +59,23 @@ class Graph:
         outputs = [output for output in outputs if output.count != 0]
         self.nodes = in_order(outputs)
         refuse_hazards(lib, backend.device.backend, self.nodes)
+        require_safe(self.nodes)
         given = {node: existing[node] for node in self.nodes if node in existing}
         # A tensor in a backend's buffer is taken as it stands: its allocator may have reused what it came from.
         settled = {node: tensor for node, tensor in given.items() if head(tensor).buffer and head(tensor).src[0]}
         foreign = upstream(tensor for node, tensor in given.items() if node not in settled)
         if any(not head(tensor).data and not head(tensor).src[0] and describe(tensor).count for tensor in foreign):
             raise GgmlNdError("it depends on a ggml tensor that has no memory yet")
-        capacity = 2 * len(self.nodes) + len(foreign) + 1
+        capacity = len(self.nodes) + most_nodes(self.nodes) + len(foreign) + 1
         size = context_bytes(lib, self.nodes, with_data=False) + lib.ggml_graph_overhead_custom(capacity, False)
         ctx, self._metadata = new_context(lib, size)
         weakref.finalize(self, lib.ggml_free, ctx).atexit = False
 
         self._graph = lib.ggml_new_graph_custom(ctx, capacity, False)
         self.tensors = dict(existing)
+        stops: dict[int, list[Inspection]] = {}  # by the number of ggml nodes that run first
         for node in self.nodes:
+            before = lib.ggml_graph_n_nodes(self._graph) if node.note else 0
             if node.op != "leaf":
                 add_node(lib, ctx, node, self.tensors)
                 self._require_support(node)
@@ -87,6 +88,12 @@ class Graph:
                 head(self.tensors[node]).data = memory[node].ctypes.data
             # One by one, because ggml walks the graph by recursion.
             lib.ggml_build_forward_expand(self._graph, self.tensors[node])
+            for inspection in inspections(node):
+                is_after = inspection.node is node
+                stops.setdefault(lib.ggml_graph_n_nodes(self._graph) if is_after else before, []).append(inspection)
+        if is_accelerated and not foreign:
+            backend.accelerate(self._graph)
+        self._stages = self._cut(stops) if stops else [(self._graph, [])]
 
         # A caller's tensors that have no memory get some only until this graph is released.
         unplaced = [tensor for tensor in foreign if not head(tensor).data]
@@ -101,6 +108,22 @@ class Graph:
         except GgmlNdError:
             self.release()
             raise
+
+    def _cut(self, stops: Mapping[int, list[Inspection]]) -> list[tuple[int | None, list[Inspection]]]:
+        """Runs of the graph's nodes, each with what is looked at after it."""
+        lib = self._lib
+        ends = sorted({*stops, lib.ggml_graph_n_nodes(self._graph)})
+        spans = [range(start, end) for start, end in zip([0, *ends], ends)]
+        size = sum(lib.ggml_graph_overhead_custom(len(span) + 1, False) for span in spans)
+        ctx, self._stage_metadata = new_context(lib, size)
+        weakref.finalize(self, lib.ggml_free, ctx).atexit = False
+        stages: list[tuple[int | None, list[Inspection]]] = []
+        for span in spans:
+            stage = lib.ggml_new_graph_custom(ctx, len(span) + 1, False)
+            for place in span:
+                lib.ggml_graph_add_node(stage, lib.ggml_graph_node(self._graph, place))
+            stages.append((stage if span else None, stops.get(span.stop, [])))
+        return stages
 
     def _require_support(self, node: Node) -> None:
         device = self._backend.device
@@ -131,8 +154,12 @@ class Graph:
         return int(self._lib.ggml_gallocr_get_buffer_size(self._allocator, 0))
 
     def compute(self) -> None:
-        if self.nodes:
-            self._backend.compute(self._graph)
+        for stage, found in self._stages if self.nodes else ():
+            if stage is not None:
+                self._backend.compute(stage)
+            for inspection in found:
+                node = inspection.node
+                inspection.require(self.read(node, allocate(numbers([node.count]), node.dtype.carrier)))
 
     def read(self, node: Node, into: Array) -> Array:
         """Copies out a contiguous result."""

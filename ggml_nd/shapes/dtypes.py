@@ -85,7 +85,8 @@ TYPES = (
     DType("q2_0", 42, 18, 64),
 )
 BY_NAME = {dtype.name: dtype for dtype in TYPES}
-F32, F16, BF16 = BY_NAME["f32"], BY_NAME["f16"], BY_NAME["bf16"]
+F32, F16, BF16, I32 = BY_NAME["f32"], BY_NAME["f16"], BY_NAME["bf16"], BY_NAME["i32"]
+FLOATS = (F32, F16, BF16)
 _BY_ID = {dtype.id: dtype for dtype in TYPES}
 _BY_NUMPY = {np.dtype(dtype.numpy): dtype for dtype in TYPES if dtype.numpy}
 _ALIASES = {"bfloat16": "bf16", "fp16": "f16", "fp32": "f32", "fp64": "f64", "float": "f32", "int": "i32"}

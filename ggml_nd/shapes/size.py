@@ -75,12 +75,21 @@ Monomial: TypeAlias = tuple[Atom, ...]
 Terms: TypeAlias = Mapping[Monomial, int]
 
 
-def _arithmetic(function: Callable[[Size, Size], Size]) -> Callable[[Symbolic, Size], Size]:
-    def method(self: Symbolic, other: Size) -> Size:
+def _real(sign: str, left: Any, right: Any) -> Any:
+    from ggml_nd.shapes.reals import combined  # which is written in terms of sizes
+
+    return combined(sign, left, right)
+
+
+def _arithmetic(
+    function: Callable[[Size, Size], Size], sign: str = "", is_reflected: bool = False
+) -> Callable[[Symbolic, Size], Size]:
+    def method(self: Symbolic, other: Size) -> Any:
         if isinstance(other, (Symbolic, int)):
             return function(self, other)
         if not hasattr(other, "__index__"):
-            return NotImplemented
+            operands = (other, self) if is_reflected else (self, other)
+            return _real(sign, *operands) if sign else NotImplemented
         return function(self, as_size(other))
 
     return method
@@ -103,13 +112,13 @@ class Symbolic:
         return render(self)
 
     def _unknown(self, *_: object) -> NoReturn:
-        raise GgmlNdError(f"the size {self} is known only at run time, so only + - * // % and whole powers work on it")
+        raise GgmlNdError(f"the size {self} is known only at run time, so only + - * / // % and ** work on it")
 
-    __bool__ = __lt__ = __le__ = __gt__ = __ge__ = __truediv__ = __rtruediv__ = __float__ = _unknown
-    __add__ = __radd__ = _arithmetic(lambda a, b: _add(a, b))
-    __mul__ = __rmul__ = _arithmetic(lambda a, b: _multiply(a, b))
-    __sub__ = _arithmetic(lambda a, b: a + -b)
-    __rsub__ = _arithmetic(lambda a, b: b + -a)
+    __bool__ = __lt__ = __le__ = __gt__ = __ge__ = __float__ = _unknown
+    __add__ = __radd__ = _arithmetic(lambda a, b: _add(a, b), "+")
+    __mul__ = __rmul__ = _arithmetic(lambda a, b: _multiply(a, b), "*")
+    __sub__ = _arithmetic(lambda a, b: a + -b, "-")
+    __rsub__ = _arithmetic(lambda a, b: b + -a, "-", True)
     __floordiv__ = _arithmetic(lambda a, b: floor_divide(a, b))
     __rfloordiv__ = _arithmetic(lambda a, b: floor_divide(b, a))
     __mod__ = _arithmetic(lambda a, b: a - b * floor_divide(a, b))
@@ -118,7 +127,15 @@ class Symbolic:
     def __neg__(self) -> Size:
         return from_terms({monomial: -count for monomial, count in self.terms.items()})
 
-    def __pow__(self, exponent: int) -> Size:
+    def __truediv__(self, other: Any) -> Any:
+        return _real("/", self, other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return _real("/", other, self)
+
+    def __pow__(self, exponent: Any) -> Any:
+        if isinstance(exponent, float):
+            return _real("**", self, exponent)
         if not isinstance(exponent, int) or exponent < 0:
             self._unknown()
         return product([self] * exponent)

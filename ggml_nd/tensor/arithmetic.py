@@ -1,143 +1,160 @@
-"""Element-wise arithmetic, row-wise ops and reductions at any rank."""
+"""Arithmetic on two operands, either of which may be a number."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.node import Node
-from ggml_nd.graph.rules import ELEMENT_OPS, FLOATS, call
-from ggml_nd.planner.gather import tiling_pairs
-from ggml_nd.planner.placed import Placed, is_dense, is_run, memory_order
-from ggml_nd.shapes.collapse import Factor
-from ggml_nd.shapes.dtypes import F32, DType
-from ggml_nd.shapes.layout import Layout
-from ggml_nd.shapes.moves import Permute, Reshape
-from ggml_nd.shapes.orders import GGML_DIMS, inverse, stored_ne
-from ggml_nd.shapes.size import Size, product
-from ggml_nd.shapes.typical import typical
-from ggml_nd.tensor.workspace import Workspace
+from ggml_nd.ir import primitives as p
+from ggml_nd.ir.value import Value
+from ggml_nd.program import exchange
+from ggml_nd.shapes.dtypes import F32, FLOATS
+from ggml_nd.shapes.reals import Number, Real, as_number
+from ggml_nd.tensor.logic import where
+from ggml_nd.tensor.operands import (
+    FLOAT,
+    first_tensor,
+    float_kind,
+    floats,
+    grown,
+    is_scalar,
+    operation,
+    promoted,
+    result,
+    tensors,
+)
 
-CONVERT_FIRST = 'convert the array as it comes in, with ctx.tensor(array, "f32")'
+if TYPE_CHECKING:
+    from ggml_nd.tensor.tensor import Tensor
 
-
-def require_float(dtype: DType) -> None:
-    if dtype not in FLOATS:
-        raise GgmlNdError(f"ggml computes in f32, f16 and bf16, not in {dtype.name}; {CONVERT_FIRST}")
-
-
-def _repeats(tensor: Placed) -> bool:
-    return any(factor.stride == 0 for factor in tensor.layout.factors)
-
-
-def map_elements(space: Workspace, x: Placed, op: Callable[[Node], Node]) -> Placed:
-    """For an op that does not mind their order: elements stay as they lie, and repeated ones are done once."""
-    distinct = [factor for axis in x.layout.axes for factor in axis if factor.stride != 0]
-    if 0 in x.shape or not is_dense(distinct):
-        return Placed.whole(op(space.dense(x)), x.shape)
-    in_memory = Layout.of(([distinct[index]] for index in memory_order(distinct)), x.layout.offset)
-    source = Placed(x.node, in_memory, x.count)
-    return Placed(op(space.dense(source, _natural_ne(source))), Layout(x.layout.axes), product(in_memory.shape))
+_MOST_WHOLE_POWER = 1 << 12
 
 
-def _natural_ne(tensor: Placed) -> Sequence[Size]:
-    """The extents that the data has already, which saves a reshape."""
-    is_whole = tensor.count == product(tensor.shape) and tensor.node.is_contiguous
-    return tensor.node.ne if is_whole else stored_ne(tensor.shape)
-
-
-def cast(space: Workspace, x: Placed, dtype: DType) -> Placed:
-    if x.node.dtype == dtype:
-        return x
-    if x.node.dtype.quantized:  # whole, since the layout may cut through blocks
-        return cast(space, Placed(call("cast", [x.node], F32), x.layout, x.count), dtype)
-    if x.node.dtype not in FLOATS and x.node.dtype.name != "i32":
-        raise GgmlNdError(f"ggml cannot convert {x.node.dtype.name}; {CONVERT_FIRST}")
-    if F32 not in (x.node.dtype, dtype):  # the only conversions that every backend has
-        x = cast(space, x, F32)
-    return map_elements(space, x, lambda node: call("cast", [node], dtype))
-
-
-def apply(space: Workspace, x: Placed, op: str, numbers: Sequence[float]) -> Placed:
-    dtype = x.node.dtype
-    require_float(dtype)
-    wide = cast(space, x, F32)
-    if op in ELEMENT_OPS:
-        return cast(space, map_elements(space, wide, lambda node: call(op, [node], *numbers)), dtype)
-    return cast(space, Placed.whole(call(op, [space.dense(wide)], *numbers), x.shape), dtype)
-
-
-def with_scalar(space: Workspace, op: str, x: Placed, number: float, is_reflected: bool) -> Placed:
+def _single(item: Any) -> Number:
+    """As f32 holds it."""
     with np.errstate(all="ignore"):
-        value, reciprocal = float(np.float32(number)), float(1 / np.float32(number))
-    if op == "div" and (is_reflected or not 1e-37 < abs(value) < 1e37):  # no reciprocal will do
-        require_float(x.node.dtype)
-        operands = [cast(space, x, F32), space.filled(np.array(value, np.float32), F32, x.shape)]
-        return cast(space, binary(space, op, *operands[:: -1 if is_reflected else 1]), x.node.dtype)
-    if op in ("mul", "div"):
-        return apply(space, x, "scale", [value if op == "mul" else reciprocal])
-    if op == "add":
-        return apply(space, x, "scale_bias", [1.0, value])
-    return apply(space, x, "scale_bias", [-1.0, value] if is_reflected else [1.0, -value])
+        return number if isinstance(number := as_number(item), Real) else float(np.float32(number))
 
 
-def binary(space: Workspace, op: str, a: Placed, b: Placed) -> Placed:
-    """Both have the result's shape. ggml tiles its second operand only, so that must be the one that repeats."""
-    for operand in (a, b):
-        require_float(operand.node.dtype)
-    if a.node.dtype != b.node.dtype:
-        a, b = cast(space, a, F32), cast(space, b, F32)
-    if 0 in a.shape:
-        return a
-    if op in ("add", "mul") and _awkwardness(b) < _awkwardness(a):
-        a, b = b, a
-
-    # Where the first operand is merely permuted, working in its memory order spares it a copy.
-    factors = [factor for axis in a.layout.axes for factor in axis]
-    aligned = b.moved(Reshape(tuple(factor.size for factor in factors))) if is_dense(factors) else None
-    if aligned is None or (not is_run(factors) and not _repeats(b) and is_run(b.layout.factors)):
-        return Placed.whole(_tiled(space, op, a, b), a.shape)
-    order = Permute(tuple(memory_order(factors)))
-    own = Placed(a.node, Layout.of(([factor] for factor in factors), a.layout.offset), a.count)
-    node = _tiled(space, op, space.moved(own, order), space.moved(aligned, order))
-    return Placed(node, Layout(a.layout.axes), product(a.shape))
+def _quotient(x: Tensor, number: Number, is_reflected: bool) -> Value:
+    if isinstance(number, Real):
+        return p.binary("div", p.full(number), floats(x)) if is_reflected else p.affine(floats(x), 1 / number)
+    if not is_reflected and 1e-37 < abs(number) < 1e37:
+        return p.affine(floats(x), float(1 / np.float32(number)))
+    operands = [floats(x), exchange.fill(x._space, number, F32, FLOAT.carrier)]
+    return p.binary("div", *operands[:: -1 if is_reflected else 1])
 
 
-def _awkwardness(tensor: Placed) -> tuple[bool, bool, bool]:
-    return _repeats(tensor), not is_dense(tensor.layout.factors), not is_run(tensor.layout.factors)
+def _combined(name: str, input: Any, other: Any) -> Tensor:
+    a, b = tensors(input, other)
+    x, kind = first_tensor(a, b), float_kind(a, b) if name == "div" else promoted(a, b)
+    if kind.is_bool and name == "sub":
+        raise GgmlNdError("bools cannot be subtracted; use ^ or ~")
+    if not is_scalar(a) and not is_scalar(b):
+        is_plain = a._kind == b._kind and not kind.is_whole and a._kind.dtype in FLOATS
+        return grown(x, p.binary(name, *((a._value, b._value) if is_plain else (floats(a), floats(b)))), kind)
+    is_reflected, number = is_scalar(a), _single(a if is_scalar(a) else b)
+    if name == "div":
+        return grown(x, _quotient(x, number, is_reflected), kind)
+    if name == "mul":
+        return grown(x, p.affine(floats(x), number), kind)
+    scale, bias = (1.0, number) if name == "add" else (-1.0, number) if is_reflected else (1.0, -number)
+    return grown(x, p.affine(floats(x), scale, bias), kind)
 
 
-def _tiled(space: Workspace, op: str, a: Placed, b: Placed) -> Node:
-    pairs = tiling_pairs(b.layout.factors)
-    if len(pairs) > GGML_DIMS or not _repeats(b):
-        return call(op, [space.dense(a), space.dense(b)])
-    # Threads share rows, so a tiling gets a dim of its own wherever one is free.
-    dims: list[tuple[Size, Size]] = []
-    for index, (size, times) in enumerate(pairs):
-        has_room = len(dims) + len(pairs) - index < GGML_DIMS
-        dims += [(size, 1), (1, times)] if has_room and 1 not in (size, times) else [(size, times)]
-    dims += [(1, 1)] * (GGML_DIMS - len(dims))
-    distinct = Layout.of([[factor for factor in b.layout.factors if factor.stride != 0]], b.layout.offset)
-    tile = space.dense(Placed(b.node, distinct, b.count), [size for size, _ in dims])
-    return call(op, [space.dense(a, [size * times for size, times in dims]), tile])
+@operation("add")
+def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+    return _combined("add", input, other if alpha == 1 else other * alpha)
 
 
-def reduce(space: Workspace, op: str, x: Placed, axes: Sequence[int]) -> Placed:
-    """`op` is sum_rows or mean. The reduced axes are dropped."""
-    dtype, kept = x.node.dtype, [axis for axis in range(len(x.shape)) if axis not in axes]
-    require_float(dtype)
-    shape, count = tuple(x.shape[axis] for axis in kept), product(x.shape[axis] for axis in axes)
-    if 0 in x.shape:
-        return cast(space, space.filled(np.array(np.nan if op == "mean" else 0, np.float32), F32, shape), dtype)
+@operation("subtract")
+def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
+    return _combined("sub", input, other if alpha == 1 else other * alpha)
 
-    def outermost_first(axis: int) -> int:
-        return -typical((x.layout.axes[axis] or (Factor(1, 0),))[0].stride)
 
-    # Both groups keep their order in memory, which needs the fewest copies.
-    order = sorted(kept, key=outermost_first)
-    rows = space.moved(cast(space, x, F32), Permute((*order, *sorted(axes, key=outermost_first))))
-    node = call(op, [space.dense(rows, (count, product(shape), 1, 1))])
-    result = Placed.whole(node, [x.shape[axis] for axis in order])
-    return cast(space, space.moved(result, Permute(inverse([kept.index(axis) for axis in order]))), dtype)
+@operation("multiply")
+def mul(input: Any, other: Any) -> Tensor:
+    return _combined("mul", input, other)
+
+
+@operation("divide")
+def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return _combined("div", input, other)
+    if rounding_mode not in ("floor", "trunc"):
+        raise GgmlNdError(f'rounding_mode must be "floor", "trunc" or None, not {rounding_mode!r}')
+    a, b = tensors(input, other)
+    kind, top, bottom = promoted(a, b), floats(a), floats(b)
+    if kind.is_whole:
+        if is_scalar(b) and b == 0:
+            raise GgmlNdError("an integer is divided by 0")
+        # Half a step away from the next whole number, where no device's rounding can reach it.
+        away = p.each("sgn", bottom if rounding_mode == "floor" else top)
+        top, bottom = p.exact(p.binary("add", p.affine(top, 4.0), p.affine(away, 2.0))), p.affine(bottom, 4.0)
+    return grown(first_tensor(a, b), p.each(rounding_mode, p.binary("div", top, bottom)), kind)
+
+
+def floor_divide(input: Any, other: Any) -> Tensor:
+    return div(input, other, rounding_mode="floor")
+
+
+@operation()
+def remainder(input: Any, other: Any) -> Tensor:
+    return sub(input, mul(floor_divide(input, other), other))
+
+
+@operation()
+def fmod(input: Any, other: Any) -> Tensor:
+    return sub(input, mul(div(input, other, rounding_mode="trunc"), other))
+
+
+def _whole_power(x: Value, exponent: int) -> Value:
+    if exponent == 1:
+        return x
+    square = p.each("sqr", _whole_power(x, exponent // 2))
+    return p.binary("mul", square, x) if exponent % 2 else square
+
+
+def _power(x: Value, exponent: float) -> Value:
+    if exponent == 0:
+        return p.full(1.0, x.shape)
+    if abs(exponent) == 0.5:
+        return p.each("sqrt" if exponent > 0 else "rsqrt", x)
+    if not exponent.is_integer():
+        return p.each("exp", p.affine(p.each("log", x), exponent))
+    if abs(exponent) > _MOST_WHOLE_POWER:
+        raise GgmlNdError(f"a whole exponent may be at most {_MOST_WHOLE_POWER}")
+    value = _whole_power(x, int(abs(exponent)))
+    return value if exponent > 0 else p.each("reciprocal", value)
+
+
+@operation("raise")
+def pow(input: Any, exponent: Any) -> Tensor:
+    a, b = tensors(input, exponent)
+    x, kind = first_tensor(a, b), promoted(a, b)
+    if is_scalar(b) and isinstance(number := as_number(b), float) and math.isfinite(number):
+        if kind.is_whole and number < 0:
+            raise GgmlNdError("an integer has no negative power")
+        return grown(x, _power(floats(a), number), kind)
+    if kind.is_whole:
+        raise GgmlNdError("a power of integers needs a known exponent; convert one with astype")
+    if is_scalar(a) and isinstance(base := as_number(a), float) and 0 < base < math.inf and base != 1:
+        return result(x, p.each("exp", p.affine(floats(b), math.log(base))), kind)
+    a, b = result(x, floats(a), FLOAT), result(x, floats(b), FLOAT)
+    size = where((b == 0) | (a.abs() == 1), 1.0, (b * a.abs().log()).exp())
+    is_negative = a < 0
+    sign = 1.0 - 2.0 * (is_negative & (remainder(b, 2.0) == 1))
+    undefined = (-1.0 * (is_negative & (b != b.floor()))).sqrt()  # NaN there, and 0 elsewhere
+    return result(x, floats(size * sign + undefined), kind)
+
+
+def square(input: Tensor) -> Tensor:
+    return pow(input, 2)
+
+
+@operation()
+def lerp(input: Any, end: Any, weight: Any) -> Tensor:
+    return add(input, mul(sub(end, input), weight))

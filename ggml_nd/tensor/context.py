@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.rules import need_whole_blocks
+from ggml_nd.ir import primitives
+from ggml_nd.ir.value import Source, Value, entered, within
 from ggml_nd.notation.sizes import as_shape, parse_size
-from ggml_nd.planner.options import Options
-from ggml_nd.runtime import library
-from ggml_nd.runtime.devices import Backend
+from ggml_nd.program import exchange
+from ggml_nd.program.compiled import Program
+from ggml_nd.program.workspace import Workspace
 from ggml_nd.shapes.dtypes import carrier_of, dtype_of
-from ggml_nd.shapes.orders import as_tuple
-from ggml_nd.shapes.size import Size
-from ggml_nd.tensor import exchange
-from ggml_nd.tensor.compiled import Program
+from ggml_nd.shapes.orders import as_tuple, stored_ne
+from ggml_nd.shapes.size import Size, as_int, as_size, maximum, names_in, parameter, substitute
+from ggml_nd.tensor import foreign
+from ggml_nd.tensor.lookups import counted, require_countable
+from ggml_nd.tensor.operands import LONG, attempt, is_tensor
 from ggml_nd.tensor.tensor import Tensor
-from ggml_nd.tensor.workspace import Workspace
 
 
 class Context:
     """A device, and the tensors on it.
 
     `native` moves data with the one-pass CPU operator. `lib` is a ggml of the caller's: ggml-python's module, a ctypes
-    library or a folder.
+    library or a folder. With `target`, the CPU runs the calls that would be printed for that one. `passes=False` leaves
+    out every rewrite that only saves time.
 
     >>> with Context() as ctx:
     ...     ctx.tensor([[1, 2, 3], [4, 5, 6]], "f32").T[1:].sum(axis=1).numpy().tolist()
@@ -32,15 +36,16 @@ class Context:
     """
 
     def __init__(
-        self, device: str = "cpu", threads: int | None = None, *, native: bool = False, lib: Any = None
+        self,
+        device: str = "cpu",
+        threads: int | None = None,
+        *,
+        native: bool = False,
+        lib: Any = None,
+        target: str | None = None,
+        passes: bool = True,
     ) -> None:
-        backend = Backend(library.resolve(lib), device, threads)
-        if native and not backend.device.is_cpu:
-            raise GgmlNdError(f"the one-pass operator runs on the CPU only, not on {backend.device.name}")
-        # For any target, and not for this machine's cores, so that a printed program is the same everywhere.
-        options = Options(native=bool(native))
-        self._space = Workspace(backend, options if threads is None else replace(options, threads=threads))
-        self._space.is_lib_chosen = lib is not None
+        self._space = Workspace(device, threads, native, lib, target, passes)
 
     def __enter__(self) -> Context:
         return self
@@ -53,41 +58,73 @@ class Context:
 
     def tensor(self, array: Any, dtype: Any = None, *, name: str | None = None) -> Tensor:
         """A constant. bf16 comes as uint16 and a quantized type as the bytes of its rows, each with its `dtype`."""
-        placed, carrier = exchange.from_array(self._space, array, dtype)
-        if name is not None:
-            self._space.names[placed.node] = str(name)
-        return Tensor(self._space, placed, carrier)
+        return self._leaf(exchange.from_array(array, dtype, None if name is None else str(name)))
+
+    def _leaf(self, value: Value) -> Tensor:
+        return Tensor(self._space, value, value.source.carrier)
 
     def input(self, shape: Any, dtype: Any = "f32", *, name: str = "x") -> Tensor:
         """A tensor whose value comes when a program runs. Its shape may hold names, as in `("b", 3, "h*2", "w*2")`."""
-        self._space.require_open()
-        kind = dtype_of(dtype)
-        placed = self._space.placeholder(as_shape(shape), kind)
-        self._space.names[placed.node] = str(name)
-        tensor = Tensor(self._space, placed, carrier_of(dtype))
-        tensor._is_input = True
+        sizes, kind = as_shape(shape), dtype_of(dtype)
+        need_whole_blocks(kind, stored_ne(sizes)[:1])
+        return self._input(primitives.leaf("input", Source(str(name), carrier_of(dtype)), sizes, kind))
+
+    def _input(self, value: Value) -> Tensor:
+        tensor = self._leaf(value)
+        tensor._input = value
         return tensor
 
     def size(self, name: str) -> Size:
         """An open size that is no whole axis of an input, such as a window's."""
-        return parse_size(str(name))
+        size = parse_size(str(name))
+        return substitute(size, {part: parameter(part) for part in names_in([size])})
+
+    def arange(self, start: Any, stop: Any = None, step: int = 1) -> Tensor:
+        """Whole numbers, as int64. The ends may be open sizes."""
+        first, last = (0, as_size(start)) if stop is None else (as_size(start), as_size(stop))
+        if as_int(step, "the step") == 0:
+            raise GgmlNdError("the step cannot be 0")
+        value = counted(maximum(-((first - last) // step), 0), step, first)
+        for end in (first, -first, last, -last):
+            value = require_countable(value, end)
+        return Tensor(self._space, value, LONG.carrier)
 
     def wrap(self, tensor: Any, shape: Any = None) -> Tensor:
         """A caller's `ggml_tensor`, which must outlive its uses here. Without a shape, leading 1s are dropped."""
-        placed = exchange.from_ggml(self._space, tensor)
-        wrapped = Tensor(self._space, placed, placed.node.dtype.carrier)
+        self._space.require_open()
+        wrapped = self._leaf(exchange.from_ggml(self._space, tensor))
         return wrapped if shape is None else wrapped.reshape(as_shape(shape) if isinstance(shape, str) else shape)
+
+    def call(self, function: str, *arguments: Any, shape: Any = None) -> Tensor:
+        """Any function of ggml.h that makes a tensor, with the arguments that follow its context.
+
+        None is NULL, and an enum may come by its name. `shape` is the result's, by default the first tensor's.
+
+        >>> with Context() as ctx:
+        ...     ctx.call("ggml_argsort", ctx.tensor([3, 1, 2], "f32"), "GGML_SORT_ORDER_ASC").numpy().tolist()
+        [1, 2, 0]
+        """
+        with attempt(f"call {function} on", *arguments):
+            self._own([item for item in arguments if is_tensor(item)], "arguments")
+            value = foreign.call(str(function), arguments, None if shape is None else as_shape(shape))
+        return Tensor(self._space, value, value.dtype.carrier)
+
+    def scope(self, name: str) -> AbstractContextManager[None]:
+        """What is computed inside becomes a function of a saved port. Names such as `blocks.3` share one."""
+        if not isinstance(name, str) or not all(name.split(".")):
+            raise GgmlNdError(f'a scope needs a name such as "blocks.3.attention", not {name!r}')
+        return within(entered(name))
 
     def compile(self, inputs: Tensor | Sequence[Tensor], outputs: Tensor | Sequence[Tensor]) -> Program:
         """The program from tensors made by `input` to tensors computed from them."""
         self._space.require_open()
         sources, results = self._own(inputs, "inputs"), self._own(outputs, "outputs")
-        for tensor in sources:
-            if not tensor._is_input:
-                raise GgmlNdError(f"the tensor of shape {tensor.shape} did not come from input()")
-        if not results or len(set(map(id, sources))) < len(sources):
+        leaves = [tensor._input for tensor in sources if tensor._input is not None]
+        for tensor in (tensor for tensor in sources if tensor._input is None):
+            raise GgmlNdError(f"the tensor of shape {tensor.shape} did not come from input()")
+        if not results or len(set(leaves)) < len(leaves):
             raise GgmlNdError("a program needs an output, and each of its inputs once")
-        return Program(self._space, sources, results, isinstance(outputs, Tensor))
+        return Program(self._space, leaves, [tensor._output for tensor in results], isinstance(outputs, Tensor))
 
     def _own(self, tensors: Tensor | Sequence[Tensor], what: str) -> tuple[Tensor, ...]:
         items = (tensors,) if isinstance(tensors, Tensor) else as_tuple(tensors, f"the {what}")

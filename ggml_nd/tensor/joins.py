@@ -1,50 +1,58 @@
-"""Joining tensors, and what is made from joins: padding, rolling and reversing."""
+"""Joining tensors, padding and rolling them, and making new ones."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.rules import call
-from ggml_nd.planner.placed import Placed
-from ggml_nd.runtime.memory import Array
+from ggml_nd.ir import primitives as p
+from ggml_nd.ir.value import Value, assume
+from ggml_nd.program import exchange
 from ggml_nd.shapes.dtypes import F32
-from ggml_nd.shapes.moves import Reshape, Slice
-from ggml_nd.shapes.orders import GGML_DIMS, checked_shape, is_sequence, stored_ne
-from ggml_nd.shapes.size import Shape, Size, is_negative, product
-from ggml_nd.shapes.typical import typical
-from ggml_nd.tensor.workspace import Workspace
+from ggml_nd.shapes.movable import either, spread
+from ggml_nd.shapes.orders import as_tuple, checked_axis, checked_shape, is_sequence
+from ggml_nd.shapes.reals import as_number
+from ggml_nd.shapes.size import Size, as_size
+from ggml_nd.tensor.operands import Kind, first_tensor, floats, kind_named, operation, partner, result, tensor
 
-# Shorter rows join the axis, so that each memcpy has something to do.
-_SHORTEST_ROW = 16
-
-
-def _with(shape: Shape, axis: int, *sizes: Size) -> Shape:
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+if TYPE_CHECKING:
+    from ggml_nd.tensor.tensor import Tensor
 
 
-def _part(space: Workspace, x: Placed, axis: int, start: Size, count: Size, step: Size = 1) -> Placed:
-    return space.moved(x, Slice(axis, start, count, step))
+def _of_one_context(tensors: Sequence[Any]) -> list[Tensor]:
+    items = as_tuple(tensors, "the tensors to join")
+    return [partner(first_tensor(*items), item) for item in items or [None]]
 
 
-def concat(space: Workspace, parts: Sequence[Placed], axis: int) -> Placed:
-    """In halves, so that each element is copied about log2(len(parts)) times."""
-    shape = checked_shape(_with(parts[0].shape, axis, sum(part.shape[axis] for part in parts)))
-    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
-    if len(parts) == 1 or 0 in shape:
-        return space.moved(parts[0], Reshape(shape))
-    halves = concat(space, parts[: len(parts) // 2], axis), concat(space, parts[len(parts) // 2 :], axis)
-    outer, inner = product(shape[:axis]), product(shape[axis + 1 :])
-    has_rows = typical(inner) >= _SHORTEST_ROW
-    operands = []
-    for half in halves:
-        dims = (outer, half.shape[axis], inner) if has_rows else (outer, half.shape[axis] * inner)
-        operands.append(space.rows(half, dims) or space.dense(half, stored_ne(dims)))
-    return Placed.whole(space.copying_call("concat", operands, int(has_rows)), shape)
+@operation("concat")
+def concat(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> Tensor:
+    """Joins along an axis, by default the first."""
+    parts = _of_one_context(tensors)
+    parts = [part for part in parts if part.shape != (0,)] or parts  # PyTorch passes over these, whatever the rank
+    first = parts[0]
+    index, kinds = checked_axis(either(axis, dim, 0), first.shape), {part._kind for part in parts}
+    if len(kinds) > 1 and not all(kind.is_whole and kind.carrier == first._kind.carrier for kind in kinds):
+        p.concat([p.full(0.0, part.shape) for part in parts], index)  # shapes come first
+        raise GgmlNdError("their types differ; convert one with astype")
+    values = [part._value if len(kinds) == 1 else floats(part) for part in parts]
+    return first._made(p.concat(values, index), first._kind.carrier)
 
 
-def pad_amounts(widths: Any, rank: int) -> list[tuple[Size, Size]]:
+@operation("stack")
+def stack(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> Tensor:
+    """Joins along a new axis, by default the first."""
+    parts = _of_one_context(tensors)
+    assumptions = assume(*(part._value for part in parts))
+    if not all(
+        part.ndim == parts[0].ndim and all(map(assumptions.equal, parts[0].shape, part.shape)) for part in parts
+    ):
+        raise GgmlNdError("their shapes differ")
+    index = checked_axis(either(axis, dim, 0), parts[0].shape, extra=1)
+    return concat([part.unsqueeze(index) for part in parts], index)
+
+
+def _amounts(widths: Any, rank: int) -> list[tuple[Size, Size]]:
     """Before and after each axis, from NumPy's or PyTorch's way to say it."""
     items = list(widths) if is_sequence(widths) else [widths]
     if all(map(is_sequence, items)):
@@ -63,64 +71,68 @@ def pad_amounts(widths: Any, rank: int) -> list[tuple[Size, Size]]:
     return [(before, after) for before, after in map(checked_shape, pairs)]
 
 
-def pad(space: Workspace, x: Placed, amounts: Sequence[tuple[Size, Size]], fill: Array) -> Placed:
-    """`fill` is one element."""
-    dtype = x.node.dtype
-    for axis in reversed(range(len(amounts))):
-        if amounts[axis] == (0, 0):
-            continue
-        if dtype == F32 and not any(fill.tobytes()) and 0 not in x.shape:
-            return _pad_with_zeros(space, x, amounts[: axis + 1])
-        before, after = (space.filled(fill, dtype, _with(x.shape, axis, amount)) for amount in amounts[axis])
-        x = concat(space, [before, x, after], axis)
+def padded(x: Value, amounts: Sequence[tuple[Size, Size]], fill: Value) -> Value:
+    """With one element of its own type."""
+    for axis in (axis for axis in reversed(range(x.ndim)) if amounts[axis] != (0, 0)):
+        before, after = (fill.broadcast_to(p.replaced(x.shape, axis, amount)) for amount in amounts[axis])
+        x = p.concat([before, x, after], axis)
     return x
 
 
-def _pad_with_zeros(space: Workspace, x: Placed, amounts: Sequence[tuple[Size, Size]]) -> Placed:
-    """One ggml_pad_ext serves as many axes as fit its dims. An unpadded axis merges into the one outside it."""
-    left = [*amounts, *[(0, 0)] * (len(x.shape) - len(amounts))]
-    while any(pair != (0, 0) for pair in left):
-        ne: list[Size] = []
-        numbers: list[Size] = []
-        shape, within = list(x.shape), product([])
-        for axis in reversed(range(len(shape))):
-            inner, within = within, within * shape[axis]
-            if left[axis] != (0, 0) and len(ne) < GGML_DIMS - 1:
-                ne.append(within)
-                numbers += [amount * inner for amount in left[axis]]
-                shape[axis], left[axis], within = shape[axis] + sum(left[axis]), (0, 0), 1
-        ne += [within, 1, 1]
-        numbers += [0] * (2 * GGML_DIMS - len(numbers))
-        x = Placed.whole(call("pad_ext", [space.dense(x, ne[:GGML_DIMS])], tuple(numbers)), checked_shape(shape))
-    return x
+@operation("pad")
+def pad(input: Tensor, widths: Any, value: float | None = None) -> Tensor:
+    """NumPy's `((before, after), ...)` for each axis, or one number for all.
+
+    A flat list of four or more is PyTorch's, which starts at the last axis. A flat pair could be either's.
+    """
+    x, amounts = input._value, _amounts(widths, input.ndim)
+    fill = exchange.fill(input._space, 0 if value is None else value, *input._kind)
+    is_zero = x.dtype == F32 and fill.source.array is not None and not any(fill.source.array.tobytes())
+    return input._made(
+        p.pad(x, amounts) if is_zero and 0 not in x.shape else padded(x, amounts, fill), input._kind.carrier
+    )
 
 
-def roll(space: Workspace, x: Placed, shift: Size, axis: int) -> Placed:
-    size = x.shape[axis]
-    if size == 0:
-        return x
-    if isinstance(size, int) and isinstance(shift, int):
-        tail: Size = shift % size
-    else:
-        tail = size + shift if is_negative(shift) else shift
-        if not (space.assumptions.at_most(0, tail) and space.assumptions.at_most(tail, size)):
-            raise GgmlNdError(f"a shift of {shift} needs an axis that is at least as long, not {size}")
-    return concat(space, [_part(space, x, axis, size - tail, tail), _part(space, x, axis, 0, size - tail)], axis)
+@operation("roll")
+def roll(input: Tensor, shifts: Any, axis: Any = None, *, dims: Any = None) -> Tensor:
+    x, chosen = tensor(input), either(axis, dims, None)
+    if chosen is None or (is_sequence(chosen) and not tuple(chosen)):
+        return roll(x.flatten(), shifts, 0).reshape(x.shape)
+    axes, amounts = (list(item) if is_sequence(item) else [item] for item in (chosen, shifts))
+    if len(amounts) not in (1, len(axes)):
+        raise GgmlNdError(f"there are {len(amounts)} shifts for {len(axes)} axes")
+    totals: list[Size] = [0] * x.ndim
+    for one, shift in zip(axes, amounts * len(axes)):
+        totals[checked_axis(one, x.shape)] += as_size(shift)
+    return x._made(p.roll(x._value, totals), x._kind.carrier)
 
 
-def sliced_backwards(space: Workspace, x: Placed, move: Slice) -> Placed:
-    first = move.start + (move.count - 1) * move.step
-    return _reversed(space, _part(space, x, move.axis, first, move.count, -move.step), move.axis)
+@operation("fill a tensor like")
+def new_full(input: Tensor, size: Any, fill_value: Any, *, dtype: Any = None) -> Tensor:
+    kind: Kind = tensor(input)._kind if dtype is None else kind_named(dtype)
+    number = as_number(fill_value)
+    if kind.is_whole and isinstance(number, float):
+        number = float(number != 0) if kind.is_bool else float(int(number))
+        if abs(number) > p.EXACT_LIMIT:
+            raise GgmlNdError("ggml holds a computed integer in f32, which is exact up to 2^24")
+    return result(input, p.full(number, checked_shape(spread([size]))), kind)
 
 
-def _reversed(space: Workspace, x: Placed, axis: int) -> Placed:
-    """ggml has no negative strides. Swapping the halves, then the halves of each half, takes log2(size) joins."""
-    shape, size = x.shape, x.shape[axis]
-    if size in (0, 1) or 0 in shape:
-        return x
-    if size % 2 != 0:
-        rest = _reversed(space, _part(space, x, axis, 0, size - 1), axis)
-        return concat(space, [_part(space, x, axis, size - 1, 1), rest], axis)
-    halved = Reshape((product(shape[:axis]) * 2, size // 2, product(shape[axis + 1 :])))
-    halves = space.moved(roll(space, x, size // 2, axis), halved)
-    return space.moved(_reversed(space, halves, 1), Reshape(shape))
+def new_zeros(input: Tensor, *size: Any, dtype: Any = None) -> Tensor:
+    return new_full(input, spread(size), 0, dtype=dtype)
+
+
+def new_ones(input: Tensor, *size: Any, dtype: Any = None) -> Tensor:
+    return new_full(input, spread(size), 1, dtype=dtype)
+
+
+def full_like(input: Tensor, fill_value: Any, *, dtype: Any = None) -> Tensor:
+    return new_full(input, tensor(input).shape, fill_value, dtype=dtype)
+
+
+def zeros_like(input: Tensor, *, dtype: Any = None) -> Tensor:
+    return full_like(input, 0, dtype=dtype)
+
+
+def ones_like(input: Tensor, *, dtype: Any = None) -> Tensor:
+    return full_like(input, 1, dtype=dtype)

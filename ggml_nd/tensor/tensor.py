@@ -2,127 +2,107 @@
 
 from __future__ import annotations
 
-import numbers
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+import copy
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.node import count_copies
-from ggml_nd.planner.lowering import left_as_view
-from ggml_nd.planner.placed import Placed
+from ggml_nd.ir.value import Value
+from ggml_nd.program import exchange
+from ggml_nd.program.running import Output
+from ggml_nd.program.workspace import Workspace
 from ggml_nd.runtime.memory import Array
-from ggml_nd.shapes.conditions import Assumptions, Condition
-from ggml_nd.shapes.dtypes import BF16, carrier_of, dtype_of
-from ggml_nd.shapes.movable import Movable, either
-from ggml_nd.shapes.moves import Move, Slice
-from ggml_nd.shapes.orders import as_tuple, checked_axes, checked_axis, is_sequence
-from ggml_nd.shapes.size import Shape, Size, as_int, as_size, is_negative, product
-from ggml_nd.tensor import arithmetic, exchange, joins
-from ggml_nd.tensor.matmul import matmul
-from ggml_nd.tensor.workspace import Workspace
-
-_NORMS = ("norm", "rms_norm", "l2_norm")
-_ACTIVATIONS = ("gelu", "gelu_erf", "gelu_quick", "silu", "relu", "tanh", "sigmoid")
-_APPLICABLE = ("soft_max", *_NORMS, *_ACTIVATIONS, "exp", "log", "sqr", "sqrt", "abs", "neg")
-_DEFAULT_EPS = 1e-5
-_VERBS = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide"}
+from ggml_nd.shapes.conditions import Assumptions
+from ggml_nd.shapes.dtypes import BF16
+from ggml_nd.shapes.movable import Movable
+from ggml_nd.shapes.moves import Move
+from ggml_nd.shapes.orders import checked_axis
+from ggml_nd.shapes.size import Shape, Size, as_int, product
+from ggml_nd.tensor import arithmetic, elementwise, indexing, joins, logic, lookups, products, reductions
+from ggml_nd.tensor.operands import Kind, attempt, is_scalar, is_tensor
 
 
-@contextmanager
-def _attempt(what: str, *tensors: Tensor) -> Iterator[None]:
-    """Puts the user's shapes in front of an error that speaks of ggml's."""
-    tensors[0]._space.require_open()
-    facts = tensors[0]._assumptions.facts
-    try:
-        yield
-    except GgmlNdError as error:
-        tensors[0]._assumptions.facts = facts
-        operands = " and ".join(f"{tensor.dtype} {tensor.shape}" for tensor in tensors[:8])
-        raise GgmlNdError(f"cannot {what} {operands}: {error}") from None
+@dataclass
+class _Memory:
+    """What a tensor and its views would share in PyTorch."""
+
+    writes: int = 0
 
 
-def _operator(op: str, is_reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        if isinstance(other, numbers.Real):
-            with _attempt(_VERBS[op], self):
-                return self._like(arithmetic.with_scalar(self._space, op, self._placed, _as_float(other), is_reflected))
-        a, b = (self._partner(other), self) if is_reflected else (self, self._partner(other))
-        with _attempt(_VERBS[op], a, b):
-            shape = self._broadcast_shape(a.shape, b.shape)
-            return a._like(arithmetic.binary(self._space, op, *(x.broadcast_to(shape)._placed for x in (a, b))), b)
-
-    return method
+def _reflected(function: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: function(other, self)
 
 
-def _as_float(number: Any) -> float:
-    try:
-        return float(number)
-    except (TypeError, ValueError, OverflowError):
-        raise GgmlNdError(f"expected a number that fits a float, not {type(number).__name__}") from None
+def _is_operand(item: Any) -> bool:
+    return is_tensor(item) or is_scalar(item) or isinstance(item, np.ndarray)
 
 
 class Tensor(Movable):
-    """A tensor of any rank, with NumPy's semantics and PyTorch's usual aliases. Get one from a `Context`.
+    """A tensor of any rank, with NumPy's semantics and PyTorch's names. Get one from a `Context`.
 
     Nothing is computed before `numpy()`, and nothing is copied before a consumer needs it.
     """
 
     __array_ufunc__ = None  # so that `array + tensor` comes here
+    _is_lazy_tensor = True
 
-    def __init__(self, space: Workspace, placed: Placed, carrier: np.dtype[Any]) -> None:
-        self._space, self._raw, self._carrier, self._assumptions = space, placed, carrier, space.assumptions
-        self._bounds: dict[Condition, None] = {}  # on open sizes, for the slices that it came from
-        self._is_input = False
+    def __init__(self, space: Workspace, value: Value, carrier: np.dtype[Any]) -> None:
+        space.require_open()
+        self._space, self._held, self._carrier = space, value, carrier
+        self._memory, self._writes_seen = _Memory(), 0
+        self._input: Value | None = None  # what it was at first, if it came from Context.input
 
     @property
-    def _placed(self) -> Placed:
+    def _value(self) -> Value:
         self._space.require_open()
-        return self._space.moved(self._raw)
+        if self._writes_seen != self._memory.writes:
+            raise GgmlNdError(
+                f"the tensor of shape {self.shape} may share its elements with one that was assigned to since; "
+                "take the view again after the assignment, or clone() before it"
+            )
+        return self._held
 
-    def _like(self, placed: Placed, *others: Tensor) -> Tensor:
-        """The result of an operation on this tensor and those others."""
-        dtype = placed.node.dtype
-        result = Tensor(self._space, placed, self._carrier if dtype == self._raw.node.dtype else dtype.carrier)
-        inherited = (bound for tensor in (self, *others) for bound in tensor._bounds)
-        facts = self._assumptions.facts
-        result._bounds = dict.fromkeys([*inherited, *(c for c in facts.conditions if c.relation != "==")])
-        self._assumptions.facts = replace(facts, conditions=tuple(c for c in facts.conditions if c.relation == "=="))
-        return result
+    @property
+    def _kind(self) -> Kind:
+        return Kind(self._held.dtype, self._carrier)
+
+    @property
+    def _output(self) -> Output:
+        return Output(self._value, self._carrier)
+
+    def _made(self, value: Value, carrier: np.dtype[Any]) -> Tensor:
+        return Tensor(self._space, value, carrier)
 
     def _assume(self) -> Assumptions:
-        return Assumptions(self._assumptions.facts)
+        return self._held._assume()
 
     def _moved(self, assumptions: Assumptions, *moves: Move) -> Tensor:
-        self._assumptions.facts = assumptions.facts
-        placed = self._placed
-        for move in moves:
-            if isinstance(move, Slice) and is_negative(move.step):
-                with _attempt("reverse", self):
-                    placed = joins.sliced_backwards(self._space, placed, move)
-            else:
-                placed = self._space.moved(placed, move)
-        return self._like(placed)
+        view = copy.copy(self)
+        view._held, view._input = self._value._moved(assumptions, *moves), None
+        return view
 
-    def _partner(self, other: Any) -> Tensor:
-        if isinstance(other, np.ndarray):
-            return Tensor(self._space, *exchange.from_array(self._space, other, None))
-        if not isinstance(other, Tensor):
-            raise GgmlNdError(f"expected a tensor of ggml-nd or a NumPy array, not {type(other)}")
-        if other._space is not self._space:
-            raise GgmlNdError(f"the tensors of shape {self.shape} and {other.shape} belong to different contexts")
-        return other
+    def clone(self) -> Tensor:
+        """Costs nothing. An assignment to either tensor then leaves the other alone."""
+        return self._made(self._value, self._carrier)
 
-    def _broadcast_shape(self, a: Shape, b: Shape) -> Shape:
-        pairs = list(zip((1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b))
-        for m, n in pairs:
-            if 1 not in (m, n) and not self._assumptions.equal(m, n):
-                raise GgmlNdError(f"the sizes {m} and {n} do not broadcast")
-        return tuple(self._assumptions.simplify(n if m == 1 else m) for m, n in pairs)
+    def tile(self, *counts: Any) -> Tensor:
+        return super().tile(*counts).clone()
+
+    def repeat_interleave(self, repeats: Any, axis: int | None = None, *, dim: int | None = None) -> Tensor:
+        return super().repeat_interleave(repeats, axis, dim=dim).clone()
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return indexing.looked_up(self, index) if indexing.is_advanced(index) else super().__getitem__(index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._held = indexing.assigned(self, index, value)
+        self._writes_seen = self._memory.writes = self._memory.writes + 1
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype})"
@@ -133,11 +113,24 @@ class Tensor(Movable):
     def __len__(self) -> int:
         return as_int(self.size(0), "a length")
 
-    def _no_value(self, *_: object) -> NoReturn:
+    def __bool__(self) -> NoReturn:
         raise GgmlNdError(f"a lazy tensor of shape {self.shape} has no values to compare or test; take numpy() first")
 
-    __bool__ = __eq__ = _no_value
+    def __eq__(self, other: Any) -> Any:
+        return logic.eq(self, other) if _is_operand(other) else NotImplemented
+
+    def __ne__(self, other: Any) -> Any:
+        return logic.ne(self, other) if _is_operand(other) else NotImplemented
+
     __hash__ = object.__hash__
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
+        name = function.__name__.strip("_")
+        homes = [f"ggml_nd.{name}"] * (name in dir(sys.modules["ggml_nd"])) + [f"x.{name}"] * hasattr(cls, name)
+        homes += [f"ggml_nd.functional.{name}"] * hasattr(importlib.import_module("ggml_nd.functional"), name)
+        advice = f"call {homes[0]} instead" if homes else "ggml-nd has no such operation; see Context.call"
+        raise GgmlNdError(f"torch's {name} cannot take a tensor of ggml-nd: {advice}")
 
     def size(self, dim: int | None = None) -> Any:
         """As in PyTorch: the shape, or one size."""
@@ -151,24 +144,24 @@ class Tensor(Movable):
 
     @property
     def shape(self) -> Shape:
-        return tuple(map(self._assumptions.simplify, self._raw.shape))
+        return self._held.shape
 
     @property
     def dtype(self) -> str:
-        """ggml's name for the type."""
-        return self._raw.node.dtype.name
+        """ggml's name for the type, or "bool" for the result of a comparison."""
+        return self._kind.name
 
     @property
     def copies(self) -> int:
         """How many copies that only move data it takes to compute this as a contiguous tensor."""
-        return count_copies([self._space.gatherer.contiguous(self._placed)])
+        return exchange.copies(self._space, self._value)
 
     def numpy(self) -> Array:
-        with _attempt("compute", self):
-            return exchange.to_array(self._space, self._placed, self._carrier)
+        with attempt("compute", self):
+            return exchange.to_array(self._space, self._output)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        is_encoded = self._raw.node.dtype.quantized or self._raw.node.dtype == BF16
+        is_encoded = self._held.dtype.quantized or self._held.dtype == BF16
         return np.asarray((self.astype("f32") if is_encoded else self).numpy(), dtype)
 
     def ggml(self, ctx: Any = None, *, view: bool = False) -> Any:
@@ -177,136 +170,96 @@ class Tensor(Movable):
         With the caller's `ggml_context`, the calls are added there, uncomputed; `view` then allows a strided result.
         Without one, the result is computed now.
         """
-        with _attempt("export", self):
+        with attempt("export", self):
             if ctx is None:
-                return exchange.to_computed(self._space, self._placed, self._carrier)
-            gatherer = self._space.gatherer
-            node = left_as_view(gatherer, self._placed) if view else gatherer.contiguous(self._placed)
-            return exchange.to_graph(self._space, node, ctx)
-
-    def astype(self, dtype: Any) -> Tensor:
-        """Between the float types, f32 and i32, or from a quantized type."""
-        with _attempt("convert", self):
-            for kind, carrier in ((self._raw.node.dtype, self._carrier), (dtype_of(dtype), carrier_of(dtype))):
-                if kind.numpy and carrier != kind.carrier:
-                    raise GgmlNdError(f"ggml only moves {carrier}; {arithmetic.CONVERT_FIRST}")
-            return self._like(arithmetic.cast(self._space, self._placed, dtype_of(dtype)))
-
-    def apply(self, op: str, eps: float | None = None) -> Tensor:
-        """A ggml op by name, such as "gelu", or over the last axis "soft_max" and "norm". A norm takes an `eps`."""
-        name = str(op).removeprefix("ggml_").replace("softmax", "soft_max")
-        with _attempt(f"apply {name} to", self):
-            if name not in _APPLICABLE:
-                raise GgmlNdError(f"choose from {', '.join(_APPLICABLE)}")
-            if eps is not None and name not in _NORMS:
-                raise GgmlNdError("only a norm takes an eps")
-            arguments = [_as_float(_DEFAULT_EPS if eps is None else eps)] if name in _NORMS else []
-            return self._like(arithmetic.apply(self._space, self._placed, name, arguments))
-
-    def softmax(self, dim: int = -1) -> Tensor:
-        return self.swapaxes(dim, -1).apply("soft_max").swapaxes(dim, -1)
-
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-
-    def __neg__(self) -> Tensor:
-        return self.apply("neg")
-
-    def matmul(self, other: Any) -> Tensor:
-        second = self._partner(other)
-        with _attempt("matmul", self, second):
-            if 0 in (self.ndim, second.ndim):
-                raise GgmlNdError("each needs at least one axis")
-            a, b = self[None] if self.ndim == 1 else self, second[None] if second.ndim == 1 else second.mT
-            if not self._assumptions.equal(a.shape[-1], b.shape[-1]):
-                raise GgmlNdError(f"the inner sizes {a.shape[-1]} and {b.shape[-1]} differ")
-            batch = self._broadcast_shape(a.shape[:-2], b.shape[:-2])
-            a, b = (x[(None,) * (len(batch) + 2 - x.ndim)] for x in (a, b))
-            result = self._like(matmul(self._space, a._placed, b._placed, batch), second)
-            return result[..., 0 if self.ndim == 1 else slice(None), 0 if second.ndim == 1 else slice(None)]
-
-    __matmul__ = matmul
-
-    def __rmatmul__(self, other: Any) -> Tensor:
-        return self._partner(other).matmul(self)
-
-    def _reduce(self, op: str, axis: Any, keep: bool) -> Tensor:
-        axes = checked_axes(range(self.ndim) if axis is None else axis, self.shape)
-        with _attempt("reduce", self):
-            result = self._like(arithmetic.reduce(self._space, op, self._placed, axes))
-        return result.unsqueeze(axes) if keep else result
-
-    def sum(self, axis: Any = None, keepdims: bool = False, *, dim: Any = None, keepdim: bool = False) -> Tensor:
-        return self._reduce("sum_rows", either(axis, dim, None), keepdims or keepdim)
-
-    def mean(self, axis: Any = None, keepdims: bool = False, *, dim: Any = None, keepdim: bool = False) -> Tensor:
-        return self._reduce("mean", either(axis, dim, None), keepdims or keepdim)
-
-    def pad(self, widths: Any, value: float | None = None) -> Tensor:
-        """NumPy's `((before, after), ...)` for each axis, or one number for all.
-
-        A flat list of four or more is PyTorch's, which starts at the last axis. A flat pair could be either's.
-        """
-        with _attempt("pad", self):
-            fill = exchange.element(0 if value is None else value, self._raw.node.dtype, self._carrier)
-            return self._like(joins.pad(self._space, self._placed, joins.pad_amounts(widths, self.ndim), fill))
-
-    def roll(self, shifts: Any, axis: Any = None, *, dims: Any = None) -> Tensor:
-        if (chosen := either(axis, dims, None)) is None:
-            return self.flatten().roll(shifts, 0).reshape(self.shape)
-        axes, amounts = (list(x) if is_sequence(x) else [x] for x in (chosen, shifts))
-        with _attempt("roll", self):
-            if len(amounts) not in (1, len(axes)):
-                raise GgmlNdError(f"there are {len(amounts)} shifts for {len(axes)} axes")
-            placed = self._placed
-            for one, shift in zip(axes, amounts * len(axes)):
-                placed = joins.roll(self._space, placed, as_size(shift), checked_axis(one, self.shape))
-            return self._like(placed)
+                return exchange.to_computed(self._space, self._output)
+            return exchange.to_graph(self._space, self._value, ctx, view)
 
     def __array_namespace__(self, api_version: str | None = None) -> Any:
         """As much of the array API as einops uses."""
         return _NAMESPACE
 
+    def expand_as(self, other: Tensor) -> Tensor:
+        return self.broadcast_to(other.shape)
 
-def _of_one_context(tensors: Sequence[Any]) -> list[Tensor]:
-    items = as_tuple(tensors, "the tensors to join")
-    first = next((item for item in items if isinstance(item, Tensor)), None)
-    if first is None:
-        raise GgmlNdError("joining needs at least one tensor of a context")
-    return [first._partner(item) for item in items]
+    def view_as(self, other: Tensor) -> Tensor:
+        return self.reshape(other.shape)
+
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.astype("bool" if other._kind.is_bool else other.dtype)
+
+    def where(self, condition: Any, other: Any) -> Tensor:
+        return logic.where(condition, self, other)
+
+    reshape_as = view_as
+    astype = to = elementwise.astype
+    apply = elementwise.apply
+    abs = __abs__ = elementwise.abs
+    neg = __neg__ = elementwise.neg
+    sign, floor, ceil = elementwise.sign, elementwise.floor, elementwise.ceil
+    trunc, round, relu = elementwise.trunc, elementwise.round, elementwise.relu
+    exp, expm1, log, log1p = elementwise.exp, elementwise.expm1, elementwise.log, elementwise.log1p
+    log2, log10, erf = elementwise.log2, elementwise.log10, elementwise.erf
+    sqrt, rsqrt, reciprocal = elementwise.sqrt, elementwise.rsqrt, elementwise.reciprocal
+    sin, cos, tan, sigmoid = elementwise.sin, elementwise.cos, elementwise.tan, elementwise.sigmoid
+    sinh, cosh, tanh = elementwise.sinh, elementwise.cosh, elementwise.tanh
+
+    add = __add__ = arithmetic.add
+    sub = __sub__ = arithmetic.sub
+    mul = __mul__ = arithmetic.mul
+    div = true_divide = __truediv__ = arithmetic.div
+    floor_divide = __floordiv__ = arithmetic.floor_divide
+    remainder = __mod__ = arithmetic.remainder
+    pow = __pow__ = arithmetic.pow
+    matmul = mm = bmm = __matmul__ = products.matmul
+    __radd__, __rsub__, __rmul__ = _reflected(arithmetic.add), _reflected(arithmetic.sub), _reflected(arithmetic.mul)
+    __rtruediv__, __rfloordiv__ = _reflected(arithmetic.div), _reflected(arithmetic.floor_divide)
+    __rmod__, __rpow__ = _reflected(arithmetic.remainder), _reflected(arithmetic.pow)
+    __rmatmul__ = _reflected(products.matmul)
+    square, fmod, lerp, outer = arithmetic.square, arithmetic.fmod, arithmetic.lerp, products.outer
+
+    eq, ne = logic.eq, logic.ne
+    lt = __lt__ = logic.lt
+    le = __le__ = logic.le
+    gt = __gt__ = logic.gt
+    ge = __ge__ = logic.ge
+    __and__ = __rand__ = logic.bitwise_and
+    __or__ = __ror__ = logic.bitwise_or
+    __xor__ = __rxor__ = logic.bitwise_xor
+    __invert__ = logic.bitwise_not
+    logical_and, logical_or = logic.logical_and, logic.logical_or
+    logical_xor, logical_not = logic.logical_xor, logic.logical_not
+    isnan, isinf, isfinite, nan_to_num = logic.isnan, logic.isinf, logic.isfinite, logic.nan_to_num
+    masked_fill, maximum, minimum = logic.masked_fill, logic.maximum, logic.minimum
+    clamp = clip = logic.clamp
+    clamp_min, clamp_max = logic.clamp_min, logic.clamp_max
+
+    sum, mean, var, std, norm = reductions.sum, reductions.mean, reductions.var, reductions.std, reductions.norm
+    amax, amin, argmax, argmin = reductions.amax, reductions.amin, reductions.argmax, reductions.argmin
+    max, min, any, all, cumsum = reductions.max, reductions.min, reductions.any, reductions.all, reductions.cumsum
+    softmax, log_softmax, logsumexp = reductions.softmax, reductions.log_softmax, reductions.logsumexp
+
+    pad, roll = joins.pad, joins.roll
+    new_full, new_zeros, new_ones = joins.new_full, joins.new_zeros, joins.new_ones
+    gather, index_select, take_along_dim = lookups.gather, lookups.index_select, lookups.take_along_dim
+    flip, unfold, tril, triu = lookups.flip, lookups.unfold, lookups.tril, lookups.triu
+
+    # Last, since from here on these names hide Python's own.
+    def long(self) -> Tensor:
+        return self.astype("i64")
+
+    def half(self) -> Tensor:
+        return self.astype("f16")
+
+    def float(self) -> Tensor:
+        return self.astype("f32")
+
+    def bool(self) -> Tensor:
+        return self.astype("bool")
 
 
-def concat(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> Tensor:
-    """Joins along an axis, by default the first."""
-    parts = _of_one_context(tensors)
-    first = parts[0]
-    index = checked_axis(either(axis, dim, 0), first.shape)
-    for part in parts:
-        with _attempt("concat", first, part):
-            sizes = [pair for k, pair in enumerate(zip(first.shape, part.shape)) if k != index]
-            if part.ndim != first.ndim or not all(first._assumptions.equal(m, n) for m, n in sizes):
-                raise GgmlNdError(f"they may differ only in axis {index}")
-            if (part.dtype, part._carrier) != (first.dtype, first._carrier):
-                raise GgmlNdError("their types differ; convert one with astype")
-    with _attempt("concat", *parts):
-        return first._like(joins.concat(first._space, [part._placed for part in parts], index), *parts)
-
-
-def stack(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> Tensor:
-    """Joins along a new axis, by default the first."""
-    parts = _of_one_context(tensors)
-    for part in parts:
-        with _attempt("stack", parts[0], part):
-            if part.ndim != parts[0].ndim or not all(map(part._assumptions.equal, parts[0].shape, part.shape)):
-                raise GgmlNdError("their shapes differ")
-    index = checked_axis(either(axis, dim, 0), parts[0].shape, extra=1)
-    return concat([part.unsqueeze(index) for part in parts], index)
-
-
-def _no_reduction(tensor: Tensor, axis: Any = None) -> Tensor:
-    raise GgmlNdError(f"cannot reduce {tensor.shape} that way: only sum and mean are supported")
+def _no_product(tensor: Tensor, axis: Any = None) -> Tensor:
+    raise GgmlNdError(f"cannot reduce {tensor.shape} that way: ggml has no product along an axis")
 
 
 _NAMESPACE = SimpleNamespace(
@@ -314,9 +267,9 @@ _NAMESPACE = SimpleNamespace(
     permute_dims=lambda x, axes: x.permute(axes),
     expand_dims=lambda x, axis=0: x.unsqueeze(axis),
     broadcast_to=lambda x, shape: x.broadcast_to(shape),
-    concat=concat,
-    stack=stack,
-    sum=Tensor.sum,
-    mean=Tensor.mean,
-    **dict.fromkeys(("min", "max", "prod", "any", "all"), _no_reduction),
+    concat=joins.concat,
+    stack=joins.stack,
+    einsum=products.einsum,
+    prod=_no_product,
+    **{name: getattr(reductions, name) for name in ("sum", "mean", "min", "max", "any", "all")},
 )

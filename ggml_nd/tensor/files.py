@@ -13,7 +13,8 @@ from ggml_nd.runtime.memory import Array, as_array, contiguous, viewed
 from ggml_nd.shapes.dtypes import DType, dtype_by_id, dtype_of
 from ggml_nd.shapes.orders import shape_of
 from ggml_nd.shapes.size import numbers
-from ggml_nd.tensor import Context, Tensor
+from ggml_nd.tensor.context import Context
+from ggml_nd.tensor.tensor import Tensor
 from ggml_nd.weights.header import Entry, Header, encoded
 from ggml_nd.weights.model import read_model
 from ggml_nd.weights.true_shapes import MAX_NAME_BYTES, SHAPE_KEY, folded_ne, true_shape

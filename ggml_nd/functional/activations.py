@@ -1,0 +1,141 @@
+"""Activations. `inplace` is taken and has no effect: use the result."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.functional.arguments import along
+from ggml_nd.ir import primitives as p
+from ggml_nd.ir.value import Value
+from ggml_nd.shapes.orders import checked_axis
+from ggml_nd.shapes.reals import as_number
+from ggml_nd.tensor import Tensor
+from ggml_nd.tensor.operands import floats, operation, result, tensor, tensors
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_SOFTPLUS_THRESHOLD = 20.0  # ggml's, as PyTorch's default
+
+
+def _each(name: str, x: Tensor, *numbers: Any) -> Tensor:
+    return result(tensor(x), p.each(name, floats(x), *map(as_number, numbers)))
+
+
+def _below_zero(x: Value) -> Value:
+    return p.each("clamp", x, -math.inf, 0.0)
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    return tensor(input).relu()
+
+
+@operation()
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _each("silu", input)
+
+
+@operation()
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    return _each("hardswish", input)
+
+
+@operation()
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    return _each("hardsigmoid", input)
+
+
+@operation()
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    return _each("leaky_relu", input, negative_slope)
+
+
+@operation()
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    if min_val > max_val:
+        raise GgmlNdError("min_val is above max_val")
+    return tensor(input).clamp(min_val, max_val)
+
+
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    return hardtanh(input, 0, 6)
+
+
+@operation()
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return _each("gelu_erf", input)
+    if approximate != "tanh":
+        raise GgmlNdError(f'approximate must be "none" or "tanh", not {approximate!r}')
+    # ggml_gelu is this too, but the CPU looks it up in a table of f16.
+    x, factor = floats(tensor(input)), math.sqrt(8 / math.pi)
+    slope = p.affine(p.each("sqr", x), 0.044715 * factor, factor)
+    return result(input, p.binary("div", p.each("silu", p.binary("mul", slope, x)), slope))
+
+
+def scaled_elu(input: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
+    if (alpha, input_scale) == (1, 1):
+        return _each("elu", input) if scale == 1 else _each("elu", input) * scale
+    x = floats(tensor(input))
+    negative = p.affine(p.each("expm1", p.affine(_below_zero(x), as_number(input_scale))), alpha * as_number(scale))
+    return result(input, p.binary("add", p.affine(p.each("relu", x), as_number(scale)), negative))
+
+
+@operation()
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    return scaled_elu(input, alpha, 1, 1)
+
+
+@operation()
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    if alpha == 0:
+        raise GgmlNdError("alpha cannot be 0")
+    return scaled_elu(input, alpha, 1, 1 / alpha)
+
+
+@operation()
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    return scaled_elu(input, _SELU_ALPHA, _SELU_SCALE, 1)
+
+
+@operation()
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = _SOFTPLUS_THRESHOLD) -> Tensor:
+    scaled = input if beta == 1 else input * beta
+    smooth = _each("softplus", scaled) if beta == 1 else _each("softplus", scaled) / beta
+    return smooth if threshold >= _SOFTPLUS_THRESHOLD else input.where(scaled > threshold, smooth)
+
+
+@operation()
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    return input * softplus(input).tanh()
+
+
+@operation()
+def logsigmoid(input: Tensor) -> Tensor:
+    return -softplus(-tensor(input))
+
+
+@operation()
+def softsign(input: Tensor) -> Tensor:
+    return input / (tensor(input).abs() + 1)
+
+
+@operation()
+def prelu(input: Tensor, weight: Any) -> Tensor:
+    x, slopes = map(floats, tensors(tensor(input), weight))
+    slopes = slopes.reshape(()) if p.element_count(slopes) == 1 else along(x, 1, slopes.reshape((*x.shape, 1)[1]))
+    return result(input, p.binary("add", p.each("relu", x), p.binary("mul", _below_zero(x), slopes)))
+
+
+@operation()
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    size = tensor(input).shape[checked_axis(dim, input.shape)]
+    values, gates = input.split([size // 2, size // 2], dim)
+    return values * gates.sigmoid()
+
+
+@operation()
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    if training and p != 0:
+        raise GgmlNdError("ggml draws no random numbers; pass training=False")
+    return tensor(input)

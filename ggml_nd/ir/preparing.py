@@ -1,0 +1,86 @@
+"""What is done to a whole graph, before it is cut into functions."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ggml_nd.ir import primitives
+from ggml_nd.ir.value import Source, Value, is_fixed, needed, rewritten
+from ggml_nd.shapes.conditions import Facts
+from ggml_nd.shapes.dtypes import F32, I32
+from ggml_nd.shapes.moves import map_sizes
+from ggml_nd.shapes.reals import deeply
+
+_ONLY_MOVED = ("i8", "i16", "i64")
+
+
+def specialized(outputs: Sequence[Value], facts: Facts) -> list[Value]:
+    """With every size spelled as all the program's conditions allow."""
+
+    def rule(_: Value, value: Value) -> Value:
+        if value.op == "move":
+            attributes = tuple(map_sizes(move, facts.simplify) for move in value.attributes)
+        else:
+            attributes = deeply(value.attributes, facts.simplify)
+        return value.remade(value.inputs, attributes=attributes, facts=facts)
+
+    return rewritten(outputs, rule) if facts.conditions or facts.extents else list(outputs)
+
+
+def with_usable_integers(outputs: Sequence[Value]) -> list[Value]:
+    """ggml converts no integer type but i32. Where the graph computes on another, its leaves come as i32."""
+    casts = (value for value in needed(outputs) if value.op == "cast")
+    types = {value.inputs[0].dtype for value in casts if value.inputs[0].dtype.name in _ONLY_MOVED}
+
+    def rule(_: Value, value: Value) -> Value:
+        if value.op == "cast" and value.inputs[0].dtype == value.dtype:
+            return value.inputs[0]
+        return value.remade(value.inputs, dtype=I32) if value.dtype in types else value
+
+    return rewritten(outputs, rule) if types else list(outputs)
+
+
+def uses_in(outputs: Sequence[Value]) -> Counter[Value]:
+    return Counter([*outputs, *(x for value in needed(outputs) for x in value.inputs)])
+
+
+def _name_in(value: Value) -> str | None:
+    return next((x.source.name for x in needed([value]) if x.op == "constant" and x.source.name), None)
+
+
+def _stored(value: Value, beside: Value, field: str) -> Value:
+    """A constant that holds the value, named like a field of the module that `beside` belongs to."""
+    name = _name_in(beside)
+    source = Source(name and name.rpartition(".")[0] + ("." if "." in name else "") + field, np.dtype("f4"))
+    return primitives.leaf("constant", replace(source, recipe=value), value.shape, value.dtype)
+
+
+def with_batch_norms_folded(outputs: Sequence[Value]) -> list[Value]:
+    """A batch norm joins the convolution before it, or else keeps only a scale and a shift."""
+    uses = uses_in(outputs)
+
+    def rule(old: Value, value: Value) -> Value:
+        if value.op != "channel_affine" or not all(map(is_fixed, value.inputs[1:])):
+            return value
+        x, scale, shift = value.inputs
+        # A convolution in one dim is one in two, between reshapes.
+        chain = [old.inputs[0], *old.inputs[0].inputs[:1]][: 2 if x.op == "move" else 1]
+        conv = x.inputs[0] if x.op == "move" else x
+        is_lifted = conv.ndim == 4 and conv.shape[2] == 1 and x.op == "move" and len(x.attributes) == 1
+        fits = conv is x or (is_lifted and x.shape == (*conv.shape[:2], conv.shape[3]))
+        if conv.op != "conv" or not fits or any(uses[v] > 1 for v in chain) or not all(map(is_fixed, conv.inputs[1:])):
+            return value.remade([x, _stored(scale, shift, "scale"), _stored(shift, shift, "shift")])
+        image, weight, *bias = conv.inputs
+        scaled = primitives.binary("mul", primitives.cast(weight, F32), scale.reshape(-1, *[1] * (weight.ndim - 1)))
+        if bias:
+            shift = primitives.binary("add", primitives.binary("mul", bias[0], scale), shift)
+        joined = conv.remade(
+            [image, _stored(scaled, weight, "weight"), _stored(shift, weight, "bias")], facts=conv.facts
+        )
+        return joined if conv is x else x.remade([joined])
+
+    return rewritten(outputs, rule)

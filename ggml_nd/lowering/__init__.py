@@ -1,0 +1,1 @@
+"""The N-d graph to ggml calls, for a target."""

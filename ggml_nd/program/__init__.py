@@ -1,0 +1,1 @@
+"""A graph of values, run on a device, printed or saved."""

@@ -1,0 +1,55 @@
+"""A graph as one C function, whose parameters do not depend on the target or the passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ggml_nd.emit.listing import Function
+from ggml_nd.graph.model import Model
+from ggml_nd.graph.node import CHECKED_INDEX, EXACT, Node, in_order
+from ggml_nd.ir.value import Source, Value
+from ggml_nd.lowering.functions import lowered
+from ggml_nd.lowering.space import Settings
+from ggml_nd.program.running import calls_of
+from ggml_nd.program.workspace import wrapped_in
+from ggml_nd.targets import CPU
+
+_MOST_SHOWN = 16
+
+
+def _constants(model: Model, leaves: Sequence[Value], count: int) -> dict[Source, Node]:
+    """The leaves other than the first `count`, in the order of their use."""
+    sources = {node: weight.sources[weight.recipe] for node, weight in model.weights.items()}
+    sources |= {port.node: x.source for port, x in list(zip(model.root.routine.inputs, leaves))[count:]}
+    return {sources[node]: node for node in in_order(model.outputs) if node in sources}
+
+
+def _described(source: Source, node: Node) -> str:
+    text, array = f"{node.dtype.name} constant with ne = {list(node.ne)}", source.array
+    if array is None or array.size > (_MOST_SHOWN if array.dtype.kind in "ib" else 1):
+        return text
+    return f"{text}, holding {array.item() if array.size == 1 else array.ravel().tolist()}"
+
+
+def function_of(
+    inputs: Sequence[Value], outputs: Sequence[Value], settings: Settings, name: str
+) -> tuple[Function, list[Source]]:
+    """The function, and the constants that follow its inputs."""
+    leaves, shapes = [*inputs, *wrapped_in(outputs)], [x.shape for x in inputs]
+    settings = replace(settings, folds_constants=False, is_flat=True)
+    plain_options = replace(settings.options, target="any")
+    plain = lowered(leaves, outputs, replace(settings, target=CPU, options=plain_options, has_passes=False))
+    model = lowered(leaves, outputs, settings)
+    constants = _constants(plain, leaves, len(inputs)) | _constants(model, leaves, len(inputs))
+    nodes = [*(port.node for port in model.root.routine.inputs[: len(inputs)]), *constants.values()]
+    calls = calls_of(model, nodes, shapes)
+    calls = replace(calls, names=tuple(dict.fromkeys([*calls_of(plain, [], shapes).names, *calls.names])))
+
+    labels = [x.source.name or "x" for x in inputs] + [x.name or f"c{index}" for index, x in enumerate(constants)]
+    title = [f"{label}: {node.dtype.name} {shape}" for label, node, shape in zip(labels, nodes, shapes)]
+    title += [f"{label}: {_described(*pair)}" for label, pair in zip(labels[len(inputs) :], constants.items())]
+    comments = {node: node.note for node in calls.nodes if node.note not in ("", CHECKED_INDEX, EXACT)}
+    guards_cuda = settings.target.misreads_slices and not settings.options.native
+    function = Function(calls, name, "\n".join(title), labels, comments, guards_cuda=guards_cuda)
+    return replace(function, alignment=settings.target.view_alignment), list(constants)

@@ -1,0 +1,113 @@
+"""A lowered graph, run on arrays."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.model import Model
+from ggml_nd.graph.node import Node
+from ggml_nd.graph.program import Program as Calls
+from ggml_nd.graph.rules import bound
+from ggml_nd.ir.value import Value, needed
+from ggml_nd.lowering.functions import lowered
+from ggml_nd.program.workspace import Place, Workspace, as_stored, room_for, wrapped_in
+from ggml_nd.runtime.graph import Graph
+from ggml_nd.runtime.memory import Array, DeviceTensor, allocate
+from ggml_nd.shapes.conditions import sides_of
+from ggml_nd.shapes.dtypes import dtype_of
+from ggml_nd.shapes.size import Shape, names_in, numbers, substitute
+
+_GRAPHS_KEPT = 2
+
+
+class Output(NamedTuple):
+    value: Value
+    carrier: np.dtype[Any]  # bools and integers that were computed lie in the graph as f32
+
+
+class _Built(NamedTuple):
+    graph: Graph
+    inputs: list[Array | DeviceTensor]
+    outputs: list[Node]
+
+
+def calls_of(model: Model, inputs: Sequence[Node], shapes: Sequence[Shape]) -> Calls:
+    """With every call inlined. Open sizes are named in the order in which they are first met."""
+    unnamed = Calls(tuple(inputs), tuple(model.outputs), tuple(shapes), (), model.conditions)
+    names = names_in([*(size for shape in shapes for size in shape), *unnamed.sizes, *sides_of(model.conditions)])
+    return Calls(unnamed.inputs, unnamed.outputs, unnamed.shapes, tuple(names), model.conditions)
+
+
+def require_inputs(inputs: Sequence[Value], outputs: Sequence[Value], problem: str) -> None:
+    given = set(inputs)
+    for value in needed(outputs):
+        if value.op == "input" and value not in given:
+            raise GgmlNdError(problem.format(value.source.name))
+
+
+class Runner:
+    """Safe to call from several threads, which take turns."""
+
+    def __init__(self, space: Workspace, inputs: Sequence[Value], outputs: Sequence[Output]) -> None:
+        self._space, self._inputs, self._outputs = space, inputs, outputs
+        values = [output.value for output in outputs]
+        self._leaves = [*inputs, *wrapped_in(values)]
+        self.model = lowered(self._leaves, values, space.settings)
+        sources = [port.node for port in self.model.root.routine.inputs[: len(inputs)]]
+        self.calls = calls_of(self.model, sources, [x.shape for x in inputs])
+        self.built: dict[tuple[tuple[str, int], ...], _Built] = {}
+        self._lock = threading.Lock()
+
+    @cached_property
+    def _places(self) -> dict[Node, Place]:
+        return self._space.places_of(self.model, self._leaves)
+
+    def _build(self, values: Mapping[str, int]) -> _Built:
+        backend, count = self._space.backend, len(self._inputs)
+        nodes = [*self.calls.inputs, *self.calls.outputs]
+        nodes = bound(nodes, values, {}) if values else nodes
+        inputs: list[Array | DeviceTensor] = [
+            room_for(node) if backend.device.is_cpu else DeviceTensor(backend, node) for node in nodes[:count]
+        ]
+        return _Built(
+            self._space.graph(nodes[count:], {**self._places, **dict(zip(nodes, inputs))}), inputs, nodes[count:]
+        )
+
+    def __call__(self, arrays: Sequence[Array], sizes: Mapping[str, int] | None) -> list[Array]:
+        arrays = [as_stored(array, node.dtype) for array, node in zip(arrays, self.calls.inputs)]
+        shapes = [node.dtype.element_shape(array) for node, array in zip(self.calls.inputs, arrays)]
+        values = self.calls.sizes_for(shapes, sizes)
+        key = tuple(sorted(values.items()))
+        with self._lock:
+            built = self.built.pop(key, None) or self._build(values)
+            self.built = {**dict(list(self.built.items())[1 - _GRAPHS_KEPT :]), key: built}
+            try:
+                for place, array in zip(built.inputs, arrays):
+                    if isinstance(place, DeviceTensor):
+                        place.write(array)
+                    else:
+                        np.copyto(place.view(array.dtype).reshape(array.shape), array)
+                built.graph.compute()
+                return [_read(built.graph, *pair, values) for pair in zip(built.outputs, self._outputs)]
+            finally:
+                if built.graph.borrows:  # memory for a caller's nodes, which another graph may need next
+                    self.release()
+
+    def release(self) -> None:
+        while self.built:
+            self.built.popitem()[1].graph.release()
+
+
+def _read(graph: Graph, node: Node, output: Output, values: Mapping[str, int]) -> Array:
+    shape = numbers(substitute(size, values) for size in output.value.shape)
+    is_own = not node.dtype.numpy or node.dtype == dtype_of(output.carrier)
+    array = graph.read(
+        node, allocate(node.dtype.carrier_shape(shape), output.carrier if is_own else node.dtype.carrier)
+    )
+    return array.astype(output.carrier, copy=False)

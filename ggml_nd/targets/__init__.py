@@ -1,0 +1,88 @@
+"""What each backend needs of the calls that it gets, on ggml 0.12.0 to 1.0.0. Code for `any` meets every need."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ggml_nd.errors import GgmlNdError
+
+GRID_LIMIT = 65_535
+UNLIMITED = 2**63
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    # The tiled copy takes some transposed slices for dense; see graph/copies.py.
+    misreads_slices: bool = False
+    # Ops other than copies abort on a view whose offset is no multiple of this many bytes.
+    view_alignment: int = 1
+    # Products and joins read operands with gaps between rows.
+    reads_strided_rows: bool = True
+    # Joins, repeats and arithmetic take f16 and bf16.
+    has_half_kernels: bool = True
+    # ggml_norm subtracts the squared mean from the mean of squares, which gives NaN on a constant row.
+    cancels_in_norm: bool = False
+    # The most that ne[2] and ne[3] may be in a softmax, a cumulative sum or a product.
+    outer_limit: int = UNLIMITED
+    # The most that ne[1] to ne[3] may be in ggml_rms_norm.
+    rms_limit: int = UNLIMITED
+    product_rows: int = UNLIMITED
+    has_conv_3d: bool = True
+    # The head sizes of ggml_flash_attn_ext; None for all.
+    flash_heads: frozenset[int] | None = None
+
+
+_CUDA_HEADS = frozenset({40, 64, 72, 80, 96, 112, 128, 256})
+_VULKAN_HEADS = frozenset(range(8, 257, 8))
+
+CPU = Target("cpu")
+CUDA = Target(
+    "cuda",
+    misreads_slices=True,
+    reads_strided_rows=False,  # its matrix-vector kernel needs even strides
+    has_half_kernels=False,
+    cancels_in_norm=True,
+    outer_limit=GRID_LIMIT,
+    flash_heads=_CUDA_HEADS,
+)
+METAL = Target("metal", has_half_kernels=False, flash_heads=_CUDA_HEADS | {32, 48})
+VULKAN = Target(
+    "vulkan",
+    view_alignment=256,  # the most that a device may ask for
+    reads_strided_rows=False,
+    has_half_kernels=False,
+    cancels_in_norm=True,
+    outer_limit=GRID_LIMIT,
+    rms_limit=GRID_LIMIT,
+    product_rows=2_097_120,
+    has_conv_3d=False,
+    flash_heads=_VULKAN_HEADS,
+)
+
+
+def _strictest(name: str, *targets: Target) -> Target:
+    heads = [target.flash_heads for target in targets if target.flash_heads is not None]
+    return Target(
+        name,
+        misreads_slices=any(target.misreads_slices for target in targets),
+        view_alignment=max(target.view_alignment for target in targets),
+        reads_strided_rows=all(target.reads_strided_rows for target in targets),
+        has_half_kernels=all(target.has_half_kernels for target in targets),
+        cancels_in_norm=any(target.cancels_in_norm for target in targets),
+        outer_limit=min(target.outer_limit for target in targets),
+        rms_limit=min(target.rms_limit for target in targets),
+        product_rows=min(target.product_rows for target in targets),
+        has_conv_3d=all(target.has_conv_3d for target in targets),
+        flash_heads=frozenset.intersection(*heads),
+    )
+
+
+ANY = _strictest("any", CPU, CUDA, METAL, VULKAN)
+TARGETS = {target.name: target for target in (ANY, CPU, CUDA, VULKAN, METAL)}
+
+
+def target_named(name: object) -> Target:
+    if (target := TARGETS.get(str(name).strip().lower())) is None:
+        raise GgmlNdError(f"unknown target {name!r}; choose from {', '.join(TARGETS)}")
+    return target

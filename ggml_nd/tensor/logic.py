@@ -1,0 +1,226 @@
+"""Comparisons, logic and choices. ggml has no bool, so each truth is 0 or 1 in f32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.ir import primitives as p
+from ggml_nd.ir.value import Value
+from ggml_nd.shapes.dtypes import F16
+from ggml_nd.shapes.reals import Real, as_number
+from ggml_nd.tensor.operands import (
+    BOOL,
+    attempt,
+    first_tensor,
+    floats,
+    is_scalar,
+    operation,
+    promoted,
+    result,
+    tensor,
+    tensors,
+)
+
+if TYPE_CHECKING:
+    from ggml_nd.tensor.tensor import Tensor
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def _not(x: Value) -> Value:
+    return p.affine(x, -1.0, 1.0)
+
+
+def _is_finite(item: Any) -> bool:
+    """Whether that is certain."""
+    return (isinstance(n := as_number(item), Real) or abs(n) <= _LARGEST) if is_scalar(item) else item._kind.is_whole
+
+
+def _difference(a: Any, b: Any) -> Value:
+    x, number, sign = (a, b, 1.0) if is_scalar(b) else (b, a, -1.0)
+    if not is_scalar(number):
+        return p.binary("sub", floats(a), floats(b))
+    number = as_number(number)
+    if x._kind.dtype == F16 and isinstance(number, float):
+        with np.errstate(over="ignore"):
+            number = float(np.float16(number))
+    return floats(x) if (sign, number) == (1, 0) else p.affine(floats(x), sign, -sign * number)
+
+
+def _is_no_nan(x: Value) -> Value:
+    return p.each("step", p.affine(p.each("abs", x), 1.0, 1.0))
+
+
+def _neither(excluded: Value, a: Any, b: Any) -> Value:
+    """True where `excluded` is not, and no operand is NaN."""
+    truth = _not(excluded)
+    for item in (a, b):
+        if not _is_finite(item) and not (is_scalar(item) and math.isinf(item)):
+            truth = p.binary("mul", truth, _is_no_nan(floats(item)))
+    return truth
+
+
+def _greater(a: Any, b: Any) -> Value:
+    return p.each("step", _difference(a, b))
+
+
+def _equal(a: Any, b: Any) -> Value:
+    return _neither(p.each("step", p.each("abs", _difference(a, b))), a, b)
+
+
+def _unequal(a: Any, b: Any) -> Value:
+    return p.each("step", p.each("abs", _difference(a, b))) if _is_finite(a) and _is_finite(b) else _not(_equal(a, b))
+
+
+def truth_of(item: Any) -> Value:
+    if is_scalar(item):
+        return p.full(float(bool(item)))
+    return floats(item) if item._kind.is_bool else _unequal(item, 0)
+
+
+def _predicate(name: str, how: Callable[[Any, Any], Value], needs_bools: bool = False) -> Callable[[Any, Any], Tensor]:
+    def function(input: Any, other: Any) -> Tensor:
+        with attempt(f"apply {name} to", input, other):
+            a, b = tensors(input, other)
+            if needs_bools and not promoted(a, b).is_bool:
+                raise GgmlNdError("ggml has no operations on bits, so it takes only bools")
+            return result(first_tensor(a, b), how(a, b), BOOL)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _and(a: Any, b: Any) -> Value:
+    return p.binary("mul", truth_of(a), truth_of(b))
+
+
+def _or(a: Any, b: Any) -> Value:
+    return p.each("step", p.binary("add", truth_of(a), truth_of(b)))
+
+
+def _xor(a: Any, b: Any) -> Value:
+    return p.each("abs", p.binary("sub", truth_of(a), truth_of(b)))
+
+
+gt = _predicate("gt", _greater)
+lt = _predicate("lt", lambda a, b: _greater(b, a))
+ge = _predicate("ge", lambda a, b: _neither(_greater(b, a), a, b))
+le = _predicate("le", lambda a, b: _neither(_greater(a, b), a, b))
+eq = _predicate("eq", _equal)
+ne = _predicate("ne", _unequal)
+logical_and, bitwise_and = _predicate("logical_and", _and), _predicate("&", _and, needs_bools=True)
+logical_or, bitwise_or = _predicate("logical_or", _or), _predicate("|", _or, needs_bools=True)
+logical_xor, bitwise_xor = _predicate("logical_xor", _xor), _predicate("^", _xor, needs_bools=True)
+
+
+@operation()
+def logical_not(input: Tensor) -> Tensor:
+    return result(input, _not(truth_of(tensor(input))), BOOL)
+
+
+@operation("apply ~ to")
+def bitwise_not(input: Tensor) -> Tensor:
+    return bitwise_xor(input, True) if not input._kind.is_bool else logical_not(input)
+
+
+@operation()
+def isnan(input: Tensor) -> Tensor:
+    return result(input, _not(_is_no_nan(floats(tensor(input)))), BOOL)
+
+
+@operation()
+def isinf(input: Tensor) -> Tensor:
+    return result(input, p.each("step", p.affine(p.each("abs", floats(tensor(input))), 1.0, -_LARGEST)), BOOL)
+
+
+@operation()
+def isfinite(input: Tensor) -> Tensor:
+    return result(input, _is_no_nan(p.binary("sub", floats(tensor(input)), floats(input))), BOOL)
+
+
+def _part(truth: Value, item: Any) -> Value:
+    return p.affine(truth, as_number(item)) if is_scalar(item) else p.binary("mul", truth, floats(item))
+
+
+@operation()
+def where(condition: Any, input: Any, other: Any) -> Tensor:
+    """`input` where the condition holds, and `other` elsewhere. What is not chosen may be infinite or NaN."""
+    mask, a, b = tensors(condition, input, other)
+    if is_scalar(mask) or not (mask._kind.is_bool or mask._kind.carrier == np.uint8):
+        raise GgmlNdError("the condition must be a tensor of bools, such as mask > 0")
+    truth, kind = truth_of(mask), promoted(a, b)
+    if is_scalar(a) and is_scalar(b) and {a, b} == {0, -math.inf}:  # the usual mask
+        return result(mask, p.each("log", truth if a == 0 else _not(truth)), kind)
+    if not (_is_finite(a) and _is_finite(b)):
+        return result(mask, p.where(truth, floats(a), floats(b)), kind)
+    terms = [_part(side, item) for side, item in ((truth, a), (_not(truth), b)) if not (is_scalar(item) and item == 0)]
+    return result(mask, p.binary("add", *terms) if len(terms) == 2 else terms[0] if terms else _part(truth, 0), kind)
+
+
+@operation()
+def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
+    x, hidden, fill = tensors(tensor(input), mask, value)
+    if x._kind.is_whole and is_scalar(fill):
+        fill = bool(fill) if x._kind.is_bool else int(fill) if isinstance(fill, float) and math.isfinite(fill) else fill
+    return result(x, floats(where(hidden, fill, x)), promoted(x))
+
+
+def _extreme(name: str, beats: Callable[[Any, Any], Value]) -> Callable[[Any, Any], Tensor]:
+    def function(input: Any, other: Any) -> Tensor:
+        with attempt(f"apply {name} to", input, other):
+            a, b = tensors(input, other)
+            if is_scalar(a) or is_scalar(b):
+                x, limit = (b, a) if is_scalar(a) else (a, b)
+                return clamp(x, limit) if name == "maximum" else clamp(x, None, limit)
+            is_first = beats(a, b) if _is_finite(a) else p.binary("add", beats(a, b), _not(_is_no_nan(floats(a))))
+            return where(result(a, is_first, BOOL), a, b)
+
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+maximum = _extreme("maximum", _greater)
+minimum = _extreme("minimum", lambda a, b: _greater(b, a))
+
+
+@operation("clamp")
+def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    x, low, high = tensors(tensor(input), min, max)
+    limits = [limit for limit in (low, high) if limit is not None]
+    if not limits:
+        raise GgmlNdError("it needs a min or a max")
+    if not all(map(is_scalar, limits)):
+        x = x if low is None else maximum(x, low)
+        return x if high is None else minimum(x, high)
+    least, most = -math.inf if low is None else as_number(low), math.inf if high is None else as_number(high)
+    value = floats(x)
+    if (least, most) == (0, math.inf):
+        value = p.each("relu", value)
+    elif len(limits) == 2 and not (isinstance(least, float) and isinstance(most, float) and least <= most):
+        value = p.each("clamp", p.each("clamp", value, least, math.inf), -math.inf, most)  # max wins over min
+    else:
+        value = p.each("clamp", value, least, most)
+    return result(x, value, promoted(x, *limits))
+
+
+def clamp_min(input: Tensor, min: Any) -> Tensor:
+    return clamp(input, min)
+
+
+def clamp_max(input: Tensor, max: Any) -> Tensor:
+    return clamp(input, None, max)
+
+
+@operation()
+def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    largest = 65504.0 if tensor(input)._kind.dtype == F16 else _LARGEST
+    x = where(isnan(input), nan or 0.0, input)
+    if posinf is None and neginf is None:
+        return clamp(x, -largest, largest)
+    x = where(x == math.inf, largest if posinf is None else posinf, x)
+    return where(x == -math.inf, -largest if neginf is None else neginf, x)

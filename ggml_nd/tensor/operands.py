@@ -1,0 +1,190 @@
+"""What all operations share: their operands as values of the graph, the types of their results, and their errors."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.ir import primitives as p
+from ggml_nd.ir.value import Value
+from ggml_nd.program import exchange
+from ggml_nd.shapes.dtypes import F32, FLOATS, I32, DType, carrier_of, dtype_of
+from ggml_nd.shapes.reals import as_number, is_number
+from ggml_nd.shapes.size import Symbolic
+
+if TYPE_CHECKING:
+    from ggml_nd.tensor.tensor import Tensor
+
+P = ParamSpec("P")
+R = TypeVar("R")
+CONVERT_FIRST = "convert the array before you pass it"
+
+
+class Kind(NamedTuple):
+    """A tensor's type: how ggml holds it, and how NumPy does. A computed bool or integer is held as f32."""
+
+    dtype: DType
+    carrier: np.dtype[Any]
+
+    @property
+    def is_bool(self) -> bool:
+        return self.carrier.kind == "b"
+
+    @property
+    def is_whole(self) -> bool:
+        return self.dtype.numpy is not None and self.carrier.kind in "biu"
+
+    @property
+    def name(self) -> str:
+        if self.is_whole:
+            return "bool" if self.is_bool and self.dtype.name != "i8" else dtype_of(self.carrier).name
+        return self.dtype.name
+
+
+FLOAT, BOOL, LONG = Kind(F32, np.dtype("f4")), Kind(F32, np.dtype(bool)), Kind(F32, np.dtype("i8"))
+
+
+def kind_named(dtype: Any) -> Kind:
+    """The kind that a computed tensor of this type has."""
+    kind = Kind(dtype_of(dtype), carrier_of(dtype))
+    if str(dtype).strip().lower().removeprefix("torch.") in ("bool", "uint8"):
+        kind = Kind(kind.dtype, np.dtype(str(dtype).strip().lower().removeprefix("torch.")))
+    return Kind(F32, kind.carrier) if kind.is_whole else kind
+
+
+class _Refusal(GgmlNdError):
+    def __str__(self) -> str:
+        return ": ".join(self.args)
+
+
+def is_tensor(item: Any) -> bool:
+    return getattr(type(item), "_is_lazy_tensor", False)
+
+
+@contextmanager
+def attempt(what: str, *operands: Any) -> Iterator[None]:
+    """Puts the user's call and shapes in front of an error that speaks of the operations that it is made of."""
+    try:
+        yield
+    except GgmlNdError as error:
+        items = (item for x in operands for item in (x if isinstance(x, list | tuple) else [x]))
+        shown = " and ".join([f"{item.dtype} {item.shape}" for item in items if is_tensor(item)][:8])
+        raise _Refusal(
+            f"cannot {what} {shown}".strip(), error.args[-1] if type(error) is _Refusal else str(error)
+        ) from None
+
+
+def operation(what: str = "") -> Callable[[Callable[P, R]], Callable[P, R]]:
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def attempted(*arguments: P.args, **keywords: P.kwargs) -> R:
+            with attempt(what or f"apply {function.__name__} to", *arguments, *keywords.values()):
+                return function(*arguments, **keywords)
+
+        return attempted
+
+    return decorate
+
+
+def first_tensor(*items: Any) -> Tensor:
+    for item in items:
+        if is_tensor(item):
+            found: Tensor = item
+            return found
+    raise GgmlNdError("it needs at least one tensor of a context")
+
+
+def partner(x: Tensor, other: Any) -> Tensor:
+    if isinstance(other, np.ndarray):
+        value = exchange.from_array(other, None)
+        return x._made(value, value.source.carrier)
+    if not is_tensor(other):
+        raise GgmlNdError(f"expected a tensor of ggml-nd or a NumPy array, not {type(other)}")
+    found: Tensor = other
+    if found._space is not x._space:
+        raise GgmlNdError(f"the tensors of shape {x.shape} and {found.shape} belong to different contexts")
+    return found
+
+
+def is_scalar(item: Any) -> bool:
+    return is_number(item) or isinstance(item, np.bool_)
+
+
+def tensors(*items: Any) -> list[Any]:
+    """Arrays become constants of the tensors' context. None and numbers stay as they are."""
+    x = first_tensor(*items)
+    return [item if item is None or is_scalar(item) else partner(x, item) for item in items]
+
+
+def tensor(item: Any) -> Tensor:
+    if not is_tensor(item):
+        raise GgmlNdError(f"expected a tensor of ggml-nd, not {type(item).__name__}; make one with Context.tensor")
+    return first_tensor(item)
+
+
+def floats(item: Any) -> Value:
+    """A tensor's or a number's elements in f32."""
+    if is_scalar(item):
+        return p.full(as_number(item))
+    x = tensor(item)
+    value, (dtype, carrier) = x._value, x._kind
+    if dtype in FLOATS:
+        return p.cast(value, F32)
+    if not x._kind.is_whole:
+        raise GgmlNdError(f"ggml computes in f32, f16 and bf16, not in {dtype.name}; convert it with astype")
+    if carrier.kind == "u" and carrier.itemsize >= 4:
+        raise GgmlNdError(f"ggml only moves {carrier}; {CONVERT_FIRST}")
+    wide = p.cast(value, F32)
+    return p.exact(wide) if carrier.itemsize >= 4 else wide
+
+
+def indices(item: Tensor) -> Value:
+    if not item._kind.is_whole or item._kind.is_bool:
+        raise GgmlNdError(f"an index must hold integers, not {item.dtype}")
+    value = item._value
+    return value if value.dtype == I32 else p.cast(value if value.dtype == F32 else floats(item), I32)
+
+
+def promoted(*items: Any) -> Kind:
+    """As in PyTorch: floats before integers before bools, and within each, tensors before numbers."""
+    kinds = [item._kind for item in items if is_tensor(item)]
+    scalars = [item for item in items if not is_tensor(item) and not isinstance(item, bool | np.bool_)]
+    if real := {kind for kind in kinds if not kind.is_whole}:
+        return real.pop() if len(real) == 1 else FLOAT
+    if not all(isinstance(item, numbers.Integral | Symbolic) for item in scalars):
+        return FLOAT
+    if whole := [kind.carrier for kind in kinds if not kind.is_bool]:
+        return Kind(F32, np.result_type(*whole))
+    return LONG if scalars else BOOL
+
+
+def float_kind(*items: Any) -> Kind:
+    kind = promoted(*items)
+    return FLOAT if kind.is_whole else kind
+
+
+def result(x: Tensor, value: Value, kind: Kind | None = None) -> Tensor:
+    """A value in f32 as a tensor: by default of x's type if that is a float, and else of f32."""
+    kind = kind or float_kind(x)
+    return x._made(p.cast(value, F32 if kind.is_whole else kind.dtype), kind.carrier)
+
+
+def grown(x: Tensor, value: Value, kind: Kind) -> Tensor:
+    """The result of arithmetic, which may leave the range of an integer type."""
+    if kind.is_bool:
+        return result(x, p.each("step", value), kind)
+    if kind.is_whole and kind.carrier.itemsize < 4:
+        raise GgmlNdError(f"{kind.carrier} could overflow; convert it with astype")
+    return result(x, p.exact(value) if kind.is_whole else value, kind)
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_ | int) or value not in (0, 1):
+        raise GgmlNdError(f"{name} must be True or False, not {value!r}")
+    return bool(value)

@@ -1,0 +1,236 @@
+"""Operations along axes: sums, extremes, norms and softmax."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ggml_nd.ir import primitives as p
+from ggml_nd.ir.value import Value
+from ggml_nd.program import exchange
+from ggml_nd.shapes.dtypes import F32
+from ggml_nd.shapes.movable import either
+from ggml_nd.shapes.orders import checked_axes, checked_axis, is_sequence
+from ggml_nd.shapes.reals import as_number
+from ggml_nd.shapes.size import maximum, product
+from ggml_nd.tensor import logic
+from ggml_nd.tensor.operands import (
+    BOOL,
+    FLOAT,
+    LONG,
+    flag,
+    floats,
+    grown,
+    is_tensor,
+    operation,
+    promoted,
+    result,
+    tensor,
+)
+
+if TYPE_CHECKING:
+    from ggml_nd.tensor.tensor import Tensor
+
+
+class Extremes(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def _axes(x: Tensor, axis: Any, dim: Any) -> tuple[int, ...]:
+    """An empty `dim` means all axes, as in PyTorch, and an empty `axis` none, as in NumPy."""
+    if axis is None and (dim is None or (is_sequence(dim) and not tuple(dim))):
+        return tuple(range(tensor(x).ndim))
+    return checked_axes(either(axis, dim, None), tensor(x).shape or (1,))[: x.ndim]
+
+
+def _reduced(name: str, x: Value, axes: tuple[int, ...], keepdim: Any) -> Value:
+    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    if 0 in x.shape:
+        found = p.full(math.nan if name == "mean" else 0.0, shape)
+    else:
+        found = p.reduce(name, x, axes) if axes else x
+    return found.unsqueeze(axes) if flag(keepdim, "keepdim") else found
+
+
+def _total(name: str, x: Tensor, axes: tuple[int, ...], keepdim: Any) -> Tensor:
+    found = _reduced(name, floats(x), axes, keepdim)
+    if 0 in x.shape:  # printed functions take this number as a constant
+        element = exchange.fill(x._space, math.nan if name == "mean" else 0, F32, FLOAT.carrier)
+        found = element.broadcast_to(found.shape)
+    return grown(x, found, LONG) if name == "sum_rows" and x._kind.is_whole else result(x, found)
+
+
+@operation("reduce")
+def sum(
+    input: Tensor,
+    axis: Any = None,
+    keepdims: bool = False,
+    *,
+    dim: Any = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Tensor:
+    x = input if dtype is None else input.astype(dtype)
+    return _total("sum_rows", x, _axes(x, axis, dim), keepdims or keepdim)
+
+
+@operation("reduce")
+def mean(
+    input: Tensor,
+    axis: Any = None,
+    keepdims: bool = False,
+    *,
+    dim: Any = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Tensor:
+    x = input if dtype is None else input.astype(dtype)
+    return _total("mean", x, _axes(x, axis, dim), keepdims or keepdim)
+
+
+def _largest(x: Value, axes: tuple[int, ...], keepdim: Any, sign: float = 1.0) -> Value:
+    found = p.largest(x, axes, sign)
+    return found.unsqueeze(axes) if flag(keepdim, "keepdim") else found
+
+
+@operation()
+def amax(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor:
+    return result(input, _largest(floats(input), _axes(input, axis, dim), keepdim or keepdims), promoted(input))
+
+
+@operation()
+def amin(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor:
+    return result(input, _largest(floats(input), _axes(input, axis, dim), keepdim or keepdims, -1.0), promoted(input))
+
+
+def _first_place(x: Tensor, dim: Any, keepdim: Any, sign: float) -> Tensor:
+    """ggml_argmax would give the last of equal values."""
+    line, axis = (x.flatten(), 0) if dim is None or x.ndim == 0 else (x, checked_axis(dim, x.shape))
+    size, best = line.shape[axis], result(x, _largest(floats(line), (axis,), True, sign), FLOAT)
+    from_end = p.affine(p.arange(size), -1.0, as_number(size)).reshape(size, *[1] * (line.ndim - axis - 1))
+    place = p.affine(p.reduce("max", p.binary("mul", floats(line == best), from_end), [axis]), -1.0, as_number(size))
+    kept = [1] * x.ndim if line is not x else p.replaced(x.shape, axis, 1)
+    return result(x, place.reshape(kept) if flag(keepdim, "keepdim") else place, LONG)
+
+
+@operation()
+def argmax(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None) -> Tensor:
+    return _first_place(tensor(input), either(axis, dim, None), keepdim, 1.0)
+
+
+@operation()
+def argmin(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None) -> Tensor:
+    return _first_place(tensor(input), either(axis, dim, None), keepdim, -1.0)
+
+
+def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Any:
+    """As in PyTorch: with `dim`, the values and their indices. With `axis`, the values, as in NumPy."""
+    if is_tensor(dim):
+        return logic.maximum(input, dim)
+    values = amax(input, dim, keepdim, axis=axis, keepdims=keepdims)
+    return values if dim is None else Extremes(values, argmax(input, dim, keepdim))
+
+
+def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Any:
+    """As in PyTorch: with `dim`, the values and their indices. With `axis`, the values, as in NumPy."""
+    if is_tensor(dim):
+        return logic.minimum(input, dim)
+    values = amin(input, dim, keepdim, axis=axis, keepdims=keepdims)
+    return values if dim is None else Extremes(values, argmin(input, dim, keepdim))
+
+
+@operation()
+def any(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor:
+    axes = _axes(input, either(axis, dim, None), None)
+    return result(input, p.each("step", _reduced("sum_rows", logic.truth_of(input), axes, keepdim or keepdims)), BOOL)
+
+
+@operation()
+def all(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor:
+    return logic.logical_not(any(logic.logical_not(input), dim, keepdim, axis=axis, keepdims=keepdims))
+
+
+@operation()
+def var(
+    input: Tensor,
+    dim: Any = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: Any = None,
+    axis: Any = None,
+    keepdims: bool = False,
+    ddof: Any = None,
+) -> Tensor:
+    """With PyTorch's default, which divides by one less than the count."""
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    lost = either(correction, ddof, 1 if unbiased is None else int(flag(unbiased, "unbiased")))
+    x, axes = floats(input), _axes(input, axis, dim)
+    squares = p.each("sqr", p.binary("sub", x, _reduced("mean", x, axes, True)))
+    found, count = _reduced("mean", squares, axes, keepdim or keepdims), product(x.shape[axis] for axis in axes)
+    if isinstance(count, int):
+        scale = count / (count - lost) if count > lost else math.inf
+    else:
+        scale = count / (maximum(count - lost, 0) if isinstance(lost, int) else count - lost)
+    return result(input, found if lost == 0 else p.affine(found, scale))
+
+
+@operation()
+def std(input: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+    return var(input, *arguments, **keywords).sqrt()
+
+
+@operation()
+def norm(input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
+    """Of vectors."""
+    x, axes = result(input, floats(input), FLOAT), _axes(input, None, dim)
+    order = 2.0 if p in ("fro", None) else as_number(p)
+    if order in (math.inf, -math.inf):
+        found = (amax if order == math.inf else amin)(x.abs(), axis=axes, keepdim=keepdim)
+    elif order in (0, 1):
+        found = sum(x.abs() if order else x != 0, axes, keepdim)
+    else:
+        found = sum((x if order == 2 else x.abs()) ** order, axes, keepdim) ** (1 / order)
+    return result(input, floats(found))
+
+
+def _last(x: Tensor, axis: Any) -> tuple[Value, int]:
+    """With the axis last, and where it was."""
+    lines = floats(x).reshape(x.shape or (1,))
+    return lines.swapaxes(axis, -1), checked_axis(axis, lines.shape)
+
+
+@operation()
+def cumsum(input: Tensor, dim: Any = None, *, axis: Any = None, dtype: Any = None) -> Tensor:
+    x = tensor(input) if dtype is None else tensor(input).astype(dtype)
+    x = x.flatten() if dim is None and axis is None else x
+    lines, place = _last(x, either(axis, dim, 0))
+    found = p.rows("cumsum", lines).swapaxes(place, -1).reshape(x.shape)
+    return grown(x, found, LONG) if x._kind.is_whole else result(x, found)
+
+
+@operation()
+def softmax(input: Tensor, dim: int = -1, dtype: Any = None, *, axis: int | None = None) -> Tensor:
+    x = tensor(input) if dtype is None else tensor(input).astype(dtype)
+    lines, place = _last(x, either(axis, dim, -1))
+    return result(x, p.softmax(lines).swapaxes(place, -1).reshape(x.shape))
+
+
+@operation()
+def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    x, axes = floats(input), _axes(input, None, dim)
+    most = p.each("clamp", _reduced("max", x, axes, True), -3e38, 3e38)
+    total = _reduced("sum_rows", p.each("exp", p.binary("sub", x, most)), axes, keepdim)
+    return result(input, p.binary("add", p.each("log", total), most.reshape(total.shape)))
+
+
+@operation()
+def log_softmax(input: Tensor, dim: int = -1, dtype: Any = None) -> Tensor:
+    x = tensor(input) if dtype is None else tensor(input).astype(dtype)
+    axes = _axes(x, dim, None)
+    if 0 in x.shape:
+        return result(x, floats(x))
+    shifted = p.binary("sub", floats(x), _reduced("max", floats(x), axes, True))
+    return result(x, p.binary("sub", shifted, p.each("log", _reduced("sum_rows", p.each("exp", shifted), axes, True))))

@@ -156,3 +156,41 @@ def test_a_python_file_with_a_branch_as_the_spec(check, cli, tmp_path):
     assert check(code, f"{tmp_path / 'model.py'}:6", "--shape", "B,T,C")[0] == 0
     status, text = check(cli("explain", tmp_path / "model.py", "--function", "Block", "--format", "c")[1], spec)
     assert status == 0, text
+
+
+def test_flags_and_a_keyword_that_is_no_size(check):
+    code = """struct Options { bool wrap = false; };
+    ggml_tensor * f(ggml_context * ctx, ggml_tensor * x, const Options * options, int dim) {
+        return options->wrap ? x : ggml_concat(ctx, x, x, dim);
+    }"""
+    spec = ["torch.cat([x, x], dim=0)", "--shape", "B,N", "dim=1"]
+    status, text = check(code, *spec)
+    assert status == 0 and "options.wrap was taken to be 0, its default" in text, text
+    assert check(code, *spec, "options.wrap=true")[0] == 1
+
+
+def test_the_reading_that_holds_at_batch_1_is_shown(check):
+    code = "x = ggml_cont(ctx, ggml_permute(ctx, ggml_reshape_4d(ctx, x, k0, k1, k2, x->ne[3]), 0, 2, 1, 3));"
+    status, text = check(code, HEADS)
+    assert status == 1 and "right only at batch 1" in text and "k2 was taken to be t." in text, text
+
+
+@pytest.mark.parametrize(
+    ("spec", "code", "mistakes"),
+    [
+        (
+            ["F.pad(x, (0, (p - W % p) % p))", "--shape", "H,W"],
+            "x = ggml_pad_ext(ctx, x, 0, (p - x->ne[0] % p) % p, 0, 0, 0, 0, 0, 0);",
+            ["x = ggml_cont(ctx, x);", "x = ggml_pad(ctx, x, x->ne[0] % p, 0, 0, 0);"],
+        ),
+        (
+            ["x.flatten()[:W]", "--shape", "(W+1)//2,2"],
+            "x = ggml_view_1d(ctx, x, W, 0);",
+            ["x = ggml_reshape_1d(ctx, x, 2 * x->ne[1]);"],
+        ),
+    ],
+    ids=["pad", "crop"],
+)
+def test_a_spec_that_rounds_up_is_tried_where_it_does(check, spec, code, mistakes):
+    assert check(code, *spec)[0] == 0
+    assert {check(mistake, *spec)[0] for mistake in mistakes} == {1}

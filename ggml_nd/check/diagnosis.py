@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 
 from ggml_nd.check.samples import Sampler, holds
 from ggml_nd.check.spec import Values
+from ggml_nd.check.terms import Term, expression_of
 from ggml_nd.check.trial import Trial
 from ggml_nd.emit.axes import pieces_of, request_layouts, traced_calls
 from ggml_nd.graph.node import Node
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Request, Reshape
 from ggml_nd.shapes.orders import GGML_DIMS, inverse, permute_arguments
+from ggml_nd.shapes.size import symbol
 
 _MAX_PERMUTES = 8
 _MAX_NAMES = 12
@@ -120,11 +122,16 @@ def right_at(trial: Trial, sampler: Sampler, values: Values) -> list[str]:
         for sizes, (name, other) in itertools.product(changed, equalities):
             sizes[name] = sizes[other] if isinstance(other, str) else other
         fitting = [sizes for sizes in changed if holds(sampler.ordinary, sizes)]
+        if not fitting and len(equalities) == 1:
+            sides = (expression_of(symbol(side) if isinstance(side, str) else side) for side in equalities[0])
+            nearest = sampler.try_near([*sampler.ordinary, Term("==", tuple(sides))], changed[0])
+            fitting = [dict(nearest)] if nearest else []
         return bool(fitting) and all(map(trial.is_right, fitting))
 
     if all(map(trial.is_right, sampler.usual)):
-        ones = [name for name, value in values.items() if value == 1]
-        when = f"when {' = '.join(ones)} = 1" if ones else "at these"
+        singles = {name: sampler.with_one(name, sampler.usual[0]) for name, value in values.items() if value == 1}
+        ones = [f"{name} = 1" for name, sizes in singles.items() if sizes and not trial.is_right(sizes)]
+        when = f"when {' or '.join(ones)}" if ones else "at these"
         return [f"It is right at the usual sizes that were tried, and fails {when}."]
     for kind in () if any(map(trial.is_right, sampler.usual)) else _special_cases(trial.spec.names[:_MAX_NAMES]):
         if found := [text for text, equalities in kind if is_right(equalities)]:

@@ -69,9 +69,9 @@ class _Explorer:
             place = (decision.site, decision.kind)
             turns[place] += 1
             if turns[place] > _MAX_TURNS and decision.kind == "branch" and _is_loop_test(decision):
-                self._unreached.append(
-                    (_Flip(run, (), decision, (*place, -1, True), 0), "this loop may run any number of times")
-                )
+                if holds(self._sampler.ordinary, values):
+                    endless = _Flip(run, (), decision, (*place, -1, True), 0)
+                    self._unreached.append((endless, "this loop may run any number of times"))
                 break
             # An index is tested for the value that it has, so each value is a side of its own.
             label = (turns[place], decision.term.args[1] if decision.is_index else None)
@@ -88,7 +88,7 @@ class _Explorer:
             return False
         if run.outcome.failure:
             return len(cause.site) > 2 or run.outcome.failure.is_deliberate
-        return len(cause.site) > 2 and not all(wanted.size for wanted in run.expected)
+        return not all(wanted.size for wanted in run.expected)
 
     def _is_needed(self, flip: _Flip) -> bool:
         if flip.decision.kind == "branch":

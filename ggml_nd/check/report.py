@@ -25,6 +25,7 @@ from ggml_nd.shapes.orders import stored_ne
 from ggml_nd.shapes.size import Size
 
 _MOST_SEARCHED = 1 << 20
+FIXED_SIZES = "If the code is for fixed sizes, or has one size where the spec has two, give the spec's as NAME=SIZE."
 
 
 def assignments(meanings: Mapping[str, Size]) -> str:
@@ -146,9 +147,7 @@ def causes(run: Run, sampler: Sampler) -> list[str]:
         found += diagnosis.wrong_permutes(run.trial, [run.values, *sampler.usual, *sampler.extreme])
         found += diagnosis.right_at(run.trial, sampler, run.values)
     if not found and run.outcome.failure and run.outcome.failure.cause.term:
-        found.append(
-            "If the code is for fixed sizes, or has one size where the spec has two, give the spec's as NAME=SIZE."
-        )
+        found.append(FIXED_SIZES)
     return found
 
 

@@ -75,15 +75,32 @@ class Sampler:
         for part in (part for part in spec.parts if part.op == "roll"):
             extent, shift = part.shape[part.how[0]], part.how[1]
             limits += [compared(expression_of(extent + sign * shift), ">", 0) for sign in (1, -1)]
-        steps = [move.count for move in spec.moves() if isinstance(move, Slice) and move.step != 1]
-        rounded = {self.solver.polynomial(term) for term in below(map(expression_of, steps))}
-        zeros = dict.fromkeys(spec.names, 0)
-        for term in self._quotients:
-            if self.solver.polynomial(term) not in rounded:
-                whole = Term("-", (term.args[0], evaluate(term.args[0], zeros)))  # N for (N + 1) // 2
-                limits.append(compared(Term("*", (Term("//", (whole, term.args[1])), term.args[1])), "==", whole))
+        limits += [self._is_exact(term) for term in self._quotients if term not in self._rounding]
         limits = [test for test in (*filled, *limits) if not isinstance(self.solver.polynomial(test), int)]
         return self._compatible(limits)
+
+    @cached_property
+    def _rounding(self) -> list[Term]:
+        """The divisions that are there to round: for a step, for padding, or upwards to whole patches."""
+        spec, polynomial = self.spec, self.solver.polynomial
+        steps = [move.count for move in spec.moves() if isinstance(move, Slice) and move.step != 1]
+        pads = [amount for part in spec.parts if part.op == "pad" for pair in part.how[1] for amount in pair]
+        meant = set(map(polynomial, below(map(expression_of, (*steps, *pads)))))
+        given = set(map(polynomial, below(expression_of(size) for part in spec.inputs for size in part.shape)))
+        return [
+            term
+            for term in self._quotients
+            if polynomial(term) in meant
+            or (self._offset(term) and (isinstance(term.args[1], Term) or polynomial(term) in given))
+        ]
+
+    def _offset(self, quotient: Term) -> int:
+        return int(evaluate(quotient.args[0], dict.fromkeys(self.spec.names, 0)))
+
+    def _is_exact(self, quotient: Term) -> Term:
+        """That N is even, for (N + 1) // 2."""
+        whole, divisor = Term("-", (quotient.args[0], self._offset(quotient))), quotient.args[1]
+        return compared(Term("*", (Term("//", (whole, divisor)), divisor)), "==", whole)
 
     def _compatible(self, limits: list[Term]) -> list[Term]:
         if holds([*self.valid, *limits], self._preferred[0]) or self._solved([*self.valid, *limits]):
@@ -116,7 +133,8 @@ class Sampler:
     def _telling(self) -> list[Term]:
         """Wishes for sizes under which a mistake cannot hide."""
         sizes = [size for size in self.spec.extents if not isinstance(size, int)][: 3 * _MOST_VARIED]
-        return [compared(expression_of(size), ">", 1) for size in sizes]
+        rests = [negated(self._is_exact(term)) for term in self._rounding[:_MOST_VARIED]]
+        return [*(compared(expression_of(size), ">", 1) for size in sizes), *rests]
 
     def near(self, tests: Sequence[Expression], wanted: Values, last: Iterable[str] = ()) -> Values | None:
         """Sizes that pass the tests, and are `wanted` where they can be. The names in `last` change first."""

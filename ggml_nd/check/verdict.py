@@ -21,8 +21,9 @@ from ggml_nd.check.switches import switch_notes
 from ggml_nd.check.trial import ResultCountError, Run, Trial, UnfinishedError
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.devices import Backend
+from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import DType
-from ggml_nd.shapes.size import Size, names_in, substitute
+from ggml_nd.shapes.size import Size, names_in, substitute, symbol
 
 _SECOND_SEARCH = 0.15  # of the first one's effort
 _MOST_REORDERED = 4
@@ -110,8 +111,9 @@ def _check(question: Question, backend: Backend) -> Verdict:
     )
     if reading is not None:
         return _right(question, reading, sampler, backend)
-    _refuse_if_unclear(findings)
-    closest = _completed(findings.wrong or trial, sampler)
+    at_batch_1 = _right_at_batch_1(trial) if findings.unknowns and not findings.doubtful else None
+    _refuse_if_unclear(findings, at_batch_1)
+    closest = _completed(replace(at_batch_1.trial, spec=trial.spec) if at_batch_1 else findings.wrong or trial, sampler)
     found = examine(closest, sampler)
     if found.wrong is None:
         raise GgmlNdError(f"cannot tell what the code means by {_listed(findings.unknowns)}; give them as NAME=SIZE")
@@ -156,16 +158,34 @@ def _without_numbers(question: Question, trial: Trial, sampler: Sampler) -> Read
     return None
 
 
-def _refuse_if_unclear(findings: Findings) -> None:
+def _right_at_batch_1(trial: Trial) -> Reading | None:
+    """The commonest fault of ports. No reading fits then, and this one is the best to show."""
+    spec = trial.spec
+    for name in names_in(spec.inputs[0].shape[:1])[:1]:
+        single = replace(spec, conditions=(*spec.conditions, Condition(symbol(name), "==", 1)))
+        with suppress(GgmlNdError):
+            return search(replace(trial, spec=single), Sampler(single), share=_SECOND_SEARCH).right
+    return None
+
+
+def _refuse_if_unclear(findings: Findings, at_batch_1: Reading | None) -> None:
     if (reading := findings.doubtful) is not None:
         raise GgmlNdError(
             f"no verdict: the code is right with {report.assignments(reading.names)}, but {reading.doubt}. "
             "Pass that if it is so, or else what these names mean in the spec's terms."
         )
+    if findings.unsettled and at_batch_1:
+        batch = names_in(at_batch_1.trial.spec.inputs[0].shape[:1])[0]
+        meanings = {path: substitute(size, {batch: 1}) for path, size in at_batch_1.names.items()}
+        raise GgmlNdError(
+            f"no verdict: the code is right at {batch}=1 with {report.assignments(meanings)}, "
+            "and with none of the meanings that were tried otherwise. Pass what these names mean."
+        )
     if findings.unsettled:
         raise GgmlNdError(
             f"cannot tell what the code means by {_listed(findings.unsettled)}, and none of the sizes that were tried "
-            f"makes it right. Say it in the spec's terms or as a number: {plain_name(findings.unsettled[0])}=..."
+            f"makes it right. Say it in the spec's terms or as a number: {plain_name(findings.unsettled[0])}=...\n"
+            + report.FIXED_SIZES
         )
 
 

@@ -6,6 +6,7 @@ import argparse
 import ast
 import re
 from collections.abc import Mapping
+from string import digits
 
 from ggml_nd.check.cpp.block import read_block
 from ggml_nd.check.cpp.preprocessor import CFile
@@ -22,25 +23,34 @@ from ggml_nd.notation.sizes import parse_meanings
 from ggml_nd.runtime import library
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.shapes.dtypes import dtype_of
+from ggml_nd.shapes.size import Size
 
 _PART_OF_FILE = re.compile(r"(.+\.py)::?([\w.-]+)")
+_FLAG = re.compile(r"=\s*(?:(true)|false)\b", re.I)
 
 
-def _read_spec(arguments: argparse.Namespace) -> tuple[str | None, Selection | None]:
-    """Its text, and if that is Python, the statements."""
+def _read_spec(arguments: argparse.Namespace) -> str | Selection | None:
+    """A pattern, or Python, or None for --axes."""
     if (match := _PART_OF_FILE.fullmatch(arguments.spec or "")) is None:
         text = spec_text(arguments)
-        return text, None if text is None or pattern_in(text) is not None else from_pasted(cleaned(text))
+        return text if text is None or pattern_in(text) is not None else from_pasted(cleaned(text))
     code, part = read_text(match[1]), match[2]
-    selection = from_file(code, None, parse_lines(part)) if part[0].isdigit() else from_file(code, part, None)
-    return "\n".join(map(ast.unparse, selection.statements)), selection
+    return from_file(code, None, parse_lines(part)) if part[0].isdigit() else from_file(code, part, None)
+
+
+def _numbers_of_spec(sizes: Mapping[str, Size], spec: str, code: str) -> dict[str, int]:
+    """A size that only the code names is not the spec's business, nor is the `dim` of `f(dim=1)`."""
+    return {
+        name: size
+        for name, size in sizes.items()
+        if isinstance(size, int)
+        if re.search(rf"(?<!\w){re.escape(name)}(?![\w=])", spec) or name.rpartition(".")[2].rstrip(digits) not in code
+    }
 
 
 def run(arguments: argparse.Namespace) -> int:
-    code, (text, selection) = read_text(arguments.file), _read_spec(arguments)
-    sizes = parse_meanings(
-        re.sub(r"(?i)=\s*(?:(true)|false)\b", lambda m: f"={int(bool(m[1]))}", word) for word in arguments.sizes
-    )
+    code, spec = read_text(arguments.file), _read_spec(arguments)
+    sizes = parse_meanings(_FLAG.sub(lambda match: "=1" if match[1] else "=0", word) for word in arguments.sizes)
     dtype = dtype_of(arguments.dtype)
     if dtype.quantized:
         raise GgmlNdError(
@@ -49,23 +59,15 @@ def run(arguments: argparse.Namespace) -> int:
     file = CFile(code, arguments.file, arguments.folders, arguments.defined, arguments.undefined)
     block = read_block(file, arguments.function, None if arguments.lines is None else parse_lines(arguments.lines))
 
-    # A size that only the code names is not the spec's business.
-    words, whole = " ".join([text or "", *arguments.shapes]), block.declarations.root.text
-    for_spec = {
-        name: size
-        for name, size in sizes.items()
-        if isinstance(size, int)
-        and (
-            re.search(rf"(?<!\w){re.escape(name)}(?!\w)", words)
-            or name.rpartition(".")[2].rstrip("0123456789") not in whole
-        )
-    }
+    texts = map(ast.unparse, spec.statements) if isinstance(spec, Selection) else [spec or ""]
+    shapes = [shape.partition("=")[2] or shape for shape in arguments.shapes]
+    for_spec = _numbers_of_spec(sizes, " ".join([*texts, *shapes]), block.declarations.root.text)
 
     def specs_with(numbers: Mapping[str, int]) -> list[Spec]:
-        if selection is None:
-            return [spec_of(request_of(arguments, text, numbers))]
-        specs = python_specs(Task(selection, numbers, parse_given_shapes(arguments.shapes)))
-        return sorted(specs, key=lambda spec: spec.equalities)
+        if not isinstance(spec, Selection):
+            return [spec_of(request_of(arguments, spec, numbers))]
+        specs = python_specs(Task(spec, numbers, parse_given_shapes(arguments.shapes)))
+        return sorted(specs, key=lambda way: way.equalities)
 
     first, *others = specs_with(for_spec)
     question = Question(

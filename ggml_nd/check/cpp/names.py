@@ -51,7 +51,9 @@ def member(m: Machine, owner: Unknown | Items | None, name: str) -> Any:
     type = type_of(m, variable) if variable else Type()
     if owner is None:
         return outside_cell(m, Unknown(name))
-    return outside_cell(m, Unknown(f"{owner.path}.{name}", type, call=owner.call, is_getter=owner.is_getter))
+    unknown = Unknown(f"{owner.path}.{name}", type, call=owner.call, is_getter=owner.is_getter)
+    is_flag = variable and variable.initial and variable.initial.type in ("true", "false")
+    return outside_cell(m, with_default(m, unknown, variable.initial) if variable and is_flag else unknown)
 
 
 def outside_cell(m: Machine, unknown: Unknown) -> Cell:

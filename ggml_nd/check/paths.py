@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from ggml_nd.check.cpp.machine import Decision
 from ggml_nd.check.samples import MOST_ELEMENTS, Sampler, TooLargeError, holds, sizes_named
 from ggml_nd.check.solver import UndecidedError
 from ggml_nd.check.spec import Values
+from ggml_nd.check.tensors import upstream
 from ggml_nd.check.terms import Term, below, negated
 from ggml_nd.check.trial import Run, Trial
 from ggml_nd.errors import GgmlNdError
@@ -18,6 +20,7 @@ from ggml_nd.errors import GgmlNdError
 _MAX_RUNS = 120
 _MAX_FLIPS = 400
 _MAX_TURNS = 6  # of a loop whose bound is open
+_MOST_SWEPT = 64
 _ATTEMPTS = 2  # at making an assertion fail, or at a hint
 Side = tuple[tuple[int, ...], str, Any, bool]
 
@@ -109,6 +112,16 @@ class _Explorer:
             self._attempts[flip.side] += 1
             self._flip(flip)
 
+    def sweep(self) -> None:
+        """Arithmetic on floats is not followed, and may round the wrong way at any size."""
+        first = self.found.runs[0]
+        terms = below(number.term for x in upstream(first.results) for number in (*x.ne, *x.args))
+        names = dict.fromkeys(sizes_named(term for term in terms if term.op == "?"))
+        for size, name in itertools.product(range(1, _MOST_SWEPT + 1), names):
+            values = {**first.values, name: size}
+            if holds(self._sampler.ordinary, values) and self._trial.spec.largest(values) <= MOST_ELEMENTS // 32:
+                self.add(values)
+
     def conclude(self) -> None:
         for flip, reason in self._unreached:
             if flip.decision.kind == "branch" and flip.side not in self._sides:
@@ -158,4 +171,6 @@ def examine(trial: Trial, sampler: Sampler, first: Sequence[Values] = ()) -> Exa
         explorer.add(values)
     explorer.explore()
     explorer.conclude()
+    if not explorer.found.wrong:
+        explorer.sweep()
     return explorer.found

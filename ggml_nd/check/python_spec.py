@@ -114,6 +114,8 @@ class _Engine:
     def perform(self, step: Step) -> Any:
         if step.family == "move":
             return operations.moved(step.name, step.dialect, step.arguments[0], step.arguments[1:], step.keywords)
+        if step.name == "__getitem__":
+            raise GgmlNdError("check takes no tensor as an index; if this is a number, name the shapes: --shape x=B,N")
         if step.name not in _CALLS:
             raise GgmlNdError(f"{step.name} is not supported by check, which compares only code that moves data")
         try:

@@ -64,7 +64,7 @@ def right(usual: Sequence[Run], others: int, beyond: Sequence[Run], version: str
     lines = [f"Right: it equals NumPy on ggml {version} at {' and at '.join(run.at for run in usual)}."]
     if others:
         lines.append(
-            f"It also holds at {count_of(others, 'other set')} of sizes, which take every branch that can be taken."
+            f"It also holds at {count_of(others, 'other set')} of sizes, with every branch that sizes can take."
         )
     if beyond:
         lines.append(

@@ -46,6 +46,7 @@ class Trial:
     inputs: dict[int, str] = field(default_factory=dict)
     result_order: Sequence[int] = ()
     freed: frozenset[str] = frozenset()
+    frees_constants: bool = False
 
     def run(self, values: Values, edits: Edits | None = None, is_searching: bool = False) -> Run:
         run = Run(self, values, is_searching)
@@ -96,6 +97,7 @@ class Run:
         self.trial, self.values, self.is_searching = trial, values, is_searching
         self.most_elements = trial.spec.largest(values)
         self.has_chosen_inputs, self.freed = bool(trial.chosen_inputs), trial.freed
+        self.frees_constants = trial.frees_constants
         self.outcome = Outcome()
         self.used: dict[str, Size] = {}  # the stated and shared names that the code took
         self._given: dict[str, Number] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -27,6 +27,7 @@ from ggml_nd.shapes.size import Size, names_in, substitute, symbol
 
 _SECOND_SEARCH = 0.15  # of the first one's effort
 _MOST_REORDERED = 4
+_MOST_TIES = 4
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,10 @@ def _check(question: Question, backend: Backend) -> Verdict:
     )
     if reading is not None:
         return _right(question, reading, sampler, backend)
-    at_batch_1 = _right_at_batch_1(trial) if findings.unknowns and not findings.doubtful else None
-    _refuse_if_unclear(findings, at_batch_1)
-    closest = _completed(replace(at_batch_1.trial, spec=trial.spec) if at_batch_1 else findings.wrong or trial, sampler)
+    _refuse_fixed_sizes(_completed(findings.wrong or trial, sampler), sampler)
+    case, special = _right_in_special_case(trial) if findings.unknowns and not findings.doubtful else ({}, None)
+    _refuse_if_unclear(findings, case, special)
+    closest = _completed(replace(special.trial, spec=trial.spec) if special else findings.wrong or trial, sampler)
     found = examine(closest, sampler)
     if found.wrong is None:
         raise GgmlNdError(f"cannot tell what the code means by {_listed(findings.unknowns)}; give them as NAME=SIZE")
@@ -158,27 +160,59 @@ def _without_numbers(question: Question, trial: Trial, sampler: Sampler) -> Read
     return None
 
 
-def _right_at_batch_1(trial: Trial) -> Reading | None:
-    """The commonest fault of ports. No reading fits then, and this one is the best to show."""
-    spec = trial.spec
-    for name in names_in(spec.inputs[0].shape[:1])[:1]:
-        single = replace(spec, conditions=(*spec.conditions, Condition(symbol(name), "==", 1)))
-        with suppress(GgmlNdError):
-            return search(replace(trial, spec=single), Sampler(single), share=_SECOND_SEARCH).right
+def _right_where(trial: Trial, equalities: Iterable[tuple[Size, Size]], share: float) -> Reading | None:
+    with suppress(GgmlNdError):
+        conditions = (Condition(left, "==", right) for left, right in equalities)
+        spec = replace(trial.spec, conditions=(*trial.spec.conditions, *conditions))
+        return search(replace(trial, spec=spec), Sampler(spec), share=share).right
     return None
 
 
-def _refuse_if_unclear(findings: Findings, at_batch_1: Reading | None) -> None:
+def _right_in_special_case(trial: Trial) -> tuple[dict[str, Size], Reading | None]:
+    """At batch 1, or with two sizes equal. No reading fits such code, and the one that holds there is best to show."""
+    spec = trial.spec
+    hidden = [name for name in spec.names if not any(symbol(name) in part.shape for part in spec.inputs)]
+    pairs = list(itertools.combinations(hidden[::-1], 2))[:_MOST_TIES]
+    cases: list[tuple[str, Size, float]] = [
+        (name, 1, _SECOND_SEARCH) for name in names_in(spec.inputs[0].shape[:1])[:1]
+    ]
+    for name, size, share in (*cases, *((a, symbol(b), _SECOND_SEARCH / _MOST_TIES) for a, b in pairs)):
+        if (reading := _right_where(trial, [(symbol(name), size)], share)) is not None:
+            return {name: size}, reading
+    return {}, None
+
+
+def _refuse_fixed_sizes(trial: Trial, sampler: Sampler) -> None:
+    """A named constant is a size of the model, and no mistake merely because the spec leaves that size open."""
+    if not trial.spec.names or not trial.run(sampler.usual[0]).outcome.constants:
+        return
+    trial, fixed = replace(trial, guessed={}), dict[Size, int]()
+    with suppress(GgmlNdError):
+        findings = search(replace(trial, frees_constants=True), sampler, share=_SECOND_SEARCH)
+        if (reading := findings.right or findings.doubtful) is not None:
+            run = reading.examination.runs[0]
+            meanings, constants = {**run.used, **reading.names}, run.outcome.constants
+            fixed = {
+                meanings[name]: constants[name] for name in constants if not isinstance(meanings.get(name, 0), int)
+            }
+    if fixed and _right_where(trial, fixed.items(), _SECOND_SEARCH):
+        sizes = " ".join(f"{size}={value}".replace(" ", "") for size, value in fixed.items())
+        raise GgmlNdError(
+            f"no verdict: the code has constants for sizes that the spec leaves open, and is right at {sizes}. "
+            "Give the spec those sizes if it needs no others."
+        )
+
+
+def _refuse_if_unclear(findings: Findings, case: Mapping[str, Size], special: Reading | None) -> None:
     if (reading := findings.doubtful) is not None:
         raise GgmlNdError(
             f"no verdict: the code is right with {report.assignments(reading.names)}, but {reading.doubt}. "
             "Pass that if it is so, or else what these names mean in the spec's terms."
         )
-    if findings.unsettled and at_batch_1:
-        batch = names_in(at_batch_1.trial.spec.inputs[0].shape[:1])[0]
-        meanings = {path: substitute(size, {batch: 1}) for path, size in at_batch_1.names.items()}
+    if findings.unsettled and special:
+        meanings = {path: substitute(size, case) for path, size in special.names.items()}
         raise GgmlNdError(
-            f"no verdict: the code is right at {batch}=1 with {report.assignments(meanings)}, "
+            f"no verdict: the code is right at {report.assignments(case)} with {report.assignments(meanings)}, "
             "and with none of the meanings that were tried otherwise. Pass what these names mean."
         )
     if findings.unsettled:

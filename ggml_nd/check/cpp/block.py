@@ -103,7 +103,7 @@ def _follow(node: Syntax, is_run_once: bool, function: Function, found: dict[str
 
 def _may_change(node: Syntax) -> set[str]:
     """Also the variables that a call or a reference could reach."""
-    names = written_names(node)
+    names = set(written_names(node))
     for part in node.walk():
         if part.type == "call_expression" and not re.match(
             r"ggml_|GGML_|cb$|std::m(in|ax)|LOG_|\w*_cast<", part["function"].text

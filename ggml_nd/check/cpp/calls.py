@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 from ggml_nd.check.cpp import ggml, library
-from ggml_nd.check.cpp.declarations import Entity, Function, Variable
+from ggml_nd.check.cpp.bystanders import ABORTS, functions_named
+from ggml_nd.check.cpp.declarations import Function, Variable
 from ggml_nd.check.cpp.expressions import cast, owner_of
 from ggml_nd.check.cpp.machine import FlagError, Machine, UnnamedError, read, unknown_call
 from ggml_nd.check.cpp.syntax import Syntax, path_of, template_arguments, written_names
@@ -21,14 +22,8 @@ from ggml_nd.check.tensors import Tensor, WouldAbortError
 from ggml_nd.check.terms import INT, Number
 from ggml_nd.errors import GgmlNdError
 
-# They change no value. The first group return their tensor.
 _NAMING = ("ggml_set_name", "ggml_format_name")
-_WITHOUT_EFFECT = re.compile(
-    r"cb|(std::)?(f?printf|f?puts|fflush)|(\w+_)?UNUSED|(\w+_)?LOG(_\w+)?|\w*_log(_\w+)?|log_\w+|print_\w*tensor\w*"
-    r"|ggml_(set_name|format_name|set_input|set_output|build_forward_expand)"
-)
 _ASSERTIONS = ("GGML_ASSERT", "assert")
-_ABORTS = ("GGML_ABORT", "ggml_abort", "abort", "exit", "std::abort", "std::exit", "GGML_UNREACHABLE")
 _CASTS = ("static_cast", "const_cast")
 
 
@@ -36,54 +31,29 @@ class Returned(Exception):
     pass
 
 
-def _name_of(call: Syntax) -> str:
-    return "::".join(filter(None, path_of(call["function"])))
-
-
-def is_abort(node: Syntax) -> bool:
-    return node.type == "throw_statement" or (node.type == "call_expression" and _name_of(node) in _ABORTS)
-
-
-def only_logs(m: Machine, node: Syntax) -> bool:
-    """A helper of such a name is run all the same if it could change a variable, or holds a ggml call."""
-    if node.type == "binary_expression":
-        return bool(re.match(r"std::(cout|cerr|clog)\b", node.text)) and not _writes(node)
-    if node.type != "call_expression" or not _WITHOUT_EFFECT.fullmatch(_name_of(node)) or _writes(node):
-        return False
-    local = m.frame.variables.get(_name_of(node))
-    helpers = [local.value.function] if local and isinstance(local.value, Lambda) else _functions(m, node["function"])
-    for helper in helpers:
-        can_write = local is not None or any(
-            not p.is_constant and (p.is_reference or p.pointers > p.is_tensor) for p in helper.parameters
-        )
-        if can_write and (helper.body is None or _writes(helper.body)):
-            return False
-    return True
-
-
-@lru_cache(maxsize=4096)
-def _writes(node: Syntax) -> bool:
-    return bool(written_names(node))
-
-
 @lru_cache(maxsize=4096)
 def _has_no_order(arguments: Syntax) -> bool:
     """C++ may compute arguments in any order, which matters if one changes what another reads."""
     return any(
         re.search(rf"\b{re.escape(name)}\b", other.text)
-        for part in (arguments.parts if _writes(arguments) else ())
+        for part in arguments.parts
         for name in written_names(part)
         for other in arguments.parts
         if other is not part
     )
 
 
-def assume(m: Machine, holds: Callable[[], bool]) -> None:
-    """An assertion. One about values from outside that nothing else uses is taken to hold."""
+def assume(m: Machine, test: Syntax, wanted: bool) -> None:
+    """An assertion. A part of one that is about values from outside, which nothing else uses, is taken to hold."""
+    while test.type in ("parenthesized_expression", "condition_clause") and len(test.parts) == 1:
+        test = test.parts[0]
+    if test.type == "binary_expression" and test["operator"].text == ("&&" if wanted else "||"):
+        assume(m, test["left"], wanted)
+        return assume(m, test["right"], wanted)
     decisions = m.outcome.decisions
     first = len(decisions)
-    with suppress(UnnamedError, FlagError):
-        if not holds():
+    with suppress(*(() if written_names(test) else (UnnamedError, FlagError))):
+        if m.truth(m.value(test)) != wanted:
             raise WouldAbortError("this assertion fails", is_deliberate=True)
     decisions[first:] = [d._replace(kind="check") if d.kind == "branch" else d for d in decisions[first:]]
 
@@ -97,23 +67,18 @@ def call(m: Machine, node: Syntax) -> Any:
     if function.type == "field_expression":
         return _method(m, node, function)
     name = "::".join(filter(None, path_of(function)))
-    if name in _NAMING and arguments:
+    if name in _NAMING and arguments and not any(map(written_names, arguments[1:])):
         return m.value(arguments[0])
-    if only_logs(m, node):
-        for argument in arguments if name.startswith("ggml_") else ():  # they may hold the only mention of a result
-            if argument.type == "call_expression" and ggml.is_known(_name_of(argument)):
-                m.run(argument)
-        return None
     if (local := _lambda_called(m, function)) is not None:
         return invoke(m, node, local.function, [m.run(part) for part in arguments], m.frame.this, local)
-    helpers = _functions(m, function)
+    helpers = functions_named(m, function)
     if any(helper.body for helper in helpers) and not name.startswith("ggml_nd_"):
         return _helper(m, node, helpers, m.frame.this)
     if ggml.is_known(name):
         return ggml.call_ggml(m, node, name, arguments)
     if name in _ASSERTIONS and len(arguments) == 1:
-        return assume(m, lambda: m.truth(m.value(arguments[0])))
-    if name in _ABORTS:
+        return assume(m, arguments[0], True)
+    if name in ABORTS:
         raise WouldAbortError("it gives up here", is_deliberate=True)
     if not helpers and library.is_known(name):
         return library.call_library(m, function, name, arguments)
@@ -141,14 +106,6 @@ def _lambda_called(m: Machine, function: Syntax) -> Lambda | None:
     return value
 
 
-def _functions(m: Machine, name: Syntax) -> list[Function]:
-    return _only_functions(m.block.declarations.find(path_of(name), m.frame.function.scope, name.start))
-
-
-def _only_functions(entities: Sequence[Entity]) -> list[Function]:
-    return [entity for entity in entities if isinstance(entity, Function)]
-
-
 def _method(m: Machine, node: Syntax, function: Syntax) -> Any:
     owner, name, arguments = owner_of(m, function), path_of(function["field"])[-1], node["arguments"].parts
     if isinstance(owner, Items) and owner.type.record is None:
@@ -157,7 +114,8 @@ def _method(m: Machine, node: Syntax, function: Syntax) -> Any:
         raise unknown_call(function)
     record = owner.type.record if owner else None
     scope = record.path if record else m.frame.function.scope if owner is None else None
-    methods = _only_functions(m.block.declarations.members(scope, name, node.start)) if scope else []
+    members = m.block.declarations.members(scope, name, node.start) if scope else []
+    methods = [entity for entity in members if isinstance(entity, Function)]
     bodies = [method.body for method in methods if method.body]
     takes_tensors = any(parameter.is_tensor for method in methods for parameter in method.parameters)
     path = f"{owner.path}.{name}" if isinstance(owner, Unknown) else name

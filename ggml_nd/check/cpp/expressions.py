@@ -77,6 +77,8 @@ def assign(m: Machine, target: Any, value: Any, name: str) -> Cell:
         for cell, new in zip(target.value.cells, value.cells):  # references to its parts stay good
             cell.value = new.value
         value.cells[: len(target.value.cells)] = target.value.cells[: len(value.cells)]
+    if isinstance(old := target.value, Tensor) and old is not value and m.named.get(old) == name:
+        m.replaced.add(old)
     target.value = value
     m.note(value, name)
     return target

@@ -8,8 +8,8 @@ from typing import Any
 
 from ggml_nd.check import tensors
 from ggml_nd.check.cpp.machine import Machine, read
-from ggml_nd.check.cpp.syntax import Syntax
-from ggml_nd.check.cpp.values import Items, Unknown
+from ggml_nd.check.cpp.syntax import Syntax, written_names
+from ggml_nd.check.cpp.values import Items, Null, Unknown
 from ggml_nd.check.tensors import ZERO, Tensor, WouldAbortError, abort_if
 from ggml_nd.check.terms import BOOL, INT, INT64, SIZE_T, Number, Numeric, fold
 from ggml_nd.errors import GgmlNdError
@@ -194,16 +194,23 @@ _OF_TYPES: dict[str, Callable[[_Call, DType], Number]] = {
 }
 
 
-def is_known(name: str) -> bool:
+def makes_tensor(name: str) -> bool:
     op = name.removeprefix("ggml_")
-    return op != name and (op in {*_ON_TENSOR, *_QUERIES, *_OF_TYPES, "concat"} or bool(_DIMS.fullmatch(op)))
+    return op in _ON_TENSOR or op == "concat" or bool(_DIMS.fullmatch(op))
+
+
+def is_known(name: str) -> bool:
+    return name.startswith("ggml_") and (makes_tensor(name) or name[5:] in _QUERIES or name[5:] in _OF_TYPES)
 
 
 def call_ggml(m: Machine, node: Syntax, name: str, arguments: Sequence[Syntax]) -> Any:
-    op = name.removeprefix("ggml_")
-    call = _Call(m, node, name, arguments if op in _QUERIES or op in _OF_TYPES else arguments[1:])
-    if m.is_above and op not in _QUERIES and op not in _OF_TYPES:
+    op, has_context = name.removeprefix("ggml_"), makes_tensor(name)
+    call = _Call(m, node, name, arguments[has_context:])
+    if m.is_above and has_context:
         return Unknown(f"{name}@{node.start}")
+    for context in arguments[:has_context]:
+        if (context.type == "null" or written_names(context)) and isinstance(m.value(context), Null):
+            raise WouldAbortError("its context is a null pointer")
     try:
         result = _result(call, op)
     except _NoInput as other:

@@ -38,6 +38,7 @@ class Outside(Protocol):
     most_elements: int  # of any tensor of the spec's
     has_chosen_inputs: bool  # the user did, so work on other tensors is passed over
     freed: frozenset[str]  # variables above the checked lines whose definitions are not followed
+    frees_constants: bool  # named constants are taken for sizes of unknown meaning
 
     def given(self, unknown: Unknown) -> Number | None:
         """Its value, if the user gave one or the spec has its name."""
@@ -79,7 +80,15 @@ class Outcome:
     defaults: dict[str, Number] = field(default_factory=dict)  # of the flags and members that were left at theirs
     ran: set[Syntax] = field(default_factory=set)  # the bodies of the helpers that it called
     extents: list[Number] = field(default_factory=list)  # all that it gave to reshapes and views
+    constants: dict[str, int] = field(default_factory=dict)  # the named sizes above 1 that are fixed outside the block
     steps: int = 0
+
+    def add(self, other: Outcome) -> None:
+        """What was met while a size was computed."""
+        self.decisions += other.decisions
+        self.defaults |= other.defaults
+        self.ran |= other.ran
+        self.constants |= other.constants
 
 
 class Machine:
@@ -96,6 +105,7 @@ class Machine:
         self.frame = self.top = Frame(block.function)
         self.cells: dict[str | Definition, Cell] = {}  # of what lives outside the block
         self.named: dict[Tensor, str] = {}  # the tensors that the block stores, in order, and where
+        self.replaced: set[Tensor] = set()  # those among them whose variable was given something else
         self.may_guess = True
         self.is_above = False  # it is computing a definition above the checked lines
         self._node, self._depth = block.statements[0], 0

@@ -8,17 +8,15 @@ from typing import Any
 
 from ggml_nd.check.cpp.block import Definition
 from ggml_nd.check.cpp.declarations import Namespace, Scope, Variable
-from ggml_nd.check.cpp.machine import Machine, UnnamedError
+from ggml_nd.check.cpp.machine import Machine, Outcome, UnnamedError
 from ggml_nd.check.cpp.preprocessor import MAIN
 from ggml_nd.check.cpp.syntax import PlacedError, Syntax, path_of
 from ggml_nd.check.cpp.types import frame_in, stored, type_of
-from ggml_nd.check.cpp.values import Cell, Frame, Items, Type, Unknown
+from ggml_nd.check.cpp.values import Cell, Frame, Items, Lambda, Type, Unknown
 from ggml_nd.check.tensors import WouldAbortError
 from ggml_nd.check.terms import INT, Number
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.dtypes import dtype_of
-
-_GGML_CONSTANTS = {"GGML_MAX_DIMS": 4}
 
 
 def lookup(m: Machine, node: Syntax) -> Any:
@@ -29,8 +27,6 @@ def lookup(m: Machine, node: Syntax) -> Any:
         return _above(m, name, earlier)
     if name.startswith("GGML_TYPE_"):
         return dtype_of(name)
-    if name in _GGML_CONSTANTS:
-        return Number(_GGML_CONSTANTS[name], None, INT)
     return _declared(m, path_of(node), frame.function.scope, frame.position or node.start, frame.this)
 
 
@@ -105,8 +101,15 @@ def _initial(m: Machine, variable: Variable, name: str) -> Cell:
         value = stored(m, _unwrapped(m, variable.initial), type)
         if isinstance(value, Number) and not is_constant:
             m.outcome.defaults[name] = value
-        return Cell(value, type)
+        return Cell(_noted(m, unknown, value), type)
     return Cell(with_default(m, unknown, variable.initial), type)
+
+
+def _noted(m: Machine, unknown: Unknown, value: Any) -> Any:
+    if not isinstance(value, Number) or value.term is not None or value.type.is_float or value.value < 2:
+        return value
+    m.outcome.constants[unknown.path] = value.value
+    return replace(unknown, default=value) if m.outside.frees_constants else value
 
 
 def _unwrapped(m: Machine, initial: Syntax) -> Any:
@@ -171,19 +174,26 @@ def _followed(m: Machine, variable: Variable, unknown: Unknown) -> Any:
     if initial is None or type.is_tensor or m.outside.is_stated(unknown.name) or unknown.path in m.outside.freed:
         return unknown
     # A size of the spec's stands in for a definition that would need guesses.
-    value = (_tried if m.outside.given(unknown) is None else _without_guesses)(m, initial, type)
+    outcome, cells = m.outcome, set(m.cells)
+    m.outcome = Outcome(steps=outcome.steps)
+    try:
+        value = (_tried if m.outside.given(unknown) is None else _without_guesses)(m, initial, type)
+    finally:
+        aside, m.outcome, outcome.steps = m.outcome, outcome, m.outcome.steps
+    if _is_usable(value, type.numeric is not None or variable.is_reference):
+        outcome.add(aside)
+        return value.held_by(unknown.name) if isinstance(value, Unknown) else _noted(m, unknown, value)
+    # What was computed on the way is forgotten, with the branches that it took.
+    m.cells = {key: cell for key, cell in m.cells.items() if key in cells or isinstance(cell.value, Unknown)}
+    return replace(unknown, type=_known(type, value.type)) if isinstance(value, Unknown) else unknown
+
+
+def _is_usable(value: Any, is_size_or_object: bool) -> bool:
     if isinstance(value, Unknown):
-        is_size_or_object = type.numeric is not None or variable.is_reference
-        is_usable = is_size_or_object and (value.call is None or value.is_getter) and "@" not in value.path
-        return value.held_by(unknown.name) if is_usable else replace(unknown, type=_known(type, value.type))
-    is_sizes = isinstance(value, Items) and all(
-        isinstance(cell.value, Number) or cell.type.numeric for cell in value.cells
-    )
-    return (
-        value
-        if isinstance(value, Number) or (is_sizes and value.cells) or (initial.type == "lambda_expression" and value)
-        else unknown
-    )
+        return is_size_or_object and (value.call is None or value.is_getter) and "@" not in value.path
+    if isinstance(value, Items):
+        return bool(value.cells) and all(isinstance(cell.value, Number) or cell.type.numeric for cell in value.cells)
+    return isinstance(value, Number | Lambda)
 
 
 def _known(declared: Type, inferred: Type) -> Type:

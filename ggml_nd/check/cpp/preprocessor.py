@@ -72,6 +72,7 @@ def _run(file: CFile, flags: Sequence[str], scratch: Path) -> tuple[str, str]:
     """The output and the errors."""
     language = ["-x", "c"] if file.path.endswith(".c") else ["-x", "c++", "-std=c++17"]
     command = [*shlex.split(os.environ.get("CC") or "cc"), "-E", "-w", "-nostdinc", *language, *flags]
+    command += ["-DGGML_MAX_DIMS=4"]  # as ggml.h has it, which is seldom at hand
     command += [f"-I{Path(folder).absolute()}" for folder in file.folders] + ["-I."]
     command += [f"-D{macro}" for macro in file.defined] + [f"-U{macro}" for macro in file.undefined] + ["-"]
     with open(scratch / "input", "rb") as source, open(scratch / "errors", "w+b") as errors:

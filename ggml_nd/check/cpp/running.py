@@ -10,7 +10,7 @@ from ggml_nd.check.cpp import calls, expressions, statements
 from ggml_nd.check.cpp.block import Block
 from ggml_nd.check.cpp.machine import Machine, Outcome, Outside, read
 from ggml_nd.check.cpp.names import with_default
-from ggml_nd.check.cpp.types import type_of
+from ggml_nd.check.cpp.types import stored, type_of
 from ggml_nd.check.cpp.values import Cell, Items, Null, Type, Unknown
 from ggml_nd.check.tensors import Tensor, WouldAbortError, upstream
 from ggml_nd.check.terms import Number
@@ -44,32 +44,57 @@ def _tensors_in(m: Machine, value: Any) -> list[Tensor]:
     return list(filter(None, [m.tensor(value)])) if is_tensor else []
 
 
+def _handed_back(m: Machine) -> dict[Tensor, str]:
+    """What a function leaves in its parameters that refer to the caller's variables."""
+    found, untouched = {}, {}
+    for parameter in m.block.function.parameters if m.block.kind == "function" else ():
+        is_shared = parameter.is_reference and not parameter.is_constant
+        if parameter.is_tensor and parameter.pointers + is_shared == 2:
+            value = m.top.variables[parameter.word].value
+            value = value.cells[0].value if isinstance(value, Items) and len(value.cells) == 1 else value
+            if isinstance(value, Unknown) and value.path == parameter.word:
+                untouched[parameter.word] = value
+            else:
+                found.update(dict.fromkeys(_tensors_in(m, value), parameter.word))
+    if untouched and not found:
+        found = {
+            x: name for name, value in untouched.items() if m.outside.is_input(value) for x in _tensors_in(m, value)
+        }
+        if not found:
+            raise GgmlNdError(f"the function returns no tensor, and does not set {', '.join(untouched)}")
+    return found
+
+
+def _left_over(m: Machine) -> list[Tensor]:
+    """The tensors that are made and neither used nor dropped, or else the input, which a branch may leave as it is."""
+    values = [cell.value for cell in (*m.cells.values(), *m.top.variables.values())]
+    dropped = m.replaced - {value for value in values if isinstance(value, Tensor)}
+    used = set(upstream(source for x in m.named for source in x.sources))
+    found = [x for x in m.named if x not in used and x not in dropped and x.op != "new"]
+    if m.block.kind == "lines":
+        order = list(dict.fromkeys(filter(None, m.named.values())))  # as the variables were first set
+        found.sort(key=lambda x: order.index(m.named[x]) if m.named[x] else len(order))
+    inputs = (value for value in values if isinstance(value, Unknown) and m.outside.is_input(value))
+    return found or [x for value in inputs for x in _tensors_in(m, value)][:1]
+
+
 def _run(m: Machine) -> None:
     _enter(m)
+    outcome = m.outcome
     try:
         for statement in m.block.statements:
             m.run(statement)
     except calls.Returned as returned:
-        m.outcome.failed_at = returned.args[1]
-        m.outcome.results = _tensors_in(m, returned.args[0])
+        value, outcome.failed_at = returned.args
+        if m.block.function.head.pointers and isinstance(value, Number | Items):
+            value = stored(m, value, Type(is_pointer=True))
+        outcome.results = _tensors_in(m, value)
     except (statements.Break, statements.Continue):
         pass
-    if not m.outcome.results:
-        m.outcome.stored = m.named
-        used = set(upstream(source for x in m.named for source in x.sources))
-        order = list(dict.fromkeys(filter(None, m.named.values())))  # as the variables were first set
-        m.outcome.results = [x for x in m.named if x not in used and x.op != "new"]
-        if m.block.kind == "lines":
-            m.outcome.results.sort(key=lambda x: order.index(m.named[x]) if m.named[x] else len(order))
-        if not m.outcome.results:  # a branch may leave the input as it is
-            unchanged = (cell.value for cell in [*m.cells.values(), *m.top.variables.values()])
-            m.outcome.results = [
-                x
-                for value in unchanged
-                if isinstance(value, Unknown) and m.outside.is_input(value)
-                for x in _tensors_in(m, value)
-            ][:1]
-    if not m.outcome.results:
+    if not outcome.results:
+        handed = _handed_back(m)
+        outcome.stored, outcome.results = handed or m.named, list(handed) or _left_over(m)
+    if not outcome.results:
         raise GgmlNdError("the code gives no tensor")
 
 

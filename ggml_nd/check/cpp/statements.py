@@ -7,11 +7,12 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from ggml_nd.check.cpp.calls import Returned, assume, bound, constructed, is_abort, only_logs
+from ggml_nd.check.cpp.bystanders import calls_in, is_abort, passed_over
+from ggml_nd.check.cpp.calls import Returned, assume, bound, constructed
 from ggml_nd.check.cpp.declarations import Scope, Variable, variables_of
 from ggml_nd.check.cpp.expressions import combined, item
 from ggml_nd.check.cpp.machine import Handler, Machine, read
-from ggml_nd.check.cpp.syntax import Syntax, written_names
+from ggml_nd.check.cpp.syntax import Syntax, path_of, written_names
 from ggml_nd.check.cpp.types import blank, described_type, type_of
 from ggml_nd.check.cpp.values import Cell, Items, Type, Unknown
 from ggml_nd.check.tensors import WouldAbortError
@@ -89,8 +90,12 @@ def _compound(m: Machine, node: Syntax) -> None:
 
 def _sequence(m: Machine, node: Syntax) -> None:
     for part in node.parts:
-        if not only_logs(m, part) or part.text.startswith("ggml_"):
-            m.run(part)
+        needed = passed_over(m, part)
+        named = dict(m.named) if needed else m.named
+        for call in [part] if needed is None else needed:
+            m.run(call)
+        if needed and not part.text.startswith("ggml_"):  # a tensor that is made only to be logged is no result
+            m.named = named
 
 
 def _condition(m: Machine, node: Syntax) -> Any:
@@ -108,21 +113,19 @@ def _simple_statements(node: Syntax) -> list[Syntax]:
 def _if(m: Machine, node: Syntax) -> None:
     condition, alternative = node["condition"], node.get("alternative")
     if alternative is None and not _has_effect(condition):
-        effects = [part for part in _simple_statements(node["consequence"]) if not only_logs(m, part)]
-        if not effects and "ggml_build" not in node.text:
+        effects = [part for part in _simple_statements(node["consequence"]) if passed_over(m, part) != []]
+        if not effects:
             return
         if effects and is_abort(effects[0]):
             with m.scope():
-                return assume(m, lambda: not m.truth(m.value(condition)))
+                return assume(m, condition, False)
     with m.scope():
         if (branch := node["consequence"] if m.truth(m.value(condition)) else alternative) is not None:
             m.run(branch)
 
 
-@lru_cache(maxsize=4096)
 def _has_effect(condition: Syntax) -> bool:
-    calls = [part["function"].text for part in condition.walk() if part.type == "call_expression"]
-    return bool(written_names(condition)) or not all(name.startswith("ggml_") for name in calls)
+    return bool(written_names(condition)) or not all(call.text.startswith("ggml_") for call in calls_in(condition))
 
 
 def _repeat(m: Machine, body: Syntax, goes_on: Callable[[bool], bool]) -> None:
@@ -195,7 +198,7 @@ def _alias(m: Machine, node: Syntax) -> None:
 
 
 def _using(m: Machine, node: Syntax) -> None:
-    if not node.parts[-1].text.startswith("std"):
+    if path_of(node.parts[-1])[0] != "std":
         raise GgmlNdError("inside a function, `using` is supported only for std")
 
 

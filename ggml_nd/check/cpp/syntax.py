@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 from ggml_nd.check.cpp.preprocessor import MAIN, Unit
@@ -147,6 +147,11 @@ def path_of(name: Syntax) -> tuple[str, ...]:
     return tuple(part.strip() for part in text.split("::"))
 
 
+@lru_cache(maxsize=4096)
+def called_name(call: Syntax) -> str:
+    return "::".join(filter(None, path_of(call["function"])))
+
+
 def template_arguments(name: Syntax) -> list[Syntax]:
     while (inner := name.get("name")) is not None and name.get("arguments") is None:
         name = inner
@@ -154,14 +159,15 @@ def template_arguments(name: Syntax) -> list[Syntax]:
     return arguments.parts if arguments else []
 
 
-def written_names(node: Syntax) -> set[str]:
+@lru_cache(maxsize=4096)
+def written_names(node: Syntax) -> frozenset[str]:
     """The variables that this code assigns to, in whole or in part."""
     targets = (
         part.get("left") or part.get("argument")
         for part in node.walk()
         if part.type in ("assignment_expression", "update_expression")
     )
-    return {name for target in targets if target for name in root_names(target)}
+    return frozenset(name for target in targets if target for name in root_names(target))
 
 
 def root_names(target: Syntax) -> list[str]:

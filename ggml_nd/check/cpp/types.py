@@ -50,7 +50,9 @@ def named_type(m: Machine, node: Syntax, scope: Scope, depth: int = 0) -> Type:
     found = m.block.declarations.find(path, scope, node.start)
     for entity in sorted(found, key=lambda entity: not isinstance(entity, Namespace)):
         if isinstance(entity, Namespace):
-            return Type(INT) if entity.node.type == "enum_specifier" else Type(record=entity)
+            if entity.node.type != "enum_specifier":
+                return Type(record=entity)
+            return named_type(m, base, scope, depth + 1) if (base := entity.node.get("base")) else Type(INT)
         if isinstance(entity, Alias) and entity.variable.type is not node:
             return type_of(m, entity.variable, depth + 1)
     if arguments and path[-1] in _SEQUENCES:
@@ -108,8 +110,8 @@ def _filled(m: Machine, given: Items, type: Type) -> Items:
 def _record(m: Machine, type: Type, values: Sequence[Any], names: Sequence[str], is_zeroed: bool) -> Items:
     record = type.record
     assert record is not None
-    constructors = m.block.declarations.members(record.path, record.path[-1], record.node.end)
-    is_plain = record.node.type != "union_specifier" and not any(isinstance(c, Function) for c in constructors)
+    special = (e for s in ("", "~") for e in m.block.declarations.members(record.path, s + record.path[-1], 0))
+    is_plain = record.node.type != "union_specifier" and not any(isinstance(entity, Function) for entity in special)
     words = tuple(member.word for member in record.members)
     if record.bases or not is_plain or len(values) > len(words) or set(names) - set(words):
         raise GgmlNdError(f"check makes only plain structs, without bases or constructors, and not {record.path[-1]}")

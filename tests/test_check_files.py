@@ -88,6 +88,17 @@ def test_sizes_defined_above_the_lines(check):
     assert [check(MODEL, GRID, "--lines", "15", *sizes, f"img.nx={nx}")[0] for nx in (8, 9)] == [0, 1]
 
 
+def test_a_helper_above_the_lines_is_not_judged(check):
+    code = """ggml_tensor * earlier(ggml_context * ctx, ggml_tensor * x, bool fast = true) {
+        return fast ? x : nullptr; }
+    void build(ggml_context * ctx, ggml_tensor * inp) {
+        auto cur = earlier(ctx, inp);
+        cur = ggml_transpose(ctx, cur);
+    }"""
+    status, text = check(code, "a b -> b a", "--lines", "5")
+    assert status == 0 and "fast" not in text, text
+
+
 def test_an_ambiguous_input_lists_the_candidates(check):
     status, text = check(MODEL, "a b -> b a", "--lines", "20-21")
     assert status == 2 and "--input gate or --input cur" in text

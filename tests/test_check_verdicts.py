@@ -18,6 +18,12 @@ def function(body, name="f", parameters=""):
     return f"ggml_tensor * {name}({ARGS}{parameters}) {{ {body} }}\n"
 
 
+SPLIT = function(
+    "x = ggml_reshape_4d(ctx, x, SIZE, x->ne[0] / SIZE, x->ne[1], x->ne[2]);"
+    "return ggml_cont(ctx, ggml_permute(ctx, x, 0, 2, 1, 3));"
+)
+
+
 @pytest.mark.parametrize(
     "name", ["auto_ref", "big_branch", "if0_helper", "macro_redef", "overload_helper", "returns_null"]
 )
@@ -74,6 +80,53 @@ def test_the_verdict_follows_cpp(check, code):
     for status, (good, bad) in enumerate([(GOOD, BAD), (BAD, GOOD)]):
         found, text = check(code.replace("GOOD", good).replace("BAD", bad), NHWC, "--function", "f")
         assert found == status, text
+
+
+SET_K = "int k = 0; int bump(int & n) { return ++n; } void log_step() { k = 1; }"
+NOT_RIGHT = {
+    "ggml_log": function("auto y = GOOD; return ggml_log(ctx, y);"),
+    "in place": function("auto y = GOOD; ggml_build_forward_expand(gf, ggml_scale_inplace(ctx, y, 2)); return y;"),
+    "log_softmax": "x = GOOD; x = log_softmax(ctx, x);",
+    "logger writes": SET_K + function("log_step(); return k ? BAD : GOOD;"),
+    "logged helper": SET_K + function('int n = 0; LOG_INFO("%d", bump(n)); return n ? BAD : GOOD;'),
+    "logged unknown": function("int n = 0; std::cout << change(n); return n ? BAD : GOOD;"),
+    "logged abort": function('auto y = GOOD; cb(ggml_reshape_1d(ctx, y, 3), "y"); return y;'),
+    "naming writes": function('int n = 0; ggml_format_name(x, "%d", n++); return n ? BAD : GOOD;'),
+    "context writes": function("int n = 0; x = ggml_cont((n++, ctx), x); return n ? BAD : GOOD;"),
+    "returns 0": function("auto y = GOOD; return 0;"),
+    "returns {}": function("auto y = GOOD; return {};"),
+    "out is other": f"void f({ARGS}, ggml_tensor *& out) {{ out = BAD; auto y = GOOD; }}",
+    "out is input": f"void f({ARGS}, ggml_tensor ** out) {{ auto y = GOOD; *out = x; }}",
+    "out is unset": f"void f({ARGS}, ggml_tensor ** out) {{ auto y = GOOD; }}",
+    "replaced": "y = GOOD; y = x;",
+    "half an assertion": function("GGML_ASSERT(other > 0 && x->ne[0] == 3); return GOOD;"),
+    "destructor": "int k = 0; struct G { ~G() { k = 1; } };" + function("{ G g; } return k ? BAD : GOOD;"),
+    "enum's type": "enum E : uint8_t { A };" + function("E e = (E) 256; return e ? GOOD : BAD;"),
+    "ggml's macro": function("\n#if GGML_MAX_DIMS == 4\nreturn BAD;\n#endif\nreturn GOOD;"),
+    "rounding": "x = GOOD; x = ggml_reshape_4d(ctx, x, c, (int) (1.0 / w * w * w), h, b);",
+}
+REFUSED = ["ggml_log", "in place", "log_softmax", "logged unknown", "naming writes", "out is unset", "destructor"]
+
+
+@pytest.mark.parametrize("name", NOT_RIGHT)
+def test_a_right_tensor_on_the_way_is_not_enough(check, name):
+    status, text = check(NOT_RIGHT[name].replace("GOOD", GOOD).replace("BAD", BAD), NHWC)
+    assert status == (2 if name in REFUSED else 1), text
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"void f({ARGS}, ggml_tensor ** out) {{ *out = {GOOD}; auto unused = {BAD}; }}",
+        f"void f(ggml_context * ctx, ggml_tensor *& x) {{ x = {GOOD}; }}",
+        f"z = {GOOD}; y = z; y = x;",
+        f'x = {GOOD}; cb(ggml_transpose(ctx, x), ("x" + std::to_string(il)).c_str(), il);',
+    ],
+    ids=range(4),
+)
+def test_the_result_is_what_the_code_leaves(check, code):
+    status, text = check(code, NHWC)
+    assert status == 0, text
 
 
 @pytest.mark.parametrize(
@@ -136,8 +189,7 @@ def test_names_must_vary_independently(check):
 
 @pytest.mark.parametrize("name", ["head_channels", "n_head", "height", "width", "dim", "batch", "zzz"])
 def test_spelling_is_no_evidence(check, name):
-    body = f"x = ggml_reshape_4d(ctx, x, {name}, x->ne[0] / {name}, x->ne[1], x->ne[2]);"
-    code = function(f"{body} return ggml_cont(ctx, ggml_permute(ctx, x, 0, 2, 1, 3));", parameters=f", int {name}")
+    code = SPLIT.replace("SIZE", name).replace("* x)", f"* x, int {name})")
     status, text = check(code, HEADS)
     assert status == 0 and f"{name} was taken to be d" in text
     assert check(code.replace("0, 2, 1, 3", "1, 2, 0, 3"), HEADS)[0] == 1
@@ -148,6 +200,27 @@ def test_a_name_of_the_specs_may_mean_more_in_the_code(check):
     status, text = check(code, "(h p) -> p h")
     assert status == 2 and "h=h*p" in text
     assert check(code, "(h p) -> p h", "h=h*p")[0] == 0
+
+
+def test_a_tensor_on_the_way_may_be_larger_than_input_and_result(check):
+    code = """x = ggml_repeat_4d(ctx, ggml_reshape_3d(ctx, x, C, 1, N), C, factor, N, 1);
+    x = ggml_view_2d(ctx, ggml_reshape_2d(ctx, x, C, factor * N), C, T, x->nb[1], 0);"""
+    status, text = check(code, "x.repeat_interleave(s, 0)[:T]", "--shape", "N,C")
+    assert status == 0 and "factor was taken to be s" in text, text
+
+
+def test_a_named_constant_is_no_mistake(check):
+    code = "constexpr int WIDTH = 64;" + SPLIT.replace("SIZE", "WIDTH")
+    status, text = check(code, HEADS)
+    assert status == 2 and "is right at d=64" in text, text
+    assert check(code, HEADS, "d=64")[0] == 0
+    assert check(code.replace("0, 2, 1, 3", "1, 2, 0, 3"), HEADS)[0] == 1
+
+
+def test_one_size_where_the_spec_has_two(check):
+    code = "x = ggml_reshape_4d(ctx, x, n, x->ne[0] / n, n, x->ne[1] / n);"
+    status, text = check(code + "x = ggml_cont(ctx, ggml_permute(ctx, x, 0, 2, 1, 3));", "(h p) (w q) -> h w p q")
+    assert status == 1 and "right only when p = q" in text, text
 
 
 def test_many_unknown_names(check):

@@ -127,7 +127,13 @@ class Spec:
 
     @cached_property
     def counts(self) -> list[Size]:
-        return list(dict.fromkeys(product(part.shape) for part in (*self.inputs, *self.results)))
+        """Of every tensor on the way."""
+        shapes = [part.shape for part in self.parts]
+        for part in (part for part in self.parts if part.op == "moves"):
+            shapes += itertools.accumulate(
+                part.how, lambda shape, move: shape_after(move, shape), initial=part.sources[0].shape
+            )
+        return list(dict.fromkeys(map(product, shapes)))
 
     def largest(self, values: Values) -> int:
         return max(at(count, values) for count in self.counts)

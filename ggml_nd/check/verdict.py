@@ -184,14 +184,14 @@ def _right_in_special_case(trial: Trial) -> tuple[dict[str, Size], Reading | Non
 
 def _refuse_fixed_sizes(trial: Trial, sampler: Sampler) -> None:
     """A named constant is a size of the model, and no mistake merely because the spec leaves that size open."""
-    if not trial.spec.names or not trial.run(sampler.usual[0]).outcome.constants:
+    if not trial.spec.names or not (constants := trial.run(sampler.usual[0]).outcome.constants):
         return
     trial, fixed = replace(trial, guessed={}), dict[Size, int]()
     with suppress(GgmlNdError):
         findings = search(replace(trial, frees_constants=True), sampler, share=_SECOND_SEARCH)
         if (reading := findings.right or findings.doubtful) is not None:
             run = reading.examination.runs[0]
-            meanings, constants = {**run.used, **reading.names}, run.outcome.constants
+            meanings, constants = {**run.used, **reading.names}, constants | run.outcome.constants
             fixed = {
                 meanings[name]: constants[name] for name in constants if not isinstance(meanings.get(name, 0), int)
             }

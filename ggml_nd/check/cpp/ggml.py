@@ -16,6 +16,8 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.orders import GGML_DIMS
 
+_MOST_SURPLUS = 64  # times the spec's largest tensor, for a repeat that is cut down again
+
 
 class _Call:
     """A call's arguments, each computed when it is first needed. A wrong guess at a size then fails early."""
@@ -53,26 +55,29 @@ class _Call:
     def numbers(self, count: int, type: Numeric = INT64) -> list[Number]:
         return [self.m.convert(self.m.number(self.value()), type).typed(INT64) for _ in range(count)]
 
-    def extents(self, count: int) -> list[Number]:
+    def extents(self, count: int, is_hopeless: Callable[[Number], Number]) -> list[Number]:
+        """A search gives up on a guess as soon as the product of the extents so far is hopeless."""
         extents: list[Number] = []
         for _ in range(count):
             extents += self.numbers(1)
             self.m.outcome.extents.append(extents[-1])
-            if self.m.outside.is_searching and extents[-1].term and extents[-1].term.names:
-                abort_if(fold("*", extents, 1) > self.m.outside.most_elements, "it is larger than the spec's tensors")
+            if self.m.outside.is_searching:
+                abort_if(is_hopeless(fold("*", extents, 1)), "these extents cannot be right")
         return extents
+
+    def free_extents(self, x: Tensor, count: int, slack: int = 1) -> list[Number]:
+        def is_too_large(n: Number) -> Number:
+            is_guess = n.term is not None and n.term.names
+            return fold("and", (n > slack * self.m.outside.most_elements, n > x.owner.count), 1) if is_guess else ZERO
+
+        return self.extents(count, is_too_large)
 
     def axes(self, count: int) -> list[Number]:
         return [Number(self.m.whole(number)) for number in self.numbers(count, INT)]
 
     def extents_for(self, x: Tensor, dims: int) -> list[Number]:
         self.expect(dims)
-        ne: list[Number] = []
-        for _ in range(dims):
-            ne += self.extents(1)
-            if self.m.outside.is_searching and x.count.value:
-                abort_if(fold("or", (ne[-1] < 1, x.count % fold("*", ne, 1)), 0), "the counts differ")
-        return ne
+        return self.extents(dims, lambda n: fold("or", (n < 1, x.count % n), 0) if x.count.value else ZERO)
 
     def array(self, count: int) -> list[Number]:
         if not isinstance(items := self.value(), Items):
@@ -96,7 +101,7 @@ def _permute(call: _Call, x: Tensor) -> Tensor:
 
 def _view(call: _Call, x: Tensor, dims: int) -> Tensor:
     call.expect(2 * dims)
-    return tensors.view(x, call.extents(dims), call.numbers(dims - 1), call.numbers(1)[0])
+    return tensors.view(x, call.free_extents(x, dims), call.numbers(dims - 1), call.numbers(1)[0])
 
 
 def _cpy(call: _Call, x: Tensor) -> Tensor:
@@ -144,7 +149,7 @@ _ON_TENSOR: dict[str, Callable[[_Call, Tensor], Tensor]] = {
     "view_tensor": lambda call, x: tensors.permute(x, [Number(axis) for axis in range(GGML_DIMS)]),
     "reshape": lambda call, x: tensors.reshape(x, call.shape()),
     "repeat": lambda call, x: tensors.repeat(x, call.shape()),
-    "repeat_4d": lambda call, x: tensors.repeat(x, call.extents(GGML_DIMS)),
+    "repeat_4d": lambda call, x: tensors.repeat(x, call.free_extents(x, GGML_DIMS, _MOST_SURPLUS)),
     "roll": lambda call, x: tensors.roll(x, call.numbers(GGML_DIMS, INT)),
     "pad_reflect_1d": lambda call, x: tensors.pad(x, [*call.numbers(2, INT), *[ZERO] * 6], "pad_reflect"),
     "dup_tensor": lambda call, x: tensors.fresh("new", (), (), x.dtype, x.ne),

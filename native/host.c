@@ -42,6 +42,10 @@ int ggml_nd_accelerate_graph(struct ggml_cgraph * graph) {
     return ggml_nd_accelerate(graph);
 }
 
+int ggml_nd_accelerate_graph_inexact(struct ggml_cgraph * graph) {
+    return ggml_nd_accelerate_inexact(graph);
+}
+
 int ggml_nd_vector_bytes(void) {
     return GGML_ND_VECTOR_BYTES;
 }

@@ -27,7 +27,7 @@ BUILDS = {
     "sanitizers": ["cc", "-std=c99", "-O0", NATIVE, *SANITIZED],
     "clang": ["clang", "-std=c99", "-O2", NATIVE],
     "clang as C++": ["clang", "-x", "c++", "-std=c++17", "-O0"],
-    "sanitizers, optimized": ["cc", "-std=c99", "-Og", "-DGGML_ND_VECTOR_BYTES=16", "-fsanitize=address"],
+    "sanitizers, optimized": ["cc", "-std=c99", "-Og", "-DGGML_ND_VECTOR_BYTES=16", *SANITIZED],
 }
 CLANG_CL = ["clang", "--driver-mode=cl", "--target=x86_64-pc-windows-msvc", "/W4", "/WX", "/clang:-ffreestanding"]
 WINDOWS_BUILDS = {
@@ -68,12 +68,21 @@ def kinds_taken(program, *options):
     return {kind for kind, taken, _ in ours if taken == "1"}
 
 
+def rounded_kinds(program, *options):
+    return {kind for kind, taken, _ in nodes(program, "inexact", 90, *options) if taken == "1"}
+
+
 @pytest.mark.parametrize("command", BUILDS.values(), ids=BUILDS)
 def test_the_kernels(build, command):
     program = build("kernel_test.c", *command, ggml=ggml_flags())
     assert "2500 copies right" in run([program, "copies", 2500])
     has_dots = HAS_AVX2 and "-O0" not in command and "-DGGML_ND_VECTOR_BYTES=0" not in command
-    assert kinds_taken(program, "reference") == KINDS | ({"mul_mat"} if has_dots else set())
+    has_vectors = "-DGGML_ND_VECTOR_BYTES=0" not in command
+    optimized = {"mul_mat", "norm", "depthwise"} if has_dots else set()
+    assert kinds_taken(program, "reference") - (set() if HAS_AVX2 else {"depthwise"}) == KINDS | optimized
+    rounded = {"gelu_erf"} if "-O0" in command else {"gelu_erf", "soft_max"}
+    for cpu in ("", "avx2", "sse2") if has_vectors else ():
+        assert rounded_kinds([program], cpu) == rounded | ({"mul_mat"} if has_dots and cpu != "sse2" else set())
 
 
 def test_the_kernels_on_a_second_ggml(build):
@@ -103,7 +112,8 @@ def test_the_kernels_with_neon(build, tmp_path):
     assert "1500 copies right, with vectors of 16 bytes" in run([*program, "copies", 1500])
     pairs = [(ours, theirs) for ours, theirs in zip(nodes(program, "ours", 600, "finite"), stock) if ours[1] == "1"]
     assert [ours[2] for ours, _ in pairs] == [theirs[2] for _, theirs in pairs]
-    assert {ours[0] for ours, _ in pairs} == KINDS | {"pad"}
+    assert {ours[0] for ours, _ in pairs} == KINDS | {"pad", "depthwise"}
+    assert rounded_kinds(program) == {"gelu_erf", "soft_max"}
 
 
 @pytest.mark.parametrize("command", WINDOWS_BUILDS.values(), ids=WINDOWS_BUILDS)
@@ -125,7 +135,7 @@ def test_a_decoder_keeps_its_bytes_and_leaks_nothing(build):
 
 def test_what_is_unsafe_or_no_faster_is_left_alone(build):
     program = build("left_alone_test.c", "cc", "-std=c99", ggml=[*conda_flags(), "-lggml"])
-    assert re.findall(r": (\d \d)", run([program], env=os.environ | conda_variables())) == ["1 0"] * 6
+    assert re.findall(r": (\d \d)", run([program], env=os.environ | conda_variables())) == ["2 0"] + ["1 0"] * 5
 
 
 def test_a_backend_accelerates_a_graph_once():

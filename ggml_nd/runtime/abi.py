@@ -121,5 +121,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_nd_host_threads": (c_int, _P, _P, c_int),
     "ggml_nd_gather_array": (c_bool, _P, _P, c_int64, c_int, c_bool),
     "ggml_nd_accelerate_graph": (c_int, _P),
+    "ggml_nd_accelerate_graph_inexact": (c_int, _P),
     "ggml_nd_vector_bytes": (c_int,),
 }

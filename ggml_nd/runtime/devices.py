@@ -99,9 +99,11 @@ class Backend:
             self._set_threads(self.handle, self.threads)
             self._chooses_threads = threads is None and self.threads > 1
 
-    def accelerate(self, graph: int) -> int:
-        """`ggml_nd_accelerate`, for a graph that is not yet allocated. Another ggml's graph stays as it is."""
-        return int(self.lib.ggml_nd_accelerate_graph(graph)) if self.device.is_cpu and self.lib is bundled() else 0
+    def accelerate(self, graph: int, exact: bool = True) -> int:
+        """`ggml_nd_accelerate` or its inexact twin, before allocating. Another ggml's graph stays as it is."""
+        if not self.device.is_cpu or self.lib is not bundled():
+            return 0
+        return int((self.lib.ggml_nd_accelerate_graph if exact else self.lib.ggml_nd_accelerate_graph_inexact)(graph))
 
     def threads_for(self, graph: int) -> int:
         if not self._chooses_threads:

@@ -92,7 +92,7 @@ class Graph:
                 is_after = inspection.node is node
                 stops.setdefault(lib.ggml_graph_n_nodes(self._graph) if is_after else before, []).append(inspection)
         if is_accelerated and not foreign:
-            backend.accelerate(self._graph)
+            backend.accelerate(self._graph, exact=False)
         self._stages = self._cut(stops) if stops else [(self._graph, [])]
 
         # A caller's tensors that have no memory get some only until this graph is released.

@@ -2,14 +2,22 @@
 //
 //     kernel_test copies COUNT
 //     kernel_test stock|ours COUNT [finite|reference]
+//     kernel_test inexact COUNT [avx2|sse2]
 //
 // The second prints for each node its kind, whether it was taken over, and a hash of all memory. `finite` leaves NaNs
-// out, and with `reference` ggml computes as it does without GGML_LLAMAFILE.
+// out, and with `reference` ggml computes as it does without GGML_LLAMAFILE. The third asserts that its nodes are near
+// their true values, on a CPU that seems to end with the given instructions.
 // WITHOUT_BACKEND calls the kernels directly, so that it needs only ggml.c and can be built for any CPU.
 
 #include "ggml-cpu.h"
 
-static bool is_reference;
+#include <string.h>
+
+static bool is_reference, is_inexact;
+static const char * option = "";
+
+#define __builtin_cpu_supports(name) \
+    (__builtin_cpu_supports(name) && strcmp(option, "sse2") != 0 && (strcmp(option, "avx2") != 0 || !strstr(name, "512")))
 
 #ifndef WITHOUT_BACKEND
 static ggml_backend_t new_backend(void) {
@@ -23,7 +31,7 @@ static ggml_backend_t new_backend(void) {
 #define GGML_ND_I_FAR_BYTES 5000  // so that small copies take the paths of large ones too
 #include "ggml_nd.h"
 #include "random_copies.h"
-#include "random_nodes.h"
+#include "rounded_nodes.h"
 
 #ifdef WITHOUT_BACKEND
 
@@ -33,8 +41,10 @@ void ggml_critical_section_end(void) {}
 
 static int compute(tensor * node, bool is_ours, int threads) {
     const bool is_im2col = node->op == GGML_OP_IM2COL || node->op == GGML_OP_IM2COL_3D;
-    // As on ggml 0.9, of which the most is taken over.
-    const ggml_custom_op_t kernel = is_im2col && ggml_nd_i_suits_im2col(node) ? ggml_nd_i_im2col : ggml_nd_i_exact_kernel(node, 9);
+    // As on ggml 0.9, of which the most is taken over. What needs a backend's probe is taken for granted.
+    ggml_custom_op_t kernel = is_inexact ? ggml_nd_i_any_kernel(node, 9) : ggml_nd_i_exact_kernel(node, 9);
+    kernel = is_im2col && ggml_nd_i_suits_im2col(node) ? ggml_nd_i_im2col : kernel;
+    kernel = node->op == GGML_OP_CONV_2D_DW && ggml_nd_i_suits_depthwise(node) ? ggml_nd_i_depthwise_kernel() : kernel;
     if (!is_ours || !kernel || ggml_is_empty(node) || !ggml_nd_i_take_over(node, kernel)) {
         return 0;
     }
@@ -49,7 +59,7 @@ static int compute(tensor * node, bool is_ours, int threads) {
 static int compute(tensor * node, bool is_ours, int threads) {
     struct ggml_cgraph * graph = ggml_new_graph_custom(ctx, 16, false);
     ggml_build_forward_expand(graph, node);
-    const int taken = is_ours ? ggml_nd_accelerate(graph) : 0;
+    const int taken = is_inexact ? ggml_nd_accelerate_inexact(graph) : is_ours ? ggml_nd_accelerate(graph) : 0;
     GGML_ASSERT(!is_ours || ggml_nd_accelerate(graph) == 0);
     ggml_backend_t backend = new_backend();
     ggml_backend_cpu_set_n_threads(backend, taken ? threads : 1);
@@ -59,6 +69,21 @@ static int compute(tensor * node, bool is_ours, int threads) {
 }
 
 #endif
+
+static int compute_near(tensor * node, int threads) {
+    const int64_t length = node->ne[0], rows = ggml_nrows(node), n1 = node->ne[1], n2 = node->ne[2];
+    double * expected = (double *) malloc((size_t) (length*rows)*sizeof(double)), error = 0;
+    for (int64_t row = 0; row < rows; row++) {
+        error = expected_row(node, expected + row*length, row % n1, row/n1 % n2, row/n1/n2);
+    }
+    const int taken = compute(node, true, threads);
+    for (int64_t i = 0; taken && i < length*rows; i++) {
+        const int64_t row = i/length;
+        GGML_ASSERT(fabs(element(node, i % length, row % n1, row/n1 % n2, row/n1/n2) - expected[i]) <= error);
+    }
+    free(expected);
+    return taken;
+}
 
 static void one_node(const struct kind * kind, bool is_ours, bool is_finite, size_t guard) {
     const struct ggml_init_params room = { 1 << 16, NULL, true };
@@ -72,13 +97,16 @@ static void one_node(const struct kind * kind, bool is_ours, bool is_finite, siz
             fill(x, kind->only_moves && !is_finite);
         }
     }
-    const int taken = compute(node, is_ours, below(4) ? 1 : 2 + below(3));
+    add_extremes(node);
+    const int threads = below(is_inexact ? 2 : 4) ? 1 : 2 + below(4);
+    const int taken = is_inexact ? compute_near(node, threads) : compute(node, is_ours, threads);
 
     uint64_t hash = 0;
     for (tensor * x = ggml_get_first_tensor(ctx); x; x = ggml_get_next_tensor(ctx, x)) {
         if (!x->view_src) {
             unsigned char * memory = (unsigned char *) x->data - guard;
             for (size_t i = 0, size = ggml_nbytes(x) + 2*guard; i < size; i++) {
+                GGML_ASSERT(memory[i] == 0x5a || (i >= guard && i < size - guard));
                 hash = (hash + memory[i] + 1)*0x100000001b3u;
             }
             free(memory);
@@ -90,11 +118,13 @@ static void one_node(const struct kind * kind, bool is_ours, bool is_finite, siz
 
 int main(int argc, char ** argv) {
     const int count = atoi(argv[2]);
-    const char * option = argc > 3 ? argv[3] : "";
+    option = argc > 3 ? argv[3] : "";
+    is_inexact = strcmp(argv[1], "inexact") == 0;
     is_reference = strcmp(option, "reference") == 0;
     if (strcmp(argv[1], "copies") != 0) {
         for (int i = 0; i < count; i++) {
-            one_node(&kinds[i % N_KINDS], strcmp(argv[1], "ours") == 0, strcmp(option, "finite") == 0, (size_t) (i/N_KINDS % 2*72));
+            const struct kind * kind = is_inexact ? &rounded_kinds[i % 3] : &kinds[i % N_KINDS];
+            one_node(kind, strcmp(argv[1], "ours") == 0, strcmp(option, "finite") == 0, (size_t) (i/N_KINDS % 2*72));
         }
         return 0;
     }

@@ -6,6 +6,7 @@
 #include "ggml.h"
 #include "random.h"
 
+#include <math.h>
 #include <string.h>
 
 typedef struct ggml_tensor tensor;
@@ -140,9 +141,9 @@ static tensor * make_broadcast(void) {
     tensor * a = random_tensor(below(8) ? GGML_TYPE_F32 : GGML_TYPE_F16, 20000, 1);
     int64_t ne[4];
     for (int k = 0; k < 4; k++) {
-        ne[k] = below(k == 0 ? 6 : 2) ? 1 : a->ne[k] % 2 == 0 && below(2) ? 2 : a->ne[k];
+        ne[k] = below(2) ? 1 : a->ne[k] % 2 == 0 && below(2) ? 2 : a->ne[k];
     }
-    tensor * b = strided(GGML_TYPE_F32, ne, 0);
+    tensor * b = strided(GGML_TYPE_F32, ne, below(2));
     return ops[below(6)](ctx, a, b);
 }
 
@@ -152,6 +153,22 @@ static tensor * make_group_norm(void) {
     const int groups = 1 + below(7);
     tensor * x = ggml_new_tensor_4d(ctx, GGML_TYPE_F32, ne[0] + 12, ne[1], ne[2], ne[3]);
     return below(2) ? ggml_group_norm(ctx, x, groups, 1e-6f) : ggml_group_norm_inplace(ctx, x, groups, 1e-5f);
+}
+
+static tensor * make_norm(void) {
+    int64_t ne[4];
+    random_shape(ne, 60);
+    ne[0] = below(8) ? 16*(1 + below(24)) : 40;
+    tensor * x = strided(GGML_TYPE_F32, ne, 1);
+    return below(2) ? ggml_norm(ctx, x, 1e-5f) : ggml_norm_inplace(ctx, x, 1e-12f);
+}
+
+static tensor * make_depthwise(void) {
+    const struct window w = random_window(20), h = random_window(6);
+    const int channels = below(8) ? 16*(1 + below(3)) : 24, images = 1 + below(2);
+    tensor * kernel = ggml_permute(ctx, ggml_new_tensor_4d(ctx, GGML_TYPE_F32, channels, 1, w.taps, h.taps), 3, 2, 0, 1);
+    tensor * x = ggml_permute(ctx, ggml_new_tensor_4d(ctx, GGML_TYPE_F32, channels, w.in + 1, h.in, images), 2, 0, 1, 3);
+    return ggml_conv_2d_dw_direct(ctx, kernel, x, w.step, h.step, w.pad, h.pad, w.dilation, h.dilation);
 }
 
 static tensor * make_pool_2d(void) {
@@ -179,6 +196,7 @@ static const struct kind {
     { "repeat", make_repeat, true },        { "upscale", make_upscale, true },        { "pad", make_pad, true },
     { "im2col", make_im2col, true },        { "im2col_3d", make_im2col_3d, true },    { "broadcast", make_broadcast, false },
     { "pool_2d", make_pool_2d, false },     { "group_norm", make_group_norm, false }, { "mul_mat", make_mul_mat, false },
+    { "norm", make_norm, false },           { "depthwise", make_depthwise, false },
 };
 
 #define N_KINDS ((int) (sizeof(kinds)/sizeof(kinds[0])))
@@ -195,5 +213,15 @@ static void fill(tensor * x, bool with_any_bits) {
             bits = (high & 0x9fff) + 0x2400;
         }
         memcpy((char *) x->data + (size_t) i*unit, &bits, unit);
+    }
+}
+
+// What a random fill lacks: rows whose sum depends on its order, and places that a mask hides.
+static void add_extremes(const tensor * node) {
+    const tensor * x = node->op == GGML_OP_NORM ? node->src[0] : node->op == GGML_OP_SOFT_MAX ? node->src[1] : NULL;
+    for (int64_t i = 0; x && i < x->ne[1]; i += 2) {
+        float * row = (float *) (void *) ((char *) x->data + (size_t) i*x->nb[1]);
+        row[1]            = node->op == GGML_OP_NORM ? 1e15f : -INFINITY;
+        row[x->ne[0] - 2] = node->op == GGML_OP_NORM ? -1e15f : -100;
     }
 }

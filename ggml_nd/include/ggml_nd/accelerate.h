@@ -23,6 +23,14 @@ static inline ggml_custom_op_t ggml_nd_i_for_mul_mat(const struct ggml_tensor * 
     return ggml_nd_i_dots_kernel(type, ggml_nd_i_findings()/(type == GGML_TYPE_F16 ? GGML_ND_I_F16_ORDER : GGML_ND_I_F32_ORDER) % 8);
 }
 
+static inline ggml_custom_op_t ggml_nd_i_for_norm(const struct ggml_tensor * node) {
+    return ggml_nd_i_suits_norm(node) ? ggml_nd_i_norm_kernel(ggml_nd_i_findings()/GGML_ND_I_NORM_ORDER % 8) : NULL;
+}
+
+static inline ggml_custom_op_t ggml_nd_i_for_depthwise(const struct ggml_tensor * node) {
+    return ggml_nd_i_suits_depthwise(node) && ggml_nd_i_findings() & GGML_ND_I_SAME_DEPTHWISE ? ggml_nd_i_depthwise_kernel() : NULL;
+}
+
 // The kernel that gives this node's bytes faster, or NULL.
 static inline ggml_custom_op_t ggml_nd_i_exact_kernel(const struct ggml_tensor * node, long version) {
     const enum ggml_op op = node->op;
@@ -32,16 +40,31 @@ static inline ggml_custom_op_t ggml_nd_i_exact_kernel(const struct ggml_tensor *
     if (op == GGML_OP_UPSCALE) { return ggml_nd_i_for_upscale(node); }
     if (op == GGML_OP_CONCAT)  { return ggml_nd_i_for_concat(node, version >= 100); }
     if (op == GGML_OP_PAD)     { return ggml_nd_i_for_pad(node, version >= 100); }
-    if (op == GGML_OP_ADD)     { return ggml_nd_i_suits_broadcast(node) ? ggml_nd_i_add : NULL; }
-    if (op == GGML_OP_SUB)     { return ggml_nd_i_suits_broadcast(node) ? ggml_nd_i_sub : NULL; }
-    if (op == GGML_OP_MUL)     { return ggml_nd_i_suits_broadcast(node) ? ggml_nd_i_mul : NULL; }
+    if (op == GGML_OP_ADD)     { return ggml_nd_i_suits_broadcast(node) ? GGML_ND_I_WIDEST(ggml_nd_i_add) : NULL; }
+    if (op == GGML_OP_SUB)     { return ggml_nd_i_suits_broadcast(node) ? GGML_ND_I_WIDEST(ggml_nd_i_sub) : NULL; }
+    if (op == GGML_OP_MUL)     { return ggml_nd_i_suits_broadcast(node) ? GGML_ND_I_WIDEST(ggml_nd_i_mul) : NULL; }
     if (!GGML_ND_I_IS_STRICT || version > GGML_ND_I_NEWEST_GGML) {
         return NULL;
     }
-    if (op == GGML_OP_DIV)        { return ggml_nd_i_suits_broadcast(node) ? ggml_nd_i_div : NULL; }
+    if (op == GGML_OP_DIV)        { return ggml_nd_i_suits_broadcast(node) ? GGML_ND_I_WIDEST(ggml_nd_i_div) : NULL; }
     if (op == GGML_OP_GROUP_NORM) { return ggml_nd_i_suits_group_norm(node) ? ggml_nd_i_group_norm : NULL; }
     if (op == GGML_OP_POOL_2D)    { return ggml_nd_i_suits_pool_2d(node) ? ggml_nd_i_pool_2d : NULL; }
+    if (op == GGML_OP_NORM)       { return ggml_nd_i_for_norm(node); }
+    if (op == GGML_OP_CONV_2D_DW) { return ggml_nd_i_for_depthwise(node); }
     return op == GGML_OP_MUL_MAT ? ggml_nd_i_for_mul_mat(node) : NULL;
+}
+
+// The fastest kernel for this node, which may round differently, or NULL.
+static inline ggml_custom_op_t ggml_nd_i_any_kernel(const struct ggml_tensor * node, long version) {
+    ggml_custom_op_t kernel = NULL;
+    if (node->op == GGML_OP_MUL_MAT && !GGML_ND_I_DEVICE(GGML_BACKEND_DEVICE_TYPE_ACCEL)) {
+        kernel = ggml_nd_i_for_product(node);
+    } else if (node->op == GGML_OP_SOFT_MAX) {
+        kernel = ggml_nd_i_for_soft_max(node);
+    } else if (node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == GGML_UNARY_OP_GELU_ERF) {
+        kernel = ggml_nd_i_for_gelu_erf(node);
+    }
+    return kernel ? kernel : ggml_nd_i_exact_kernel(node, version);
 }
 
 // In order of distance.
@@ -100,4 +123,10 @@ static inline int ggml_nd_i_accelerate(struct ggml_cgraph * graph, ggml_custom_o
 // have no memory yet cannot tell where they will lie.
 static inline int ggml_nd_accelerate(struct ggml_cgraph * graph) {
     return ggml_nd_i_accelerate(graph, ggml_nd_i_exact_kernel);
+}
+
+// As ggml_nd_accelerate, and it also takes nodes whose faster kernels round differently: their results change in the last
+// bits, as they do from one CPU to another.
+static inline int ggml_nd_accelerate_inexact(struct ggml_cgraph * graph) {
+    return ggml_nd_i_accelerate(graph, ggml_nd_i_any_kernel);
 }

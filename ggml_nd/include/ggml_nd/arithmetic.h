@@ -2,38 +2,46 @@
 // Arithmetic in ggml's own order of operations: broadcasts, group_norm and pool_2d
 //
 
-// One number of b serves a whole row of a. ggml starts a loop for each element there.
-#define GGML_ND_I_DEFINE_BROADCAST(name, op)                                                                      \
-    GGML_ND_I_KERNEL(name) {                                                                                      \
-        const struct ggml_tensor * a = dst->src[0], * b = dst->src[1];                                            \
-        const int64_t length = dst->ne[0], vectors = length - length % GGML_ND_I_LANES;                           \
-        GGML_ND_I_EACH_ROW(r, dst->ne) {                                                                          \
-            const float * x = ggml_nd_i_row(a, r.i1, r.i2, r.i3);                                                 \
-            float       * y = ggml_nd_i_row(dst, r.i1, r.i2, r.i3);                                               \
-            const float   z = *ggml_nd_i_row(                                                                     \
-                b, ggml_nd_i_wrap(r.i1, b->ne[1]), ggml_nd_i_wrap(r.i2, b->ne[2]), ggml_nd_i_wrap(r.i3, b->ne[3])); \
-            for (int64_t i = 0; i < vectors; i += GGML_ND_I_LANES) {                                              \
-                *(ggml_nd_i_floats *) (y + i) = *(const ggml_nd_i_floats *) (x + i) op z;                         \
-            }                                                                                                     \
-            for (int64_t i = vectors; i < length; i++) {                                                          \
-                y[i] = x[i] op z;                                                                                 \
+static inline int64_t ggml_nd_i_wrap(int64_t index, int64_t size) {
+    return size == 1 ? 0 : index < size ? index : index % size;
+}
+
+// ggml divides several times to find each row, and where one number of b serves a row, starts a loop for each element.
+#define GGML_ND_I_DEFINE_BROADCAST(TARGET, bits, name, op)                                                        \
+    TARGET GGML_ND_I_KERNEL(name##_##bits) {                                                                      \
+        typedef ggml_nd_i_f##bits vector;                                                                         \
+        const struct ggml_tensor a = *dst->src[0], b = *dst->src[1], out = *dst;  /* which no store can change */ \
+        const int64_t lanes = (int64_t) (sizeof(vector)/sizeof(float)), length = out.ne[0];                       \
+        GGML_ND_I_EACH_ROW(r, out.ne) {                                                                           \
+            const float * x = ggml_nd_i_row(&a, r.i1, r.i2, r.i3);                                                \
+            float       * y = ggml_nd_i_row(&out, r.i1, r.i2, r.i3);                                              \
+            const float * z = ggml_nd_i_row(                                                                      \
+                &b, ggml_nd_i_wrap(r.i1, b.ne[1]), ggml_nd_i_wrap(r.i2, b.ne[2]), ggml_nd_i_wrap(r.i3, b.ne[3])); \
+            const float first = z[0];                                                                             \
+            int64_t i = 0;                                                                                        \
+            if (b.ne[0] == 1) {                                                                                   \
+                for (; i + lanes <= length; i += lanes) { *(vector *) (y + i) = *(const vector *) (x + i) op first; } \
+                for (; i < length; i++)                 { y[i] = x[i] op first; }                                 \
+            } else {                                                                                              \
+                for (; i + lanes <= length; i += lanes) { *(vector *) (y + i) = *(const vector *) (x + i) op *(const vector *) (z + i); } \
+                for (; i < length; i++)                 { y[i] = x[i] op z[i]; }                                  \
             }                                                                                                     \
         }                                                                                                         \
         GGML_UNUSED(userdata);                                                                                    \
     }
 
-static inline int64_t ggml_nd_i_wrap(int64_t index, int64_t size) {
-    return size == 1 ? 0 : index < size ? index : index % size;
-}
+#define GGML_ND_I_DEFINE_BROADCASTS(TARGET, bits)                                                                 \
+    GGML_ND_I_DEFINE_BROADCAST(TARGET, bits, add, +) GGML_ND_I_DEFINE_BROADCAST(TARGET, bits, sub, -)             \
+    GGML_ND_I_DEFINE_BROADCAST(TARGET, bits, mul, *) GGML_ND_I_DEFINE_BROADCAST(TARGET, bits, div, /)
 
-GGML_ND_I_DEFINE_BROADCAST(add, +)
-GGML_ND_I_DEFINE_BROADCAST(sub, -)
-GGML_ND_I_DEFINE_BROADCAST(mul, *)
-GGML_ND_I_DEFINE_BROADCAST(div, /)
+GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_BROADCASTS)
 
+// On long rows ggml is as fast, and can work in place. It also fuses rms_norm with a product that follows.
 static inline bool ggml_nd_i_suits_broadcast(const struct ggml_tensor * node) {
     const struct ggml_tensor * a = node->src[0], * b = node->src[1];
-    return ggml_nd_i_has_f32_rows(a) && ggml_nd_i_has_f32_rows(node) && b->type == GGML_TYPE_F32 && b->ne[0] == 1 &&
+    const bool has_short_rows = GGML_ND_VECTOR_BYTES && b->ne[0] == a->ne[0] && a->ne[0] <= 192 && ggml_nd_i_has_rows(b) &&
+                                !(node->op == GGML_OP_MUL && (a->op == GGML_OP_RMS_NORM || b->op == GGML_OP_RMS_NORM));
+    return ggml_nd_i_has_f32_rows(a) && ggml_nd_i_has_f32_rows(node) && b->type == GGML_TYPE_F32 && (b->ne[0] == 1 || has_short_rows) &&
            a->ne[0] >= 4 && !ggml_nd_i_may_overlap(node, b) && !ggml_nd_i_may_overlap_itself(node);
 }
 

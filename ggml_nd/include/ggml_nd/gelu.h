@@ -67,6 +67,11 @@ GGML_ND_I_KERNEL(gelu_erf) {
     GGML_UNUSED(userdata);
 }
 
+static inline ggml_custom_op_t ggml_nd_i_for_gelu_erf(const struct ggml_tensor * node) {
+    const bool suits = node->src[0]->type == GGML_TYPE_F32 && ggml_nd_i_has_f32_rows(node) && !ggml_nd_i_may_overlap_itself(node);
+    return GGML_ND_VECTOR_BYTES && suits ? ggml_nd_i_gelu_erf : NULL;
+}
+
 // ggml_gelu_erf in vectors, where ggml calls erff for each element. The two differ by at most 1e-6, except that -inf
 // gives 0 here and NaN there. x is f32 with any strides, and the result is contiguous. For the CPU only.
 static inline struct ggml_tensor * ggml_nd_gelu_erf(struct ggml_context * ctx, struct ggml_tensor * x) {

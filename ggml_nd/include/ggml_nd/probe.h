@@ -10,7 +10,11 @@ enum ggml_nd_i_finding {
     GGML_ND_I_DROPS_PAYLOADS = 4,
     GGML_ND_I_F16_ORDER      = 8,  // times the order in which mul_mat sums, if it is one of dots.h's
     GGML_ND_I_F32_ORDER      = 64,
+    GGML_ND_I_NORM_ORDER     = 512,
+    GGML_ND_I_SAME_DEPTHWISE = 4096,
 };
+
+#define GGML_ND_I_PROBE_FLOATS 4096  // in the largest result
 
 // A program may link ggml's registry without its CPU backend, or the reverse. With ELF, either will do.
 #if defined(__ELF__) && defined(__GNUC__)
@@ -61,23 +65,30 @@ static inline struct ggml_tensor * ggml_nd_i_noise(struct ggml_context * ctx, en
     return x;
 }
 
-// The order that gives this computed product's bytes, or 0.
-static inline int ggml_nd_i_order_of(struct ggml_context * ctx, const struct ggml_tensor * product) {
-    struct ggml_tensor * ours = ggml_mul_mat(ctx, product->src[0], product->src[1]);
+static inline bool ggml_nd_i_agrees(ggml_custom_op_t kernel, const struct ggml_tensor * computed) {
+    float result[GGML_ND_I_PROBE_FLOATS];
+    struct ggml_tensor ours = *computed;
+    ours.data = result;
+    if (!kernel || !ggml_nd_i_take_over(&ours, kernel)) {
+        return false;
+    }
+    kernel(&ours, 0, 1, NULL);
+    return memcmp(result, computed->data, ggml_nbytes(computed)) == 0;
+}
+
+// The order that gives the bytes of this computed product or norm, or 0.
+static inline int ggml_nd_i_order_of(const struct ggml_tensor * computed) {
     for (int order = 1; order < GGML_ND_I_ORDERS; order++) {
-        const ggml_custom_op_t kernel = ggml_nd_i_dots_kernel(product->src[0]->type, order);
-        if (kernel) {
-            kernel(ours, 0, 1, NULL);
-            if (memcmp(ours->data, product->data, ggml_nbytes(product)) == 0) {
-                return order;
-            }
+        const bool is_norm = computed->op == GGML_OP_NORM;
+        if (ggml_nd_i_agrees(is_norm ? ggml_nd_i_norm_kernel(order) : ggml_nd_i_dots_kernel(computed->src[0]->type, order), computed)) {
+            return order;
         }
     }
     return 0;
 }
 
 static inline int ggml_nd_i_probe(ggml_backend_t backend) {
-    const struct ggml_init_params room = { (1 << 16) + ggml_graph_overhead_custom(16, false), NULL, false };
+    const struct ggml_init_params room = { (1 << 17) + ggml_graph_overhead_custom(16, false), NULL, false };
     struct ggml_context * ctx = ggml_init(room);
     struct ggml_cgraph * graph = ggml_new_graph_custom(ctx, 16, false);
 
@@ -96,12 +107,24 @@ static inline int ggml_nd_i_probe(ggml_backend_t backend) {
         ggml_build_forward_expand(graph, products[k]);
     }
 
+    // Another order of sums changes about one row in four.
+    struct ggml_tensor * norm = ggml_norm(ctx, ggml_nd_i_noise(ctx, GGML_TYPE_F32, 32, GGML_ND_I_PROBE_FLOATS/32), 0);
+    ggml_build_forward_expand(graph, norm);
+
+    struct ggml_tensor * taps  = ggml_reshape_4d(ctx, ggml_nd_i_noise(ctx, GGML_TYPE_F32, 16, 9), 16, 1, 3, 3);
+    struct ggml_tensor * image = ggml_reshape_3d(ctx, ggml_nd_i_noise(ctx, GGML_TYPE_F32, 16, 16), 16, 4, 4);
+    struct ggml_tensor * depthwise = ggml_conv_2d_dw_direct(
+        ctx, ggml_permute(ctx, taps, 3, 2, 0, 1), ggml_permute(ctx, image, 2, 0, 1, 3), 1, 1, 1, 1, 1, 1);
+    ggml_build_forward_expand(graph, depthwise);
+
     int found = GGML_ND_I_PROBED;
     if (ggml_backend_graph_compute(backend, graph) == GGML_STATUS_SUCCESS) {
         const ggml_fp16_t rounded = *(const ggml_fp16_t *) half->data;
         found |= rounded == ggml_nd_i_to_half(nan, 0x1ff) ? GGML_ND_I_KEEPS_PAYLOADS : 0;
         found |= rounded == ggml_nd_i_to_half(nan, 0)     ? GGML_ND_I_DROPS_PAYLOADS : 0;
-        found |= GGML_ND_I_F16_ORDER*ggml_nd_i_order_of(ctx, products[0]) | GGML_ND_I_F32_ORDER*ggml_nd_i_order_of(ctx, products[1]);
+        found |= GGML_ND_I_F16_ORDER*ggml_nd_i_order_of(products[0]) | GGML_ND_I_F32_ORDER*ggml_nd_i_order_of(products[1]);
+        found |= GGML_ND_I_NORM_ORDER*ggml_nd_i_order_of(norm);
+        found |= ggml_nd_i_agrees(ggml_nd_i_depthwise_kernel(), depthwise) ? GGML_ND_I_SAME_DEPTHWISE : 0;
     }
     ggml_free(ctx);
     return found;

@@ -5,13 +5,15 @@
 //
 
 #if GGML_ND_VECTOR_BYTES
-
-#define GGML_ND_I_DEFINE_VECTORS(TARGET, bits)                                                     \
-    typedef float   ggml_nd_i_f##bits __attribute__((vector_size(bits/8), aligned(4), may_alias)); \
-    typedef int32_t ggml_nd_i_i##bits __attribute__((vector_size(bits/8), aligned(4), may_alias));
+#    define GGML_ND_I_DEFINE_VECTORS(TARGET, bits)                                                     \
+        typedef float   ggml_nd_i_f##bits __attribute__((vector_size(bits/8), aligned(4), may_alias)); \
+        typedef int32_t ggml_nd_i_i##bits __attribute__((vector_size(bits/8), aligned(4), may_alias));
+#else
+#    define GGML_ND_I_DEFINE_VECTORS(TARGET, bits) typedef float ggml_nd_i_f##bits;
+#endif
 
 // a*b + c. Compilers fuse the plain expression only in some of their modes.
-#if defined(__aarch64__)
+#if GGML_ND_VECTOR_BYTES && defined(__aarch64__)
 #    include <arm_neon.h>
 #    define GGML_ND_I_FMA_128(a, b, c) vfmaq_f32(c, a, b)
 #else
@@ -36,5 +38,3 @@
 #endif
 
 GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_VECTORS)
-
-#endif // GGML_ND_VECTOR_BYTES

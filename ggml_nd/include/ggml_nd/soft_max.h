@@ -1,0 +1,98 @@
+//
+// soft_max, which rounds differently from ggml
+//
+// ggml finds a row's maximum, and the exponentials of what fills no vector, one element at a time. Here a row's last
+// vector overlaps the one before it.
+//
+
+#if GGML_ND_VECTOR_BYTES && defined(__OPTIMIZE__)
+
+#define GGML_ND_I_LARGER(a, b) (vector) (((mask) (a) & (mask) ((a) > (b))) | ((mask) (b) & ~(mask) ((a) > (b))))
+
+// Folds the lanes of `v` into lanes[0], by an expression of a and b.
+#define GGML_ND_I_FOLD_LANES(bits, v, expression)                                                                 \
+    memcpy(lanes, &v, sizeof(lanes));                                                                             \
+    GGML_ND_I_FOR(k, bits/32 - 1) {                                                                               \
+        const float a = lanes[bits/32 - 1 - k], b = lanes[(bits/32 - 1 - k) & (bits/32 - 2 - k)];                 \
+        lanes[(bits/32 - 1 - k) & (bits/32 - 2 - k)] = expression;                                                \
+    }
+
+#define GGML_ND_I_DEFINE_SOFT_MAX(TARGET, bits)                                                                   \
+    /* Of x <= 0, as 2^whole * 2^rest. Adding `shift` leaves the exponent of 2^whole in a float's last bits. */   \
+    TARGET GGML_ND_I_INLINE ggml_nd_i_f##bits ggml_nd_i_exp_##bits(ggml_nd_i_f##bits x) {                         \
+        typedef ggml_nd_i_f##bits vector;                                                                         \
+        typedef ggml_nd_i_i##bits mask;                                                                           \
+        typedef uint32_t words __attribute__((vector_size(bits/8)));                                              \
+        const float terms[] = { 9.67151801e-3f, 5.55073376e-2f, 0.24022242f, 0.693146978f, 1 };                   \
+        const float shift = (3 << 22) + 127;                                                                      \
+        const mask   counts = ~(mask) (x < -80.0f);  /* what is less might end as a slow subnormal */             \
+        const vector power = (vector) ((mask) x & counts)*1.44269504f;                                            \
+        const vector whole = power + shift, rest = power - (whole - shift);                                       \
+        vector p = GGML_ND_I_ALL(1.32647426e-3f);                                                                 \
+        GGML_ND_I_FOR(k, 5) { p = GGML_ND_I_FMA_##bits(p, rest, GGML_ND_I_ALL(terms[k])); }                       \
+        return (vector) ((mask) (p*(vector) ((words) whole << 23)) & counts);                                     \
+    }                                                                                                             \
+    TARGET GGML_ND_I_KERNEL(soft_max_##bits) {                                                                    \
+        typedef ggml_nd_i_f##bits vector;                                                                         \
+        typedef ggml_nd_i_i##bits mask;                                                                           \
+        const struct ggml_tensor * bias = dst->src[1];                                                            \
+        const float   scale = ggml_nd_i_float_param(dst, 0);                                                      \
+        const int64_t last = dst->ne[0] - bits/32, overlap = (bits/32 - last % (bits/32)) % (bits/32);            \
+        float lanes[bits/32];                                                                                     \
+        mask  is_new = (mask) GGML_ND_I_ALL(0.0f);                                                                \
+        for (int k = (int) overlap; k < bits/32; k++) {                                                           \
+            is_new[k] = -1;                                                                                       \
+        }                                                                                                         \
+        GGML_ND_I_EACH_ROW(r, dst->ne) {                                                                          \
+            const float * x = ggml_nd_i_row(dst->src[0], r.i1, r.i2, r.i3);                                       \
+            const float * z = !bias ? NULL :                                                                      \
+                ggml_nd_i_row(bias, r.i1, ggml_nd_i_wrap(r.i2, bias->ne[2]), ggml_nd_i_wrap(r.i3, bias->ne[3]));  \
+            float * y = ggml_nd_i_row(dst, r.i1, r.i2, r.i3);                                                     \
+            vector tail = *(const vector *) (x + last)*scale;                                                     \
+            if (z) {                                                                                              \
+                tail += *(const vector *) (z + last);                                                             \
+            }                                                                                                     \
+            vector most = tail;                                                                                   \
+            for (int64_t i = 0; i < last; i += bits/32) {                                                         \
+                vector v = *(const vector *) (x + i)*scale;                                                       \
+                if (z) {                                                                                          \
+                    v += *(const vector *) (z + i);                                                               \
+                }                                                                                                 \
+                *(vector *) (y + i) = v;                                                                          \
+                most = GGML_ND_I_LARGER(v, most);                                                                 \
+            }                                                                                                     \
+            GGML_ND_I_FOLD_LANES(bits, most, a > b ? a : b)                                                       \
+            const float top = lanes[0];                                                                           \
+            tail = ggml_nd_i_exp_##bits(tail - top);                                                              \
+            vector sums = (vector) ((mask) tail & is_new);                                                        \
+            for (int64_t i = 0; i < last; i += bits/32) {                                                         \
+                sums += *(vector *) (y + i) = ggml_nd_i_exp_##bits(*(vector *) (y + i) - top);                    \
+            }                                                                                                     \
+            GGML_ND_I_FOLD_LANES(bits, sums, a + b)                                                               \
+            const float share = 1/lanes[0];                                                                       \
+            for (int64_t i = 0; i < last; i += bits/32) {                                                         \
+                *(vector *) (y + i) *= share;                                                                     \
+            }                                                                                                     \
+            *(vector *) (y + last) = tail*share;                                                                  \
+        }                                                                                                         \
+        GGML_UNUSED(userdata);                                                                                    \
+    }
+
+GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_SOFT_MAX)
+
+#endif
+
+// Rows are summed in floats, where ggml takes a double, so long ones stay.
+static inline ggml_custom_op_t ggml_nd_i_for_soft_max(const struct ggml_tensor * node) {
+    const struct ggml_tensor * bias = node->src[1];
+    const bool is_plain = !node->src[2] && !ggml_nd_i_has_params_from(node, 1);  // without sinks and ALiBi
+    if (!GGML_ND_I_IS_STRICT || !is_plain || node->ne[0] < 16 || node->ne[0] > 4096 || !ggml_nd_i_has_f32_rows(node->src[0]) ||
+        !ggml_is_contiguous(node) || (bias && (!ggml_nd_i_has_f32_rows(bias) || ggml_nd_i_may_overlap(node, bias)))) {
+        return NULL;
+    }
+#if GGML_ND_VECTOR_BYTES && defined(__OPTIMIZE__)
+    return GGML_ND_I_WIDEST(ggml_nd_i_soft_max);
+#else
+    return NULL;
+#endif
+}

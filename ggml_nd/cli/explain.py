@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ggml_nd.api import rewrite_for
 from ggml_nd.cli.inputs import request_of, spec_text
 from ggml_nd.emit.c import to_c
 from ggml_nd.emit.explanation import explain, warnings_for
-from ggml_nd.emit.listing import function_of
+from ggml_nd.emit.listing import Function, function_of
 from ggml_nd.emit.names import checked_function_name
 from ggml_nd.emit.plan_json import to_json
 from ggml_nd.emit.python import to_python
@@ -24,6 +25,18 @@ from ggml_nd.runtime.devices import Backend
 from ggml_nd.shapes.moves import Request
 from ggml_nd.shapes.questions import Question
 from ggml_nd.verify.comparison import MismatchError, prove
+
+
+@dataclass(frozen=True)
+class Way:
+    """One way through some Python, as calls."""
+
+    function: Function
+    head: list[str]  # the verdict and the proof
+    proof: str
+    sections: list[list[str]]
+    notes: Sequence[str]
+    warnings: Sequence[str]
 
 
 def options_of(arguments: argparse.Namespace) -> Options:

@@ -3,35 +3,23 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
-from ggml_nd.cli.explain import planned, print_plan, report
+from ggml_nd.cli.explain import Way, planned, print_plan, report
 from ggml_nd.emit import c, python
 from ggml_nd.emit.branches import Fork, Leaf, Ways, branching_listing, spelled
 from ggml_nd.emit.explanation import findings, warnings_for
-from ggml_nd.emit.listing import Function, function_of
+from ggml_nd.emit.listing import function_of
 from ggml_nd.emit.names import comment_lines
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.given import parse_given_shapes, parse_lines, parse_values
 from ggml_nd.notation.paste import is_plain, ordered_names, passed_names, request_of, title_of
-from ggml_nd.notation.python.paths import Case, Tree, cases_of, read_paths
+from ggml_nd.notation.python.paths import Case, Tree, cases_of, cause_of, read_paths
 from ggml_nd.notation.python.selection import from_file, from_pasted
 from ggml_nd.notation.python.state import Task
+from ggml_nd.notation.python.values import NotAMoveError, TooLongError
 from ggml_nd.notation.requests import cleaned
 from ggml_nd.shapes.questions import Junction, Question, conjuncts, negated
-
-
-@dataclass(frozen=True)
-class Way:
-    """One case of the lines, as calls."""
-
-    function: Function
-    head: list[str]  # the verdict and the proof
-    proof: str
-    sections: list[list[str]]
-    notes: Sequence[str]
-    warnings: Sequence[str]
 
 
 def _task(arguments: argparse.Namespace, text: str) -> Task:
@@ -53,13 +41,9 @@ def _said(tree: Tree, said: tuple[Question, ...] = ()) -> Iterator[tuple[Questio
         yield from _said(side, (*said, *conjuncts(answer)))
 
 
-def _held(case: Case) -> list[Question]:
-    return [*case.state.decisions.facts, *case.state.decisions.guards]
-
-
 def _moving(arguments: argparse.Namespace, case: Case) -> Way:
     request = request_of(case)
-    rewrite, proof = planned(arguments, request, _held(case))
+    rewrite, proof = planned(arguments, request, case.state.decisions.held)
     verdict, *sections = findings(rewrite)
     function = function_of(rewrite, arguments.name, passed_names(case, request.names))
     return Way(function, [*verdict, proof], proof, sections, request.notes, list(warnings_for(rewrite)))
@@ -73,7 +57,7 @@ def _print_ways(arguments: argparse.Namespace, tree: Tree, way_of: Callable[[Cas
 
     def branches(part: Tree) -> Ways:
         if isinstance(part, Case):
-            return Leaf(ways[id(part)].function, [guard for guard in _held(part) if isinstance(guard, Junction)])
+            return Leaf(ways[id(part)].function, [q for q in part.state.decisions.held if isinstance(q, Junction)])
         return Fork(part.question, branches(part.yes), branches(part.no))
 
     title, functions = title_of(cases[0]), [way.function for way in ways.values()]
@@ -103,11 +87,26 @@ def _print_ways(arguments: argparse.Namespace, tree: Tree, way_of: Callable[[Cas
     print("\n\n".join("\n".join(section) for section in sections if section), end="")
 
 
+def _only_moving(task: Task) -> Tree:
+    tree = read_paths(task)
+    for case in cases_of(tree):
+        request_of(case)
+    if len({tensor.text for case in cases_of(tree) for tensor in case.inputs}) > 1:
+        raise NotAMoveError("this moves a second tensor")
+    return tree
+
+
 def print_python(arguments: argparse.Namespace, text: str) -> None:
     task = _task(arguments, text)
-    tree = read_paths(task)
-    if len({tensor.text for case in cases_of(tree) for tensor in case.inputs}) > 1:
-        raise GgmlNdError("this moves a second tensor")
+    try:
+        tree = _only_moving(task)
+    except GgmlNdError as refusal:
+        if isinstance(cause_of(refusal), TooLongError):
+            raise
+        from ggml_nd.cli.explain_computed import computing, recorders  # moves alone start faster without the tensor
+
+        _print_ways(arguments, read_paths(task, recorders(arguments)), lambda case: computing(arguments, case))
+        return
     if isinstance(tree, Case) and is_plain(tree):
         request = request_of(tree)
         print_plan(arguments, request, passed_names(tree, request.names))

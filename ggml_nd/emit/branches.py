@@ -12,7 +12,7 @@ from ggml_nd.emit.names import comment_lines, identifier
 from ggml_nd.emit.prelude import Prelude
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Condition, nonzero, sides_of
-from ggml_nd.shapes.orders import GGML_DIMS
+from ggml_nd.shapes.orders import GGML_DIMS, stored_ne
 from ggml_nd.shapes.questions import Junction, Question, conditions_in, conjuncts, negated, rebuilt
 from ggml_nd.shapes.rendering import C_DIVISION
 from ggml_nd.shapes.signature import solve
@@ -67,9 +67,10 @@ def _plain(question: Question) -> Question:
 
 
 def _fits(function: Function, inputs: Mapping[str, str], member: str) -> list[Condition]:
-    pairs = () if function.program.any_shape else zip(function.input_names, function.program.inputs)
-    dims = range(GGML_DIMS)[::-1]
-    return [Condition(symbol(f"{inputs[name]}{member}ne[{dim}]"), "==", x.ne[dim]) for name, x in pairs for dim in dims]
+    """As declared, since the calls may spell `h` as `(h // p) * p`, from which no name can be read."""
+    program, dims = function.program, range(GGML_DIMS)[::-1]
+    pairs = () if program.any_shape else zip(function.input_names, map(stored_ne, program.shapes))
+    return [Condition(symbol(f"{inputs[name]}{member}ne[{dim}]"), "==", ne[dim]) for name, ne in pairs for dim in dims]
 
 
 class _Writer:
@@ -112,7 +113,7 @@ class _Writer:
         function, said = leaf.function, set(map(_plain, self.said[id(leaf)]))
         conditions = tuple(c for c in function.program.conditions if _plain(c) not in said)
         used = names_in(
-            [*function.program.sizes, *sides_of(conditions), *(n for x in function.program.inputs for n in x.ne)]
+            [*function.program.sizes, *sides_of(conditions), *(n for x in function.program.shapes for n in x)]
         )
         names = tuple(name for name in function.program.names if name in used)
         passed = tuple(name for name in dict.fromkeys([*self.parameters, *function.program.passed]) if name in names)

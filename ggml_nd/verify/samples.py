@@ -107,12 +107,19 @@ def _one_way(question: Question, turn: int) -> list[Condition]:
     return [condition for part in parts for condition in _one_way(part, turn)]
 
 
-def one_sample(request: Request, conditions: Sequence[Condition], said: Sequence[Question] = ()) -> dict[str, int]:
+def chosen_samples(
+    request: Request, conditions: Sequence[Condition], said: Sequence[Question]
+) -> Iterator[dict[str, int]]:
+    """Those of which `said` holds."""
     for turn in range(_WAYS_TRIED):
         chosen = [c for question in said if isinstance(question, Junction) for c in _one_way(question, turn)]
         chosen = [c for c in chosen if set(names_in([c.left, c.right])) <= set(request.names)]
-        if (values := next(samples(request, [*conditions, *chosen]), None)) is not None:
-            return values
+        yield from samples(request, [*conditions, *chosen])
         if not chosen:
             break
+
+
+def one_sample(request: Request, conditions: Sequence[Condition], said: Sequence[Question] = ()) -> dict[str, int]:
+    for values in chosen_samples(request, conditions, said):
+        return values
     raise GgmlNdError("found no small sizes that meet the conditions; give the sizes")

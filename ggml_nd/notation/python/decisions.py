@@ -17,6 +17,10 @@ class Decisions:
         self.guards: list[Question] = []
         self._assumptions, self._answers = assumptions, answers
 
+    @property
+    def held(self) -> list[Question]:
+        return [*self.facts, *self.guards]
+
     def _known(self, condition: Condition) -> Answer:
         facts = self._assumptions.facts
         simplified = Condition(facts.simplify(condition.left), condition.relation, facts.simplify(condition.right))
@@ -24,8 +28,7 @@ class Decisions:
         return self._recalled(condition) if truth is None else truth
 
     def _recalled(self, answer: Answer) -> Answer:
-        held = (*self.facts, *self.guards)
-        return True if answer in held else False if negated(answer) in held else answer
+        return True if answer in self.held else False if negated(answer) in self.held else answer
 
     def decide(self, answer: Answer) -> bool:
         answer = self._recalled(rebuilt(answer, self._known))

@@ -136,7 +136,7 @@ class Tensors:
             tensor: Movable = Trace(unknown.shape, unknowns.assumptions)
         else:
             tensor = self.engine.input(unknown.name, unknown.shape, unknown.dtype)
-        return Held(tensor, frozenset([unknown]), unknown.dialect, Memory(owner=unknown))
+        return Held(tensor, frozenset([unknown]), unknown.dialect, Memory(owner=unknown), start=tensor)
 
     def shape(self, value: Any) -> Shape | ShapeOf:
         if (tensor := self.unshaped(value)) is not None and (tensor.rank is None or self._unknowns.names_axes_late):

@@ -59,6 +59,7 @@ class Held:
     memory: Memory
     writes: int = 0  # how many of its memory's writes it reflects
     is_consumed: bool = False
+    start: Any = None  # of an input: its tensor before any write
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,126 @@
+"""ggml-nd explain, for Python that computes or has several tensors."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ggml_nd.cli.explain import Way, options_of
+from ggml_nd.emit import purposes
+from ggml_nd.emit.text import table
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.node import CHECKED_INDEX, Node, in_order
+from ggml_nd.graph.program import Program
+from ggml_nd.ir.value import Value, needed
+from ggml_nd.lowering.functions import lowered
+from ggml_nd.lowering.space import Settings
+from ggml_nd.notation.paste import granted_wishes, notes_of, ordered_names, passed_names, title_of
+from ggml_nd.notation.python.paths import Case
+from ggml_nd.notation.python.values import known
+from ggml_nd.program.function import function_of
+from ggml_nd.runtime import library
+from ggml_nd.runtime.devices import Backend
+from ggml_nd.shapes.conditions import Assumptions, joined
+from ggml_nd.shapes.dtypes import dtype_of
+from ggml_nd.targets import target_named
+from ggml_nd.tensor import Context
+from ggml_nd.verify.comparison import MismatchError
+from ggml_nd.verify.computed import Computation, prove_computed
+from ggml_nd.verify.recording import Recorder, finished, tensors_in
+
+_MOST_STAGES = 48
+_WIDEST = 100
+
+
+def recorders(arguments: argparse.Namespace) -> Callable[[], Recorder]:
+    dtype = "bool" if arguments.dtype.lower() == "bool" else dtype_of(arguments.dtype).name
+    return lambda: Recorder(Context(), dtype)
+
+
+def _settings(arguments: argparse.Namespace) -> Settings:
+    for flag in ("view", "tune", "ggml"):
+        if getattr(arguments, flag):
+            raise GgmlNdError(f"--{flag} is for lines that only move one tensor, and these do more")
+    if arguments.format in ("json", "python"):
+        raise GgmlNdError(f"--format {arguments.format} is for lines that only move one tensor; print these as C")
+    target = target_named(arguments.target)
+    return Settings(target, options_of(arguments), folds_constants=False, is_flat=True, is_printed=True)
+
+
+def _text(node: ast.AST | None, has_lines: bool) -> str:
+    """Of one call, whose operands have their own lines."""
+    text = ast.unparse(node).splitlines()[0] if node else "the result"
+    if len(text) > _WIDEST:
+        text = f"{text[: _WIDEST // 2]} ... {text[-_WIDEST // 2 :]}"
+    return f"{text}   (line {getattr(node, 'lineno', 0)})" if node and has_lines else text
+
+
+def _purposes(
+    case: Case, program: Program, inputs: Sequence[Value], assumptions: Assumptions, settings: Settings
+) -> dict[Node, str]:
+    """Passes mix calls up. So the lines are lowered up to each call, and a node is for the first call that needs it."""
+    recorder, keys = case.state.tensors.engine, dict[Any, int]()
+    assert isinstance(recorder, Recorder)
+
+    def keyed(leaves: Sequence[Node], outputs: Sequence[Node]) -> dict[Node, int]:
+        found = {node: -place for place, node in enumerate(leaves, 1)}
+        for node in in_order(outputs, found):
+            key = (node.op, repr(node.args), node.ne, *map(found.get, node.sources))
+            found[node] = keys.setdefault(key, len(keys))
+        return found
+
+    used = set(needed(result.tensor._value for result in case.results))
+    steps = [done for done in recorder.steps if done.step.family != "move"]
+    stages = [(done.step.node, [x for x in tensors_in(done.result) if x._value in used]) for done in steps]
+    stages = [(node, tensors) for node, tensors in stages if tensors]
+    stride, texts = -(-len(stages) // _MOST_STAGES) or 1, dict[int, str]()
+    for start in range(0, len(stages), stride):
+        group = stages[start : start + stride]
+        model = lowered(inputs, finished([x for _, tensors in group for x in tensors], assumptions), settings)
+        text = _text(group[-1][0], not case.state.selection.is_pasted) + " and calls before it" * (len(group) > 1)
+        for key in keyed([port.node for port in model.root.routine.inputs], model.outputs).values():
+            texts.setdefault(key, text)
+    return {node: texts.get(key, _text(None, False)) for node, key in keyed(program.inputs, program.outputs).items()}
+
+
+def _proof(arguments: argparse.Namespace, computation: Computation, case: Case) -> str:
+    try:
+        backend = Backend(library.default(), arguments.device or "cpu", 1)
+        return prove_computed(computation, backend, case.state.decisions.held)
+    except GgmlNdError as error:
+        if isinstance(error, MismatchError) or arguments.device is not None:
+            raise
+        return f"not checked, as nothing could be compared: {error}"
+
+
+def computing(arguments: argparse.Namespace, case: Case) -> Way:
+    recorder, settings, unknowns = case.state.tensors.engine, _settings(arguments), case.state.unknowns
+    assert isinstance(recorder, Recorder)
+    inputs = [known(unknown).start for unknown in case.inputs]
+    leaves, outputs = [x._value for x in inputs], [result.tensor for result in case.results]
+    with case.state.located(case.last):
+        assumptions = Assumptions(joined(recorder.facts, unknowns.assumptions.facts))
+        function = function_of(leaves, values := finished(outputs, assumptions), settings, arguments.name)[0]
+    names = ordered_names(case, function.program.names)
+    conditions = dict.fromkeys([*function.program.conditions, *granted_wishes(case, names)])
+    program = replace(function.program, names=names, conditions=tuple(conditions), passed=passed_names(case, names))
+
+    notes = notes_of(case)
+    masks = [unknown.name for unknown, x in zip(case.inputs, inputs) if x._kind.is_bool]
+    notes += [f"{name} is a mask of 0 and 1" for name in masks]
+    if any(node.note == CHECKED_INDEX for node in program.nodes):
+        notes.append("indices must be in range: ggml aborts on others, or reads past the tensor")
+    tensors = purposes.tensors_of(program, function.input_names, [value.shape for value in values])
+    title = [title_of(case), *(f"{name}: {dtype} {shape}" for name, dtype, shape, _ in tensors), *notes]
+
+    proof = _proof(arguments, Computation(recorder, inputs, outputs, program, unknowns.names), case)
+    sections = []
+    if arguments.format == "text":
+        found = _purposes(case, program, leaves, assumptions, settings)
+        shapes = table([["", "", "PyTorch: outermost first", "ggml: innermost first"], *tensors])
+        sections = [purposes.picture(program, found, arguments.target), shapes]
+    function = replace(function, program=program, title="\n".join(title))
+    return Way(function, [purposes.verdict(program), proof], proof, sections, notes, purposes.warnings_of(program))

@@ -19,8 +19,8 @@ _EXAMPLES = """examples:
 """
 _SPEC = "an einops pattern, PyTorch or NumPy lines, or a file of those (- for standard input)"
 _ASSIGNMENT = re.compile(r"([^\W\d][\w.]*\s*=\s*[-+\w.*/]*[,\s]*)+|[\w.]+=[-(\[\d][-\d.,\s)\]]*")
-_SHAPE = re.compile(r"[\w*]+(,[\w*]+)+(:\w+)?")
-_NAMED_SHAPE = re.compile(r"[\w.]+=([\w*+/]+,[\w*+/,]*(:\w+)?|[\w*]+:\w+|[A-Z]\d?)")
+_SHAPE = re.compile(r"(\w[-\w*+/]*(,[-\w*+/]+)+|[A-Z]\w?)(:\w+)?")
+_NAMED_SHAPE = re.compile(r"[\w.]+=(\w[-\w*+/]*,[-\w*+/,]*(:\w+)?|[\w*]+:\w+|(\d+\*)?[A-Z]\w?([-*+/]+\w+)*)")
 
 
 def _add_request(parser: argparse.ArgumentParser) -> None:

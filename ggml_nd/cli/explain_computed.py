@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import ast
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from ggml_nd.cli.explain import Way, options_of
 from ggml_nd.emit import purposes
+from ggml_nd.emit.names import identifier
 from ggml_nd.emit.text import table
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import CHECKED_INDEX, Node, in_order
@@ -44,15 +46,15 @@ def _settings(arguments: argparse.Namespace) -> Settings:
     for flag in ("view", "tune", "ggml"):
         if getattr(arguments, flag):
             raise GgmlNdError(f"--{flag} is for lines that only move one tensor, and these do more")
-    if arguments.format in ("json", "python"):
-        raise GgmlNdError(f"--format {arguments.format} is for lines that only move one tensor; print these as C")
+    if arguments.format == "python":
+        raise GgmlNdError("--format python is for lines that only move one tensor; print these as C")
     target = target_named(arguments.target)
     return Settings(target, options_of(arguments), folds_constants=False, is_flat=True, is_printed=True)
 
 
 def _text(node: ast.AST | None, has_lines: bool) -> str:
     """Of one call, whose operands have their own lines."""
-    text = ast.unparse(node).splitlines()[0] if node else "the result"
+    text = ast.unparse(node).splitlines()[0] if node else "a call"
     if len(text) > _WIDEST:
         text = f"{text[: _WIDEST // 2]} ... {text[-_WIDEST // 2 :]}"
     return f"{text}   (line {getattr(node, 'lineno', 0)})" if node and has_lines else text
@@ -76,14 +78,16 @@ def _purposes(
     steps = [done for done in recorder.steps if done.step.family != "move"]
     stages = [(done.step.node, [x for x in tensors_in(done.result) if x._value in used]) for done in steps]
     stages = [(node, tensors) for node, tensors in stages if tensors]
-    stride, texts = -(-len(stages) // _MOST_STAGES) or 1, dict[int, str]()
+    stride, texts = -(-len(stages) // _MOST_STAGES) or 1, dict[int, tuple[int, str]]()
     for start in range(0, len(stages), stride):
         group = stages[start : start + stride]
         model = lowered(inputs, finished([x for _, tensors in group for x in tensors], assumptions), settings)
         text = _text(group[-1][0], not case.state.selection.is_pasted) + " and calls before it" * (len(group) > 1)
         for key in keyed([port.node for port in model.root.routine.inputs], model.outputs).values():
-            texts.setdefault(key, text)
-    return {node: texts.get(key, _text(None, False)) for node, key in keyed(program.inputs, program.outputs).items()}
+            texts.setdefault(key, (start, text))
+    last = (len(stages), "the result, which is contiguous")
+    found = {node: texts.get(key, last) for node, key in keyed(program.inputs, program.outputs).items()}
+    return {node: found[node][1] for node in sorted(found, key=found.__getitem__)}
 
 
 def _proof(arguments: argparse.Namespace, computation: Computation, case: Case) -> str:
@@ -96,7 +100,15 @@ def _proof(arguments: argparse.Namespace, computation: Computation, case: Case) 
         return f"not checked, as nothing could be compared: {error}"
 
 
-def computing(arguments: argparse.Namespace, case: Case) -> Way:
+def _input_names(case: Case, cases: Sequence[Case]) -> list[str]:
+    """The same on every way. Where two are called `weight`, each gets its whole path."""
+    every, taken = [x for other in cases for x in other.inputs], set[str]()
+    is_shared = {x.name: any(other.name == x.name and other.text != x.text for other in every) for x in case.inputs}
+    texts = (x.text.removeprefix("self.") if is_shared[x.name] else x.name for x in case.inputs)
+    return [identifier(re.sub(r"\W+", "_", text).strip("_") or "x", taken) for text in texts]
+
+
+def computing(arguments: argparse.Namespace, case: Case, cases: Sequence[Case]) -> Way:
     recorder, settings, unknowns = case.state.tensors.engine, _settings(arguments), case.state.unknowns
     assert isinstance(recorder, Recorder)
     inputs = [known(unknown).start for unknown in case.inputs]
@@ -104,12 +116,13 @@ def computing(arguments: argparse.Namespace, case: Case) -> Way:
     with case.state.located(case.last):
         assumptions = Assumptions(joined(recorder.facts, unknowns.assumptions.facts))
         function = function_of(leaves, values := finished(outputs, assumptions), settings, arguments.name)[0]
+    function = replace(function, input_names=_input_names(case, cases))
     names = ordered_names(case, function.program.names)
     conditions = dict.fromkeys([*function.program.conditions, *granted_wishes(case, names)])
     program = replace(function.program, names=names, conditions=tuple(conditions), passed=passed_names(case, names))
 
     notes = notes_of(case)
-    masks = [unknown.name for unknown, x in zip(case.inputs, inputs) if x._kind.is_bool]
+    masks = [name for name, x in zip(function.input_names, inputs) if x._kind.is_bool]
     notes += [f"{name} is a mask of 0 and 1" for name in masks]
     if any(node.note == CHECKED_INDEX for node in program.nodes):
         notes.append("indices must be in range: ggml aborts on others, or reads past the tensor")

@@ -105,7 +105,8 @@ def print_python(arguments: argparse.Namespace, text: str) -> None:
             raise
         from ggml_nd.cli.explain_computed import computing, recorders  # moves alone start faster without the tensor
 
-        _print_ways(arguments, read_paths(task, recorders(arguments)), lambda case: computing(arguments, case))
+        tree = read_paths(task, recorders(arguments))
+        _print_ways(arguments, tree, lambda case: computing(arguments, case, list(cases_of(tree))))
         return
     if isinstance(tree, Case) and is_plain(tree):
         request = request_of(tree)

@@ -19,7 +19,7 @@ _EFFECTS = {
     **{"add": "adds", "sub": "subtracts", "mul": "multiplies", "div": "divides", "neg": "negates"},
     **{"sqr": "squares", "sqrt": "takes square roots", "abs": "drops the signs", "sgn": "keeps only the signs"},
     "scale": "multiplies by a number",
-    "scale_bias": "multiplies by a number and adds one",
+    "scale_bias": "multiplies by one number and adds another",
     "step": "gives 1 above zero and else 0, as ggml has no comparisons",
     "clamp": "limits to a range",
     "dup": "copies, as ggml_clamp overwrites its input through ggml 0.21",
@@ -79,6 +79,8 @@ class _Teller:
     def effect(self, node: Node) -> str:
         if node.op == "cont":
             return f"copy: {kernel_text(node, self.target)}"
+        if node.op == "arange" and node.count == 1:
+            return "makes one element, to be filled"
         if node.op == "cast":
             return f"converts to {node.dtype.name}"
         if node.op == "pool_2d":
@@ -102,8 +104,9 @@ class _Teller:
 
 
 def picture(program: Program, purposes: Mapping[Node, str], target: str) -> list[str]:
-    """The calls in their order, under the Python that each is for."""
-    calls, teller, lines, last = working_calls(program), _Teller(program, target), list[str](), ""
+    """The calls under the Python that each is for, in the order of `purposes`."""
+    working, teller, lines, last = set(working_calls(program)), _Teller(program, target), list[str](), ""
+    calls = [node for node in purposes if node in working]
     for node, line in zip(calls, table([teller.row(node) for node in calls]) if calls else []):
         lines += [line] if purposes[node] == last else [f"for {purposes[node]}", line]
         last = purposes[node]

@@ -11,7 +11,7 @@ from ggml_nd.ir.primitives import Window
 from ggml_nd.ir.value import Value, rewritten
 from ggml_nd.shapes.dtypes import F32, I32
 from ggml_nd.shapes.moves import Permute, Reshape, Slice
-from ggml_nd.shapes.size import Size, numbers, product
+from ggml_nd.shapes.size import Size, as_int, numbers, product
 from ggml_nd.targets import Target
 
 HIDDEN = -3e38  # a finite stand-in for minus infinity in a mask
@@ -99,7 +99,7 @@ def _conv3d(value: Value, target: Target) -> Value:
     if not is_small and target.has_conv_3d and groups == 1:
         return value
     x = p.pad(x.swapaxes(1, 2), [(0, 0), (padding, padding), (0, 0), (0, 0), (0, 0)])
-    taps = [x.moved(Slice(1, tap * dilation, frames, stride)) for tap in range(kernel)]
+    taps = [x.moved(Slice(1, tap * dilation, frames, stride)) for tap in range(as_int(kernel, "a kernel's depth"))]
 
     def planar_conv(images: Value, kernels: Value, offset: Value | None) -> Value:
         images = images.moved(Reshape((batch * frames, product(images.shape[2:-2]), height, width)))

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.notation.python.computations import KINDS
+from ggml_nd.notation.python.computations import kind_named
 from ggml_nd.notation.python.unknowns import GivenShape
+from ggml_nd.notation.python.values import Kind
 from ggml_nd.notation.sizes import NAME, parse_shape, parse_size, run_time_sizes
 
 _WORDS = {"true": True, "false": False, "none": None}
@@ -16,6 +17,8 @@ _TARGET = rf"{NAME}(?:\.{NAME}|\[-?\d+\])*"
 
 
 def _value(name: str, text: str) -> Any:
+    if (name.endswith("dtype") or text.startswith("torch.")) and (kind := kind_named(text)):
+        return Kind(kind)
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if re.fullmatch(r"""(['"]?)[A-Za-z][\w-]*\1""", text) and text != "inf":
@@ -49,7 +52,7 @@ def parse_given_shape(text: str) -> GivenShape:
     match = re.fullmatch(rf"\s*(?:({_TARGET})\s*=)?(.*?)(?::\s*(?:torch\.)?(\w+))?\s*", text, re.S)
     assert match is not None
     name, dtype = match[1] or "", (match[3] or "").lower()
-    return GivenShape(parse_shape(match[2]), name, "i32" if dtype == "i64" else KINDS.get(dtype, dtype))
+    return GivenShape(parse_shape(match[2]), name, kind_named(dtype) or dtype)
 
 
 def parse_given_shapes(texts: Iterable[str]) -> list[GivenShape]:

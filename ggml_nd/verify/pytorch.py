@@ -18,7 +18,7 @@ from ggml_nd.notation.python.tensors import Step
 from ggml_nd.notation.python.values import Kind, Real
 from ggml_nd.shapes.size import Symbolic, numbers, substitute
 
-_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int64", "bool": "bool"}
+_TYPES = {"f32": "float32", "f64": "float64", "f16": "float16", "bf16": "bfloat16", "i32": "int64", "bool": "bool"}
 
 
 class RefusedError(GgmlNdError):

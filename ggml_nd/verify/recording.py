@@ -20,10 +20,11 @@ from ggml_nd.notation.python import operations
 from ggml_nd.notation.python.scalars import names_within
 from ggml_nd.notation.python.tensors import Step
 from ggml_nd.notation.python.values import Kind, Real
+from ggml_nd.shapes import reals
 from ggml_nd.shapes.conditions import NO_FACTS, Assumptions, joined
 from ggml_nd.shapes.dtypes import BF16
 from ggml_nd.shapes.reals import as_number, combined
-from ggml_nd.shapes.size import Shape
+from ggml_nd.shapes.size import Shape, as_size, maximum
 
 _SIGNS = {"Add": "+", "Sub": "-", "Mult": "*", "Div": "/", "Pow": "**"}
 _MOST_STEPS = 2000
@@ -47,7 +48,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_plain, value))
     if isinstance(value, Kind):
-        return "i64" if value.name == "i32" else value.name
+        return {"i32": "i64", "f64": "f32"}.get(value.name, value.name)
     if not isinstance(value, Real):
         return value
     operands = [as_number(_plain(operand)) for operand in value.operands]
@@ -64,6 +65,14 @@ def _assigned(x: lazy.Tensor, index: Any, value: Any) -> lazy.Tensor:
     result = x.clone()
     result[index[0] if len(index) == 1 and isinstance(index[0], lazy.Tensor) else index] = value
     return result
+
+
+def _meshgrid(tensors: Sequence[lazy.Tensor], indexing: str = "ij") -> tuple[lazy.Tensor, ...]:
+    if indexing not in ("ij", "xy") or any(x.ndim > 1 for x in tensors):
+        raise GgmlNdError('meshgrid takes tensors of one axis, and indexing="ij" or "xy"')
+    shape, rank = [x.numel() for x in tensors], len(tensors)
+    grids = [x.reshape(size, *[1] * (rank - 1 - at)).expand(shape) for at, (x, size) in enumerate(zip(tensors, shape))]
+    return tuple(grid.swapaxes(0, 1) if indexing == "xy" and rank > 1 else grid for grid in grids)
 
 
 class Recorder:
@@ -110,6 +119,9 @@ class Recorder:
             "ones": functools.partial(self._filled, 1.0),
             "zeros": functools.partial(self._filled, 0.0),
             "tensor": self._literal,
+            "linspace": self._linspace,
+            "eye": self._eye,
+            "meshgrid": _meshgrid,
         }
         function: Callable[..., Any]
         if step.family == "tensor":
@@ -135,6 +147,18 @@ class Recorder:
             raise GgmlNdError("arange takes only whole numbers here; scale its result instead")
         return self.context.arange(*whole).astype(dtype or ("f32" if any(map(_is_fraction, numbers)) else "i64"))
 
+    def _linspace(self, start: Any, end: Any, steps: Any, dtype: str | None = None) -> lazy.Tensor:
+        step = combined("/", combined("-", end, start), maximum(as_size(steps) - 1, 1))
+        if dtype in ("i64", "bool"):
+            raise GgmlNdError("linspace gives only floats here")
+        numbers: lazy.Tensor = (self.context.arange(steps).float() * step + start).astype(dtype or "f32")
+        return numbers
+
+    def _eye(self, n: Any, m: Any = None, dtype: str | None = None) -> lazy.Tensor:
+        rows, columns = self.context.arange(n), self.context.arange(n if m is None else m)
+        identity: lazy.Tensor = lazy.eq(rows[:, None], columns).astype(dtype or "f32")
+        return identity
+
     def _literal(self, data: Any, dtype: str | None = None) -> lazy.Tensor:
         if not isinstance(data, tuple):
             return self._full((), data, dtype)
@@ -147,7 +171,7 @@ class Recorder:
 def _is_fraction(number: Any) -> bool:
     if isinstance(number, tuple):
         return any(map(_is_fraction, number))
-    return isinstance(number, float) or hasattr(number, "sign")
+    return isinstance(number, float | reals.Real)
 
 
 def _computed_constant(value: Value) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ _MOST_ELEMENTS = 1 << 18
 _ATTEMPTS = 60
 _REPAIRS = 12
 _WAYS_TRIED = 4
+_GUESSES = 300
 
 
 def small_sizes(count: int) -> list[int]:
@@ -99,6 +101,18 @@ def samples(request: Request, conditions: Sequence[Condition]) -> Iterator[dict[
             yield values
 
 
+def _guessed(request: Request, conditions: Sequence[Condition]) -> Iterator[dict[str, int]]:
+    """For conditions that no repair meets, as on a remainder."""
+    rng = random.Random(0)
+    for _ in range(_GUESSES):
+        values = {name: rng.randint(2, 12) for name in request.names}
+        with contextlib.suppress(GgmlNdError):  # a division by 0
+            if all(c.substitute(values).truth() for c in conditions) and all(
+                _value(size, values) > 0 for size in (*request.shape, *request.out_shape)
+            ):
+                yield values
+
+
 def _one_way(question: Question, turn: int) -> list[Condition]:
     """Conditions under which the answer is yes."""
     if isinstance(question, Condition):
@@ -115,6 +129,7 @@ def chosen_samples(
         chosen = [c for question in said if isinstance(question, Junction) for c in _one_way(question, turn)]
         chosen = [c for c in chosen if set(names_in([c.left, c.right])) <= set(request.names)]
         yield from samples(request, [*conditions, *chosen])
+        yield from _guessed(request, [*conditions, *chosen])
         if not chosen:
             break
 

@@ -42,7 +42,7 @@ def builtin(state: State, name: str, arguments: Sequence[Any], text: str, target
         case _, [value] if name in ROUNDINGS:
             return scalars.rounded(name, value, text, target)
         case "float", [str(word)] if word.lower().lstrip("+-") in ("inf", "infinity", "nan"):
-            return real("float", word)  # type: ignore[arg-type]
+            return float(word)
         case "isqrt", [value]:
             root = real(name, scalars.size(value))
             return scalars.opaque(root, text, target) if isinstance(root, Real) else root

@@ -55,6 +55,7 @@ _EAGER = (
     "torch.onnx.is_in_onnx_export",
 )
 _LARGEST = {"f32": 3.4028234663852886e38, "f16": 65504.0, "bf16": 3.3895313892515355e38}
+_EPSILONS = {"f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-7}
 
 
 def in_library(path: str) -> Any:
@@ -87,7 +88,9 @@ def python_function(state: State, name: str, node: ast.expr, target: str = "") -
 
 def library_function(state: State, path: str, node: ast.expr, target: str) -> Call:
     module, _, name = path.rpartition(".")
-    computing = state.computing
+    computing, name = state.computing, computations.UNFILLED.get(name, name)
+    if path == "torch.get_default_dtype":
+        return lambda *_: Kind("f32")
     if (module == "math" and name in builtins.OF_MATH) or path == "numpy.prod":
         return python_function(state, name, node, target)
     if path == "torch.Size":
@@ -120,12 +123,13 @@ def library_function(state: State, path: str, node: ast.expr, target: str) -> Ca
     raise unsupported(ast.unparse(node.func) if isinstance(node, ast.Call) else path)
 
 
-def _limits(state: State, kind: Any = None) -> Unknown:
+def _limits(state: State, dtype: Any = None) -> Unknown:
     state.tensors.need_engine("finfo")
+    kind = state.computing.kind(dtype)
     if not isinstance(kind, Kind) or kind.name not in _LARGEST:
         raise GgmlNdError("finfo needs a float type")
     limits = Unknown("torch.finfo", "finfo")
-    limits.members = {"min": -_LARGEST[kind.name], "max": _LARGEST[kind.name]}
+    limits.members = {"min": -_LARGEST[kind.name], "max": _LARGEST[kind.name], "eps": _EPSILONS[kind.name]}
     return limits
 
 
@@ -178,6 +182,9 @@ def tensor_method(state: State, owner: Any, name: str, target: str) -> Call | No
         return lambda a, k: computing.converted(owner, [*a, *(k[key] for key in k if key != "non_blocking")])
     if name in computations.KINDS:
         return lambda *_: computing.converted(owner, [Kind(computations.KINDS[name])])
+    if name in ("fill_", "copy_"):
+        return _without_keywords(name, lambda values: _filled(state, owner, values))
+    name = computations.UNFILLED.get(name, name)
     plain = name.removesuffix("_") if name.removesuffix("_") in computations.IN_PLACE else name
     if computations.OF_TENSORS.get(plain, ("",))[:1] not in (("input",), ("mask",), ("condition",)):
         return None
@@ -193,6 +200,13 @@ def tensor_method(state: State, owner: Any, name: str, target: str) -> Call | No
         return result if plain == name else computing.overwrite(owner, result)
 
     return call
+
+
+def _filled(state: State, owner: Any, values: list[Any]) -> Any:
+    if len(values) != 1:
+        raise GgmlNdError("this takes one tensor or number")
+    state.computing.write(owner, ..., values[0])
+    return owner
 
 
 def _of_shapes(state: State, owner: Any, name: str, values: list[Any], target: str) -> Any:

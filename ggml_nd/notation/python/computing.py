@@ -20,6 +20,7 @@ from ggml_nd.shapes.size import Size
 
 OPERATORS: dict[type[ast.AST], str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow", ast.MatMult: "matmul"},
+    **{ast.FloorDiv: "floordiv", ast.Mod: "mod"},
     **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
     **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.Invert: "invert", ast.USub: "neg"},
 }
@@ -46,6 +47,8 @@ class Computing:
 
     def _argument(self, role: str, value: Any) -> Any:
         tensors, value = self._tensors, known(value)
+        if role == "dtype" or (isinstance(value, Unknown) and value.name.endswith("dtype")):
+            return self.kind(value)
         is_tensor = role in computations.TENSORS or role in computations.TYPED_TENSORS
         is_number = role in computations.GIVEN_ONLY
         if isinstance(value, Unknown) and (is_number or not (tensors.is_tensor(value) or self._unknowns.shapes_left)):
@@ -83,6 +86,8 @@ class Computing:
     ) -> Any:
         self._tensors.need_engine(name)
         roles = (computations.FUNCTIONAL if family == "functional" else computations.OF_TENSORS)[name]
+        if name == "meshgrid" and not (arguments and isinstance(known(arguments[0]), tuple | list)):
+            arguments = [tuple(arguments)]
         if name in ("max", "min") and len(arguments) == 2 and self._tensors.is_tensor(arguments[1]):
             name, roles = f"{name}imum", ("input", "input")
         if "out" in keywords:
@@ -96,6 +101,8 @@ class Computing:
                 raise GgmlNdError(f"NumPy's {name} is not supported like this")
             spelled = {"axis": "dims" if name == "roll" else "dim", "keepdims": "keepdim", "shift": "shifts"}
             keywords = {spelled[key]: value for key, value in keywords.items()}
+        for role, value in (*zip(roles, arguments), *keywords.items()):
+            self._settle_rank(name, role, value)
         values = [self._argument(role, value) for role, value in zip((*roles, *[""] * len(arguments)), arguments)]
         named = {
             key: self._argument("other" if key == "input" and name == "where" else key, value)
@@ -110,6 +117,25 @@ class Computing:
             result.dialect = dialect
         return self.overwrite(values[0] if values else named["input"], result) if is_in_place else result
 
+    def _settle_rank(self, function: str, role: str, value: Any) -> None:
+        names, value = computations.axis_names(function, role), known(value)
+        if names and isinstance(value, Unknown) and value.default is not None and self._tensors.unshaped(value):
+            self._unknowns.settle(value, names if value.rank in (None, len(names)) else [""] * value.rank)
+
+    def kind(self, value: Any) -> Kind | None:
+        """What is passed as a type. One that is left to the caller is the inputs' own."""
+        value = known(value)
+        if isinstance(value, Unknown) and not self._unknowns.take_default(value):
+            value.value = Kind(self._tensors.need_engine("a change of type").dtype(None))
+            self._unknowns.note(f"{value.text} is taken to be {value.value}; {value.name}=TYPE gives another")
+        if (value := known(value)) is None:
+            return None
+        if not isinstance(value, Kind):
+            raise GgmlNdError(f"expected a type, not {described(value)}")
+        if value == Kind("f64"):
+            self._unknowns.note("float64 is computed in f32, as ggml has no arithmetic on it")
+        return value
+
     def operator(self, op: ast.AST, *operands: Any) -> Any:
         if type(op) not in OPERATORS:
             raise GgmlNdError("this operator is not supported on tensors")
@@ -121,11 +147,17 @@ class Computing:
 
     def converted(self, value: Any, targets: Sequence[Any]) -> Any:
         """`x.to(...)`. A kind without a name is the input's own, which moves keep."""
-        kinds = []
+        kinds: list[Kind] = []
         for target in map(known, targets):
-            if isinstance(target, Kind) or self._tensors.is_tensor(target):
-                kinds.append(target if isinstance(target, Kind) else self.kind_of(target))
-            elif not isinstance(target, Placement | str) and "device" not in described(target):
+            if isinstance(target, Kind) or (isinstance(target, Unknown) and target.name.endswith("dtype")):
+                kinds += filter(None, [self.kind(target)])
+            elif isinstance(target, str) and (name := computations.kind_named(target)):
+                kinds.append(Kind(name))
+            elif self._tensors.is_tensor(target):
+                kinds.append(self.kind_of(target))
+            elif isinstance(target, str) and not re.fullmatch(r"(cpu|cuda|mps|xpu|npu)(:\d+)?", target):
+                raise GgmlNdError(f"{target!r} is no type or device that is supported")
+            elif not isinstance(target, Placement | str | None) and "device" not in described(target):
                 raise GgmlNdError(f"cannot tell which type or device {described(target)} is")
         if not any(kind.name for kind in kinds):
             return value
@@ -173,7 +205,8 @@ class Computing:
             map(self._unknowns.assumptions.equal, target.tensor.shape, result.tensor.shape)
         ):
             raise GgmlNdError(f"a result of shape {result.tensor.shape} cannot be written to {target.tensor.shape}")
-        result = self.converted(result, [Kind(engine.dtype(target.tensor))])
+        if engine.dtype(result.tensor) != engine.dtype(target.tensor):
+            result = self.converted(result, [Kind(engine.dtype(target.tensor))])
         target.memory.writes += 1
         target.tensor, target.origins, target.writes = result.tensor, result.origins, target.memory.writes
         target.is_consumed = False

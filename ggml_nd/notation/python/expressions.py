@@ -12,7 +12,7 @@ from ggml_nd.notation.python import builtins, calls, sequences
 from ggml_nd.notation.python.calls import Call
 from ggml_nd.notation.python.state import Scope, State
 from ggml_nd.notation.python.tensors import held_in
-from ggml_nd.notation.python.values import NOT_GIVEN, Callee, Held, Library, Unknown, described, known
+from ggml_nd.notation.python.values import NOT_GIVEN, Callee, Held, Library, Placement, Unknown, described, known
 from ggml_nd.shapes.orders import MAX_AXES
 from ggml_nd.shapes.questions import Answer, Question, junction, negated
 
@@ -104,6 +104,8 @@ class Evaluator(ABC):
                 is_paired = len(targets) == len(items) and not any(isinstance(item, ast.Starred) for item in items)
                 values = list(map(self.value, items, targets)) if is_paired else self._spread(items)
                 return tuple(values) if isinstance(node, ast.Tuple) else values
+            case ast.Dict(keys, items) if all(isinstance(getattr(key, "value", None), str) for key in keys):
+                return {self.value(key): self.value(item) for key, item in zip(keys, items) if key}
             case ast.UnaryOp(op, operand):
                 return self._unary(op, self.value(operand))
             case ast.BinOp(left, op, right):
@@ -227,6 +229,11 @@ class Evaluator(ABC):
         state = self.state
         if isinstance(owner, Library):
             return calls.library_attribute(owner, name)
+        if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
+            return getattr(owner, name)
+        if isinstance(owner, Placement) and name == "type":
+            state.unknowns.note("where the lines ask for the device, it is the CPU")
+            return "cpu"
         if isinstance(owner, Unknown) and name in owner.members:
             return owner.members[name]
         if isinstance(owner, Unknown) and (found := self.own_member(owner, name)) is not NOT_GIVEN:
@@ -282,9 +289,9 @@ class Evaluator(ABC):
             callee = self.value(function)
         elif isinstance(owner := self._method_owner(function), Library):
             callee = calls.library_attribute(owner, function.attr)
-        elif isinstance(owner, Unknown) and (owner.text == "self" or owner.methods or function.attr in owner.members):
+        elif isinstance(owner, Unknown) and (owner.is_module or owner.methods or function.attr in owner.members):
             callee = known(self.attribute(owner, function.attr))
-            if isinstance(callee, Unknown) and owner.text == "self":
+            if isinstance(callee, Unknown) and owner.is_module:
                 return self._opaque_call(node)
         elif (method := calls.method(state, owner, function.attr, target)) is not None:
             return method
@@ -295,6 +302,8 @@ class Evaluator(ABC):
             return calls.library_function(state, callee.path, node, target)
         if isinstance(callee, Unknown) and callee.text == "torch_int":  # of transformers: int(), except in a trace
             return calls.python_function(state, "int", node, target)
+        if isinstance(callee, Unknown) and callee.annotation == "imported":
+            raise GgmlNdError(f"{callee.text} is defined in another file; copy it into this one, or pick --lines")
         if not isinstance(callee, Callee):
             raise calls.unsupported(ast.unparse(function)[:60])
         return callee.call
@@ -317,7 +326,7 @@ class Evaluator(ABC):
         def call(arguments: list[Any], keywords: dict[str, Any]) -> Unknown:
             values = [*arguments, *keywords.values()]
             is_input = all(known(origin) is held for held in held_in(values) for origin in held.origins)
-            if not is_input or any(isinstance(value, list | Callee) for value in values):
+            if not is_input or any(isinstance(value, list | dict | Callee) for value in values):
                 raise refusal
             return self.state.unknowns.new(ast.unparse(node), "x")
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.python import calls
+from ggml_nd.notation.python.computations import KINDS
 from ggml_nd.notation.python.selection import bindings, in_scope, is_overload, lineage
 from ggml_nd.notation.python.state import Scope, State
 from ggml_nd.notation.python.statements import Statements
-from ggml_nd.notation.python.values import NOT_GIVEN, Callee, Library, Unknown
+from ggml_nd.notation.python.values import NOT_GIVEN, Callee, Kind, Library, Unknown
 
 # These leave a function's values as they are.
 _HARMLESS_DECORATORS = (
@@ -28,6 +29,7 @@ _ANNOTATIONS = {
     "int": "int",
     "float": "float",
 }
+_MODULES = ("Module", "Attention")
 
 
 def _decorators(node: ast.FunctionDef) -> list[str]:
@@ -63,6 +65,8 @@ def _annotated(node: ast.expr | None) -> list[str]:
 
 
 def _literal(node: ast.expr | None) -> Any:
+    if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "torch" and node.attr in KINDS:
+        return Kind(KINDS[node.attr])
     with suppress(ValueError, TypeError):
         if node is not None and isinstance(value := ast.literal_eval(node), int | float | str | tuple | type(None)):
             return value
@@ -88,7 +92,9 @@ class Interpreter(Statements):
         for index, (arg, _, default) in enumerate(parameters):
             unknown = Unknown(arg.arg, arg.arg)
             if arg.arg not in earlier:
-                kinds = {_ANNOTATIONS.get(name, "") for name in _annotated(arg.annotation)}
+                kinds = {
+                    _ANNOTATIONS.get(n, "module" if n.endswith(_MODULES) else "") for n in _annotated(arg.annotation)
+                }
                 unknown.default = _literal(default)
                 unknown.annotation = kinds.pop() if len(kinds) == 1 else ""
                 if isinstance(unknown.default, float):
@@ -151,6 +157,8 @@ class Interpreter(Statements):
                 found[name] = calls.library_attribute(Library(owner), last) if owner else library
             else:
                 found[name] = library or self.state.unknowns.named(name, name)
+                if library is None:
+                    found[name].annotation = "imported"
         return found
 
     def global_value(self, name: str) -> Any:

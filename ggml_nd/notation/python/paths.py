@@ -72,14 +72,22 @@ def cause_of(error: BaseException) -> BaseException:
     return error.__cause__ or error
 
 
+def _leaves(state: State, value: Any) -> Iterator[Any]:
+    state.budget.spend()
+    if not isinstance(value := known(value), tuple | list | dict):
+        yield value
+        return
+    for item in value.values() if isinstance(value, dict) else value:
+        yield from _leaves(state, item)
+
+
 def _as_result(state: State, value: Any) -> list[Held]:
     """An unknown name that is returned as it is can only be a tensor."""
     value = known(value)
     if isinstance(value, Callee) and value.name == "Rearrange":  # a layer by itself
         value = value.call([state.unknowns.named("x", "x")], {})
-    if isinstance(value, tuple | list):
-        items = [part for item in value for part in (item if isinstance(item, tuple | list) else [item])]
-        return [state.tensors.held(item) for item in items if state.tensors.is_tensor(item)]
+    if isinstance(value, tuple | list | dict):
+        return [state.tensors.held(item) for item in _leaves(state, value) if state.tensors.is_tensor(item)]
     tensor = state.tensors.unshaped(value)
     if tensor is not None:
         from_end = {axis - (tensor.rank or 0): size for axis, size in tensor.extents.items()}

@@ -92,6 +92,10 @@ def item(state: State, owner: Any, index: Any, target: str = "") -> Any:
             return values[position(state, index)]
         except IndexError:
             raise GgmlNdError(f"index {index} is out of range for {len(values)} items") from None
+    if isinstance(owner, dict):
+        if not isinstance(index, str) or index not in owner:
+            raise GgmlNdError(f"the dictionary has no key {described(index)}")
+        return owner[index]
     state.tensors.reconsider(owner)
     if isinstance(owner, Unknown) and isinstance(index, int | str) and not state.tensors.is_tensor(owner):
         return member(state, owner, index if isinstance(index, int) else f"[{index}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ from ggml_nd.shapes.size import Shape, Size
 
 _ASSERTING_CALLS = ("_assert", "torch._assert", "torch._check", "torch_compilable_check")
 _REPORTING_CALLS = ("print", "warnings.warn", "logger.", "_logger.", "logging.")
-_HARMLESS_CONTEXTS = ("torch.no_grad()", "torch.inference_mode()")
+_HARMLESS_CONTEXTS = r"torch\.(no_grad|inference_mode)\(\)|[\w.]*autocast\(([\w.='\s]+, )?enabled=False\)"
 _ONLY_READ_BY_NAME = ("shape", "data", "T", "mT", "dtype", "strides", "real", "imag", "flat", "ndim", "device")
 
 
@@ -98,7 +99,7 @@ class Statements(Evaluator):
                 return self.run(body if state.decisions.decide(self.test(test)) else orelse)
             case ast.For(target, items, body, []):
                 return self._loop(target, sequences.iterated(state, self.value(items)), body)
-            case ast.With(items, body) if all(ast.unparse(item) in _HARMLESS_CONTEXTS for item in items):
+            case ast.With(items, body) if all(re.fullmatch(_HARMLESS_CONTEXTS, ast.unparse(item)) for item in items):
                 return self.run(body)
             case ast.FunctionDef(name):
                 self.scope.variables[name] = self.function(statement)
@@ -216,6 +217,9 @@ class Statements(Evaluator):
     def _assign_item(self, holder: Any, index: Any, value: Any) -> None:
         state = self.state
         state.changes += 1
+        if isinstance(holder, dict) and isinstance(index, str):
+            holder[index] = value
+            return
         if not isinstance(holder, list):
             state.computing.write(holder, index, value)
             self.given_values.append((ast.Pass(), known(holder)))

@@ -65,8 +65,8 @@ def held_in(value: Any, depth: int = 3) -> Iterator[Held]:
     value = known(value)
     if isinstance(value, Held):
         yield value
-    elif isinstance(value, tuple | list) and depth:
-        for item in value:
+    elif isinstance(value, tuple | list | dict) and depth:
+        for item in value.values() if isinstance(value, dict) else value:
             yield from held_in(item, depth - 1)
 
 
@@ -183,7 +183,7 @@ class Tensors:
             return self.held(value)
         if isinstance(value, Real) and self.engine is None:
             raise GgmlNdError("this is a fraction, and a size may use only + - * // % and **, or int()")
-        if isinstance(value, Question | Iterator | Callee | Library):
+        if isinstance(value, Question | Iterator | Callee | Library | dict):
             raise GgmlNdError(f"{described(value)} is not supported as an argument")
         return self._scalars.number(value) if isinstance(value, Unknown) else value
 
@@ -195,7 +195,7 @@ class Tensors:
     def wrapped(self, result: Any, sources: Sequence[Held], dialect: Dialect, is_view: bool) -> Any:
         if isinstance(result, tuple | list):
             parts = [self.wrapped(part, sources, dialect, is_view) for part in result]
-            return parts if isinstance(result, list) else tuple(parts)
+            return getattr(result, "_make", type(result))(parts)  # `x.max(1)` has fields
         for source in sources:
             source.is_consumed = True
         if isinstance(result, Trace) and len(result.moves) > _MAX_MOVES:

@@ -79,6 +79,12 @@ class Unknowns:
         if unknown.rank is not None and not self.names_axes_late:
             self.settle(unknown, [""] * unknown.rank)
         self.take_given(unknown, *self._spellings(unknown))
+        if unknown.annotation == "tensor" and type(unknown.value) in (int, float, tuple):
+            raise GgmlNdError(
+                f"{unknown.text} is a tensor; give it a --shape of its own, as in --shape {unknown.name}=8"
+            )
+        if unknown.text.endswith(".training"):
+            unknown.default = False
         if isinstance(unknown.default, str) or (self.hints.use_defaults and unknown.default is not None):
             self.take_default(unknown)
         return unknown

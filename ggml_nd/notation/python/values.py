@@ -40,6 +40,10 @@ class Unknown:
     any_shape: bool = False
     inferred: str = ""
 
+    @property
+    def is_module(self) -> bool:
+        return self.text == "self" or self.annotation == "module"
+
 
 @dataclass(eq=False)
 class Memory:
@@ -90,6 +94,9 @@ class Kind:
     """An element type."""
 
     name: str  # ggml's, or "bool"
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import importlib.util
 from typing import TYPE_CHECKING
 
-from ggml_nd.api import Plan, add_gguf_tensor, load_gguf, permute, plan, plan_pattern, rearrange
+from ggml_nd.api import Plan, add_gguf_tensor, from_torch, load_gguf, permute, plan, plan_pattern, rearrange
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.collapse import collapse, collapse_dims
 
@@ -23,6 +23,7 @@ __all__ = [
     "collapse",
     "collapse_dims",
     "concat",
+    "from_torch",
     "load_gguf",
     "permute",
     "plan",

@@ -30,7 +30,7 @@ from ggml_nd.verify.comparison import prove
 from ggml_nd.verify.positions import check_by_positions
 
 if TYPE_CHECKING:
-    from ggml_nd.tensor.context import Context
+    from ggml_nd.tensor import Context, Program
 
 
 class Plan:
@@ -209,6 +209,26 @@ def rearrange(array: Any, pattern: str, /, **sizes: int) -> Array:
     data = as_array(array)
     split, axes, merged = _recipe(pattern, data.shape, tuple(checked_sizes(sizes).items()))
     return viewed(gathered(viewed(data, split).transpose(axes)), merged)
+
+
+def from_torch(
+    module: Any,
+    example_inputs: Any = (),
+    dynamic_shapes: Any = None,
+    ctx: Context | None = None,
+    *,
+    ops: Mapping[str, Callable[..., Any]] | None = None,
+) -> Program:
+    """A `torch.nn.Module`, or a program of `torch.export`, as a program of the tensors among its inputs.
+
+    `example_inputs` is a tuple, or a dict of keywords, and `dynamic_shapes` is as in `torch.export.export`. `ops` maps
+    names such as "aten.topk" to functions of the context and the op's arguments. The weights are not copied.
+    """
+    try:
+        from ggml_nd.frontend import exporting
+    except ImportError as error:
+        raise GgmlNdError(f"this needs PyTorch: pip install 'ggml-nd[torch]' ({error})") from None
+    return exporting.from_torch(module, example_inputs, dynamic_shapes, ctx, ops or {})
 
 
 def add_gguf_tensor(writer: Any, name: str, array: Any, dtype: Any = None) -> None:

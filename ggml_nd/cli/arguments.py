@@ -16,6 +16,7 @@ _EXAMPLES = """examples:
   ggml-nd explain model.py --function Block.patchify patch_size=2
   ggml-nd check port.cpp "b t (h d) -> b h t d" --function split_heads
   ggml-nd check port.cpp model.py:Block.patchify --lines 55-77 -I include
+  ggml-nd port timm:resnet18.a1_in1k -o resnet --shape batch,3,224,224
 """
 _SPEC = "an einops pattern, PyTorch or NumPy lines, or a file of those (- for standard input)"
 _ASSIGNMENT = re.compile(r"([^\W\d][\w.]*\s*=\s*[-+\w.*/]*[,\s]*)+|[\w.]+=[-(\[\d][-\d.,\s)\]]*")
@@ -71,6 +72,19 @@ def _parser() -> argparse.ArgumentParser:
         ("-U", "undefined", "MACRO", "say that a macro is not defined"),
     ):
         check.add_argument(flag, dest=name, action="append", default=[], metavar=value, help=purpose)
+
+    port = commands.add_parser("port", help="turn a PyTorch model into C and a GGUF file")
+    port.add_argument("source", metavar="SOURCE", help="FILE.py:FUNCTION, FILE.pt2, hf:NAME or timm:NAME")
+    port.add_argument("-o", "--output", required=True, metavar="FOLDER")
+    shape = "one for each input, as in batch,3,224,224 or input_ids=batch,seq:i32; a name stays open"
+    port.add_argument("--shape", dest="shapes", action="append", default=[], metavar="SHAPE", help=shape)
+    port.add_argument("sizes", nargs="*", metavar="NAME=SIZE", help="an open size's value in the example")
+    port.add_argument("--name", default="model", help="of the files, and before each name in C (default: model)")
+    port.add_argument("--target", default="any", choices=TARGETS, type=str.lower, help="any: right on every backend")
+    port.add_argument("--weights", default="f32", metavar="TYPE", help="f32 (default), f16, bf16, q8_0 or q4_0")
+    port.add_argument("--keep-weights", action="store_true", help="neither fold nor reorder the checkpoint's weights")
+    port.add_argument("--native", action="store_true", help="use the faster CPU kernels of ggml_nd.h")
+    port.add_argument("--force", action="store_true", help="replace files that were edited")
 
     gen = commands.add_parser("gen", help="turn named patterns into one verified header")
     gen.add_argument("file", metavar="OPS.toml")

@@ -22,7 +22,7 @@ from ggml_nd.shapes.moves import Slice
 from ggml_nd.shapes.orders import GGML_DIMS
 from ggml_nd.shapes.reals import Real, in_c
 from ggml_nd.shapes.rendering import bracketed, sides
-from ggml_nd.shapes.size import Atom, Size, render
+from ggml_nd.shapes.size import Atom, Size, render, symbol
 from ggml_nd.targets import TARGETS
 
 DEFAULT_NAME = "rearrange"
@@ -124,7 +124,7 @@ class _Writer:
         extents = [[f"{name}{language.member}ne[{dim}]" for dim in range(GGML_DIMS)] for name in self.inputs]
         count = f"{language.prefix}ggml_nelements({self.inputs[0]})" if self.inputs else ""
         fixed = None if function.parameters is None else [parameter.name for parameter in function.parameters]
-        tested = [name for ones in function.shortcuts for name in ones]
+        tested = [symbol(name) for ones in function.shortcuts for name in ones]
         every = (*self.program.outputs, *(node for branch in function.shortcuts.values() for node in branch.outputs))
         whole = replace(self.program, outputs=every)
         self.prelude = prelude_of(whole, extents, count, function.labels, self.taken, fixed, tested)

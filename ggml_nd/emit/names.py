@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import keyword
 import re
 import unicodedata
@@ -52,6 +53,12 @@ def identifier(name: str, taken: set[str]) -> str:
             plain = f"n_{plain}"
     taken.add(candidate)
     return candidate
+
+
+def numbered(name: str, taken: set[str]) -> str:
+    """As `identifier`, but a second `q` is `q_2`."""
+    candidates = (identifier(name if number == 1 else f"{name}_{number}", set()) for number in itertools.count(1))
+    return identifier(next(candidate for candidate in candidates if candidate not in taken), taken)
 
 
 def checked_function_name(name: object) -> str:

@@ -66,7 +66,7 @@ def prelude_of(
     labels: Mapping[Size, str],
     taken: set[str],
     fixed: Sequence[str] | None = None,
-    tested: Sequence[str] = (),
+    tested: Sequence[Size] = (),
 ) -> Prelude:
     """`extents` spells each input's `ne`, and `count` the first one's element count. `labels` suggests names.
 
@@ -89,7 +89,7 @@ def prelude_of(
         raise GgmlNdError(f"the tensor's ne and params leave {missing} open; add to params, or give or tie it in sizes")
     parameters = [*passed, *signature.parameters]
 
-    sizes = [*program.sizes, *map(symbol, tested)]
+    sizes = [*program.sizes, *tested]
     definitions: Definitions = dict(signature.definitions.items())
     definitions |= {atom: symbol(atom) for atom in atoms_in(sizes) if parts_of(atom)}
     spelling: dict[Atom, str] = {name: name for name in read}

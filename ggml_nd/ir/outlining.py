@@ -14,6 +14,8 @@ from ggml_nd.ir.value import Frame, Source, Value, needed
 from ggml_nd.notation.sizes import fresh_name
 from ggml_nd.shapes.dtypes import F32
 
+_MOST_INLINED = 2
+
 
 @dataclass(frozen=True, eq=False)
 class Function:
@@ -53,6 +55,14 @@ def _field(source: Source, path: str) -> str:
     name = source.name or "constant"
     is_own = not path or name.startswith(f"{path}.")
     return name.removeprefix(f"{path}.") if is_own else name.rpartition(".")[2]
+
+
+def _is_slight(values: Sequence[Value], frame: Frame) -> bool:
+    """A call would force a copy where a scope only moves data, and an activation's class deserves no function."""
+    steps = [value for value in values if value.op != "move"]
+    if not steps or not frame.kind or len(steps) > _MOST_INLINED:
+        return not steps
+    return not any(x.op == "constant" for x in needed(x for step in steps for x in step.inputs if x.is_constant))
 
 
 class _Outliner:
@@ -106,7 +116,7 @@ class _Outliner:
 
         for inner, run in itertools.groupby(values, lambda value: self._frame(value, depth)):
             members = list(run)
-            if inner is None or all(value.op == "move" for value in members):  # a call would force a copy
+            if inner is None or _is_slight(members, inner):
                 for value in members:
                     add_floating(value.inputs)
                     add_value(value)

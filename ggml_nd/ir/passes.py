@@ -19,6 +19,8 @@ def optimized(outputs: Sequence[Value]) -> list[Value]:
     def rule(_: Value, value: Value) -> Value:
         if value.op == "move" and not value.attributes:
             return value.inputs[0]
+        if same := _without_neutral_operand(value):
+            return same
         value = _as_rms_norm(value) or _with_scale_and_mask(value) or value
         signs = tuple(math.copysign(1, item) for item in value.attributes if isinstance(item, float))  # 0.0 == -0.0
         return seen.setdefault((value.op, value.inputs, value.attributes, signs, value.shape, value.dtype), value)
@@ -34,6 +36,15 @@ def _unmoved(value: Value) -> Value:
     while value.op == "move":
         value = value.inputs[0]
     return value
+
+
+def _without_neutral_operand(value: Value) -> Value | None:
+    """x * 1, as models write them for a scale that they do not use."""
+    if _is(value, "each", "scale", 1.0):
+        return value.inputs[0]
+    if _is(value, "binary", "mul"):
+        return next((x for x, one in (value.inputs, value.inputs[::-1]) if _is(_unmoved(one), "full", 1.0)), None)
+    return None
 
 
 def _as_rms_norm(value: Value) -> Value | None:

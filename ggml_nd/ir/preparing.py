@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,13 +10,16 @@ from dataclasses import replace
 import numpy as np
 
 from ggml_nd.ir import primitives
-from ggml_nd.ir.value import Source, Value, is_fixed, needed, rewritten
+from ggml_nd.ir.value import Source, Value, is_fixed, needed, open_names, rewritten
 from ggml_nd.shapes.conditions import Facts
 from ggml_nd.shapes.dtypes import F32, I32
 from ggml_nd.shapes.moves import map_sizes
 from ggml_nd.shapes.reals import deeply
+from ggml_nd.shapes.size import is_known, numbers
 
 _ONLY_MOVED = ("i8", "i16", "i64")
+_SMALL = 1 << 16
+_MOST_GROWTH = 16
 
 
 def specialized(outputs: Sequence[Value], facts: Facts) -> list[Value]:
@@ -57,6 +61,42 @@ def _stored(value: Value, beside: Value, field: str) -> Value:
     name = _name_in(beside)
     source = Source(name and name.rpartition(".")[0] + ("." if "." in name else "") + field, np.dtype("f4"))
     return primitives.leaf("constant", replace(source, recipe=value), value.shape, value.dtype)
+
+
+def with_constants_stored(outputs: Sequence[Value]) -> list[Value]:
+    """What constants settle is computed once, whichever modules its steps lie in. Its reader keeps its last moves."""
+    # For each such value: how many elements of constants it needs, and the largest of those constants.
+    needs: dict[Value, tuple[int, Value | None]] = {}
+    for value in needed(outputs):
+        if not value.is_constant or not is_known(value.shape) or open_names(value) or value.op == "foreign":
+            continue
+        count = math.prod(numbers(value.shape))
+        if value.op == "constant":
+            is_narrow = value.dtype not in (F32, I32) and count > _SMALL  # it would be stored as f32
+            needs |= {} if is_narrow else {value: (count, value if value.source.name else None)}
+        elif all(x in needs for x in value.inputs):
+            total = sum(needs[x][0] for x in value.inputs)
+            named = [x for x in (needs[x][1] for x in value.inputs) if x is not None]
+            if value.op == "move" or count <= max(_SMALL, total * _MOST_GROWTH):
+                needs[value] = total, max(named, key=lambda x: math.prod(numbers(x.shape)), default=None)
+    stored: dict[Value, Value] = {}
+
+    def kept(value: Value) -> Value:
+        if value not in stored:
+            total, named = needs[value]
+            if value.op in ("move", "cast"):
+                stored[value] = value.remade([kept(value.inputs[0])])
+            elif value.op == "constant" or total == 0 or 0 in value.shape:
+                stored[value] = value
+            else:
+                source = Source(named.source.name if named else None, value.dtype.carrier, recipe=value)
+                stored[value] = primitives.leaf("constant", source, value.shape, value.dtype)
+        return stored[value]
+
+    def rule(old: Value, value: Value) -> Value:
+        return value if old in needs else value.remade([kept(x) if x in needs else x for x in value.inputs])
+
+    return [kept(x) if x in needs else x for x in rewritten(outputs, rule)]
 
 
 def with_batch_norms_folded(outputs: Sequence[Value]) -> list[Value]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,15 +14,21 @@ from ggml_nd.graph.rules import block_conditions
 from ggml_nd.ir.expansions import expanded
 from ggml_nd.ir.outlining import Function, Module, outlined
 from ggml_nd.ir.passes import optimized
-from ggml_nd.ir.preparing import specialized, uses_in, with_batch_norms_folded, with_usable_integers
+from ggml_nd.ir.preparing import (
+    specialized,
+    uses_in,
+    with_batch_norms_folded,
+    with_constants_stored,
+    with_usable_integers,
+)
 from ggml_nd.ir.value import Value, facts_of, needed
 from ggml_nd.lowering.folding import folded, with_leaves
 from ggml_nd.lowering.space import Settings, Space, unordered
 from ggml_nd.lowering.values import Lowerer, stored_leaf, wrapped
 from ggml_nd.notation.sizes import fresh_name
 from ggml_nd.planner.lowering import left_as_view
-from ggml_nd.planner.placed import Placed
-from ggml_nd.shapes.conditions import Condition
+from ggml_nd.planner.placed import Placed, is_dense
+from ggml_nd.shapes.conditions import Condition, not_implied
 from ggml_nd.shapes.dtypes import F32, I32
 from ggml_nd.shapes.moves import Permute
 from ggml_nd.shapes.size import Shape, product
@@ -83,9 +90,13 @@ class _ModelLowerer:
         lowerer.placed |= {v: Placed.whole(node, v.shape) for node, v in zip(constants, function.constants)}
 
         calls: dict[Value, Node] = {}
+        readers = Counter((x, v.attributes[0].kind) for v in needed(outputs) if v.op == "call" for x in v.inputs)
         for value in needed(outputs):
             if value.op == "call":
-                calls[value] = self._call(space, [lowerer.operand(x) for x in value.inputs], *value.attributes)
+                is_shared = any(readers[x, value.attributes[0].kind] > 1 for x in value.inputs)
+                calls[value] = self._call(
+                    space, [lowerer.operand(x) for x in value.inputs], is_shared, *value.attributes
+                )
             elif value.op == "result":
                 call, (place,) = calls[value.inputs[0]], value.attributes
                 port = call.args[0].outputs[place]
@@ -105,13 +116,17 @@ class _ModelLowerer:
                 ports.append(Port(node, value.shape, _own(value.shape)))
         return self._finished(function, inputs, ports, constants, space.gatherer.shapes)
 
-    def _call(self, space: Space, operands: Sequence[Placed], function: Function, child: int) -> Node:
-        """An operand keeps its order of axes, unless the callee would only copy it."""
+    def _call(self, space: Space, operands: Sequence[Placed], is_shared: bool, function: Function, child: int) -> Node:
+        """An operand keeps its order of axes, unless a copy here saves more in the callee, or serves several."""
         plain = tuple(_own(x.shape) for x in function.parameters)
         orders = tuple(map(space.axis_order, operands)) if self._settings.has_passes else plain
         callee = self.function(function, orders)
-        if orders != plain and callee.copies and self.function(function, plain).copies < callee.copies:
-            callee, orders = self.function(function, plain), plain
+        if orders != plain and callee.copies:
+            turned = (
+                x for x, order, own in zip(operands, orders, plain) if order != own and is_dense(x.layout.factors)
+            )
+            if self.function(function, plain).copies + (0 if is_shared else len(list(turned))) < callee.copies:
+                callee, orders = self.function(function, plain), plain
         sources = (
             space.dense(space.moved(x, Permute(order)), port.node.ne)
             for x, order, port in zip(operands, orders, callee.routine.inputs)
@@ -170,9 +185,10 @@ def lowered(inputs: Sequence[Value], outputs: Sequence[Value], settings: Setting
     values = with_usable_integers(specialized([*inputs, *outputs], facts))
     if settings.has_passes and settings.folds_constants:
         values = with_batch_norms_folded(values)
+        values = with_constants_stored(values) if inputs else values
     root = outlined(values[: len(inputs)], values[len(inputs) :], settings.is_flat)
     lowerer = _ModelLowerer(settings, has_inputs=bool(inputs))
     routine = lowerer.function(root.function, tuple(_own(x.shape) for x in inputs), is_view).routine
     instance = lowerer.instance(root, routine)
     conditions = (*facts.conditions, *(condition for condition in lowerer.conditions if not condition.truth()))
-    return Model(instance, conditions)
+    return Model(instance, (*conditions, *not_implied(settings.conditions, facts)))

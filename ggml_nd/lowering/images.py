@@ -54,7 +54,9 @@ def conv(space: Space, value: Value, x: Placed, weight: Placed, bias: Placed | N
     elif groups == 1 and (is_lean or exceeds(column_count(value), MOST_COLUMNS)):
         operands = [space.dense(cast(space, weight, F32)), space.dense(x)]
         result = Placed.whole(call("conv_2d_direct", operands, _numbers(windows)), shape)
-    elif is_pixelwise and exceeds(channels + 1, _SHORTEST_PIXEL) and not exceeds(_pixels(x) + 1, EXACT_LIMIT):
+    elif (
+        is_free and groups == 1 and exceeds(channels + 1, _SHORTEST_PIXEL) and not exceeds(_pixels(x) + 1, EXACT_LIMIT)
+    ):
         result = _product(space, _gathered(space, x, windows), space.moved(weight, Permute(_CHANNELS_LAST)), shape, 1)
     else:
         template = space.dense(weight, (*weight.shape[:1:-1], channels, shape[1] // groups))

@@ -16,7 +16,7 @@ from ggml_nd.shapes.collapse import Factor, coalesce
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Permute
 from ggml_nd.shapes.reals import Number
-from ggml_nd.shapes.size import Size, is_known, maximum, product
+from ggml_nd.shapes.size import product
 from ggml_nd.targets import UNLIMITED
 
 POOLS = {"max": Named("GGML_OP_POOL_MAX", 0), "avg": Named("GGML_OP_POOL_AVG", 1)}
@@ -51,20 +51,18 @@ def rows(space: Space, x: Placed, name: str, numbers: Sequence[Number]) -> Place
 
 def _rms_norm(space: Space, x: Node, eps: Number) -> Node:
     limit, count = space.target.rms_limit, product(x.ne[1:])
-    longest: Size = 0
-    for size in (size for size in x.ne[1:] if not exceeds(limit + 1, size)):
-        longest = maximum(longest, size)
-    if longest == 0 or limit == UNLIMITED:
+    doubtful = [size for size in x.ne[1:] if not exceeds(limit + 1, size)]
+    if not doubtful or limit == UNLIMITED:
         return call("rms_norm", [x], eps)
     if isinstance(count, int):
         part = next(part for part in range(min(limit, count), 0, -1) if count % part == 0)
         if count // part <= limit:
             return call("rms_norm", [reshape(x, (x.ne[0], part, count // part, 1))], eps)
     plain = call("div", [x, call("sqrt", [call("scale_bias", [call("mean", [call("sqr", [x])])], 1.0, eps)])])
-    if is_known([longest]):
+    if any(isinstance(size, int) for size in doubtful):
         return plain
     note = f"Vulkan's ggml_rms_norm ends at {limit} rows"
-    return call("choose", [call("rms_norm", [x], eps), plain], longest - limit - 1, note=note)
+    return call("choose", [call("rms_norm", [x], eps), plain], product(doubtful) - limit - 1, note=note)
 
 
 def softmax(space: Space, x: Placed, scale: Number, mask: Placed | None) -> Placed:

@@ -31,6 +31,7 @@ class Settings:
     stores_tables: bool = True  # what needs no constant, such as a computed index, is folded too
     is_flat: bool = False  # scopes are no functions
     is_printed: bool = False  # so a wrapped tensor stands for any of its shape
+    conditions: tuple[Condition, ...] = ()  # beside those of the values
 
 
 def _copying_call(target: Target, op: str, sources: Sequence[Node], arguments: Any) -> Node:
@@ -98,11 +99,15 @@ class Space:
         return regrouped.view(factors) if factors[-1].size == 1 or factors[-1].stride == 1 else None
 
     def axis_order(self, x: Placed) -> tuple[int, ...]:
-        """An order in which its axes lie in memory without gaps, or else their own."""
+        """An order in which its axes lie in memory without gaps, or that keeps its rows whole, or else their own."""
         own = tuple(range(len(x.shape)))
         order = tuple(outermost_first(x, own))
         is_better = not is_run(x.layout.factors) and is_run(self.moved(x, Permute(order)).layout.factors)
-        return order if is_better else own
+        has_strides = all(axis[0].stride != 0 for axis in x.layout.axes if axis)
+        is_turned = (
+            has_strides and [a for a in order if x.shape[a] != 1][-1:] != [a for a in own if x.shape[a] != 1][-1:]
+        )
+        return order if is_better or is_turned else own
 
     def _is_aligned(self, x: Placed) -> bool:
         offset, dtype, alignment = x.layout.offset, x.node.dtype, self.target.view_alignment

@@ -2,30 +2,61 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ggml_nd.emit.c import to_c
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import count_copies
 from ggml_nd.ir.value import Value
+from ggml_nd.lowering.functions import lowered
+from ggml_nd.lowering.space import Settings
 from ggml_nd.notation.sizes import checked_sizes
 from ggml_nd.program.exchange import host_array
 from ggml_nd.program.function import function_of
 from ggml_nd.program.running import Output, Runner, require_inputs
-from ggml_nd.program.workspace import Workspace, as_stored
+from ggml_nd.program.workspace import Workspace, as_stored, wrapped_in
 from ggml_nd.runtime.memory import Array
+from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import dtype_of
+
+
+class Origin(NamedTuple):
+    """What is known of the PyTorch model that a program was made from."""
+
+    kind: str = ""
+    numbers: Mapping[str, Mapping[str, float]] = {}  # each module's own, by its path
+    conditions: tuple[Condition, ...] = ()  # under which its Python takes the branches that it took
+    checkpoint: frozenset[str] | None = None  # the names of its weights
 
 
 class Program:
     """Call it with one array for each input. Get one from `Context.compile` or `from_torch`."""
 
-    def __init__(self, space: Workspace, inputs: Sequence[Value], outputs: Sequence[Output], is_single: bool) -> None:
+    def __init__(
+        self,
+        space: Workspace,
+        inputs: Sequence[Value],
+        outputs: Sequence[Output],
+        is_single: bool,
+        origin: Origin | None = None,
+    ) -> None:
         self._space, self._inputs, self._outputs, self._is_single = space, inputs, outputs, is_single
-        self._values = [output.value for output in outputs]
+        self._values, self._origin = [output.value for output in outputs], origin or Origin()
         require_inputs(inputs, self._values, "the outputs depend on the input {}, which is not among the inputs")
-        self._runner = Runner(space, inputs, outputs)
+
+    @cached_property
+    def _runner(self) -> Runner:
+        leaves = [*self._inputs, *wrapped_in(self._values)]
+        model = lowered(leaves, self._values, self._settings(self._space.settings))
+        return Runner(self._space, self._inputs, self._outputs, model)
+
+    def _settings(self, settings: Settings) -> Settings:
+        return replace(settings, conditions=self._origin.conditions)
 
     @property
     def copies(self) -> int:
@@ -44,12 +75,34 @@ class Program:
         self._space.require_open()
         if len(arrays) != len(self._inputs):
             raise GgmlNdError(f"the program takes {len(self._inputs)} arrays, not {len(arrays)}")
-        found = self._runner([_fitted(*pair) for pair in zip(arrays, self._inputs)], checked_sizes(sizes))
+        found = self._runner(self._fitted(arrays), checked_sizes(sizes))
         return found[0] if self._is_single else tuple(found)
+
+    def _fitted(self, arrays: Sequence[Any]) -> list[Array]:
+        return [_fitted(*pair) for pair in zip(arrays, self._inputs)]
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        name: str = "model",
+        target: str = "any",
+        weights: str | None = None,
+        *,
+        keep_weights: bool = False,
+        force: bool = False,
+    ) -> None:
+        """A folder with NAME.h, NAME.c, NAME.gguf, main.c and CMakeLists.txt, which needs only ggml.
+
+        `weights` is f32, f16, bf16, q8_0 or q4_0, for the operands of ggml_mul_mat and ggml_get_rows. `keep_weights`
+        leaves each constant as it was given. Files with edits are replaced only with `force`.
+        """
+        from ggml_nd.program.port import Port  # imports gguf
+
+        Port(self, name, target, weights, keep_weights).save(Path(folder), force, {})
 
     def to_c(self, name: str = "forward", target: str = "any") -> str:
         """One function of the inputs, then each constant that the program uses, then the sizes it cannot read."""
-        return to_c(function_of(self._inputs, self._values, self._space.settings_for(target), name)[0])
+        return to_c(function_of(self._inputs, self._values, self._settings(self._space.settings_for(target)), name)[0])
 
 
 def _fitted(given: Any, value: Value) -> Array:

@@ -54,11 +54,19 @@ def require_inputs(inputs: Sequence[Value], outputs: Sequence[Value], problem: s
 class Runner:
     """Safe to call from several threads, which take turns."""
 
-    def __init__(self, space: Workspace, inputs: Sequence[Value], outputs: Sequence[Output]) -> None:
-        self._space, self._inputs, self._outputs = space, inputs, outputs
+    def __init__(
+        self,
+        space: Workspace,
+        inputs: Sequence[Value],
+        outputs: Sequence[Output],
+        model: Model | None = None,
+        stored: Mapping[Node, tuple[Node, Array]] | None = None,
+    ) -> None:
+        """`stored` gives each of the model's weights as a file has it: with its type there, and its bytes."""
+        self._space, self._inputs, self._outputs, self._stored = space, inputs, outputs, stored
         values = [output.value for output in outputs]
         self._leaves = [*inputs, *wrapped_in(values)]
-        self.model = lowered(self._leaves, values, space.settings)
+        self.model = model or lowered(self._leaves, values, space.settings)
         sources = [port.node for port in self.model.root.routine.inputs[: len(inputs)]]
         self.calls = calls_of(self.model, sources, [x.shape for x in inputs])
         self.built: dict[tuple[tuple[str, int], ...], _Built] = {}
@@ -66,12 +74,13 @@ class Runner:
 
     @cached_property
     def _places(self) -> dict[Node, Place]:
-        return self._space.places_of(self.model, self._leaves)
+        return self._space.places_of(self.model, self._leaves) if self._stored is None else dict(self._stored.values())
 
     def _build(self, values: Mapping[str, int]) -> _Built:
         backend, count = self._space.backend, len(self._inputs)
         nodes = [*self.calls.inputs, *self.calls.outputs]
-        nodes = bound(nodes, values, {}) if values else nodes
+        made = {node: typed for node, (typed, _) in (self._stored or {}).items()}
+        nodes = bound(nodes, values, made) if values or made else nodes
         inputs: list[Array | DeviceTensor] = [
             room_for(node) if backend.device.is_cpu else DeviceTensor(backend, node) for node in nodes[:count]
         ]

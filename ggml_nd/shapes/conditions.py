@@ -242,6 +242,19 @@ class Assumptions:
             self.facts = Facts((*self.conditions, *new), (*self.facts.rewrites, *rewrites), self.facts.extents)
 
 
+def not_implied(conditions: Iterable[Condition], facts: Facts) -> list[Condition]:
+    """Those that follow neither from the facts nor from a simpler one among them."""
+    kept, known = [], list(facts.known)
+    for condition in sorted(
+        conditions, key=lambda c: (c.relation == "!=", len(atoms_in(sides_of([c]))), len(c.render()))
+    ):
+        simple = Condition(facts.simplify(condition.left), condition.relation, facts.simplify(condition.right))
+        if simple not in facts.conditions and not simple.truth(tuple(known)):
+            kept.append(condition)
+            known += [simple.right - simple.left] if simple.relation == "<=" else []
+    return kept
+
+
 def _is_bare_product(size: Size) -> bool:
     return not isinstance(size, int) and list(size.terms.values()) == [1]
 

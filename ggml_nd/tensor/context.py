@@ -124,7 +124,9 @@ class Context:
             raise GgmlNdError(f"the tensor of shape {tensor.shape} did not come from input()")
         if not results or len(set(leaves)) < len(leaves):
             raise GgmlNdError("a program needs an output, and each of its inputs once")
-        return Program(self._space, leaves, [tensor._output for tensor in results], isinstance(outputs, Tensor))
+        program = Program(self._space, leaves, [tensor._output for tensor in results], isinstance(outputs, Tensor))
+        _ = program._runner  # so that what cannot be lowered is refused here
+        return program
 
     def _own(self, tensors: Tensor | Sequence[Tensor], what: str) -> tuple[Tensor, ...]:
         items = (tensors,) if isinstance(tensors, Tensor) else as_tuple(tensors, f"the {what}")

@@ -44,13 +44,14 @@ def _blaming(path: Path) -> Iterator[None]:
 class _Draft:
     """The new contents of a file, out of sight until they are published."""
 
-    def __init__(self, path: Path, cleanup: ExitStack) -> None:
+    def __init__(self, path: Path, cleanup: ExitStack, makes_folders: bool = False) -> None:
         self.target = real_path(path)
         with suppress(FileNotFoundError):
             if not stat.S_ISREG(self.target.stat().st_mode):
                 raise OSError(0, "it is not a regular file")
-        self._beside = self.target.with_name(f".{self.target.name[:100]}.{os.urandom(4).hex()}.tmp")
-        self._unnamed = _open_unnamed(self.target.parent)
+        home = next(folder for folder in self.target.parents if folder.exists() or not makes_folders)
+        self._beside = home / f".{self.target.name[:100]}.{os.urandom(4).hex()}.tmp"
+        self._unnamed = _open_unnamed(home)
         self.file: BinaryIO = open(self._beside, "xb") if self._unnamed is None else open(self._unnamed, "wb")  # noqa: SIM115
         cleanup.callback(self._discard)
 
@@ -66,6 +67,7 @@ class _Draft:
         self.file.close()
         if self.target.exists():
             shutil.copymode(self.target, self._beside)
+        self.target.parent.mkdir(parents=True, exist_ok=True)
         os.replace(self._beside, self.target)
 
     def _discard(self) -> None:
@@ -83,7 +85,9 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         draft.publish()
 
 
-def write_together(writers: Mapping[Path, Callable[[BinaryIO], None]], may_mix: bool) -> None:
+def write_together(
+    writers: Mapping[Path, Callable[[BinaryIO], None]], may_mix: bool, makes_folders: bool = False
+) -> None:
     """No file appears until all are written, and they then appear in order.
 
     Several renames are not one step. Unless old and new files `may_mix`, the old first file goes before any other is
@@ -93,7 +97,7 @@ def write_together(writers: Mapping[Path, Callable[[BinaryIO], None]], may_mix: 
         drafts = {}
         for path in writers:
             with _blaming(path):
-                drafts[path] = _Draft(path, cleanup)
+                drafts[path] = _Draft(path, cleanup, makes_folders)
         for path, draft in drafts.items():
             with _blaming(path):
                 writers[path](draft.file)

@@ -18,22 +18,14 @@ from gguf.constants import GGUF_MAGIC, GGUFValueType
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.memory import Array, allocate
 from ggml_nd.runtime.one_pass import gathered
-from ggml_nd.shapes.orders import GGML_DIMS
 from ggml_nd.weights.atomic import real_path, write_together
 from ggml_nd.weights.changes import Change
-from ggml_nd.weights.header import FORMATS, Entry, Header, encoded
+from ggml_nd.weights.header import Entry, Header
 from ggml_nd.weights.model import Model
+from ggml_nd.weights.streaming import needs_shape_key, shape_field, tensor_entry
 from ggml_nd.weights.true_shapes import COMFY_KEY, SHAPE_KEY, folded_ne
 
 _CHUNK_BYTES = 1 << 19
-
-
-def _string(text: str) -> bytes:
-    return struct.pack("<Q", len(encoded(text))) + encoded(text)
-
-
-def _shape_field(key: str, shape: tuple[int, ...], kind: GGUFValueType) -> bytes:
-    return _string(key) + struct.pack(f"<IIQ{len(shape)}{FORMATS[kind]}", GGUFValueType.ARRAY, kind, len(shape), *shape)
 
 
 def _header_pieces(header: Header, changes: Mapping[str, Change], is_first: bool) -> Iterator[bytes | memoryview]:
@@ -42,22 +34,18 @@ def _header_pieces(header: Header, changes: Mapping[str, Change], is_first: bool
         k: memoryview(header.data)[f.start : f.end] for k, f in header.fields.items()
     }
     for name, change in changes.items():
-        # A requantizer drops leading 1s, so those need the key as well.
-        needs_key = len(change.shape) > GGML_DIMS or change.shape[:1] == (1,)
-        if (needs_key and is_first) or SHAPE_KEY + name in fields:
-            fields[SHAPE_KEY + name] = _shape_field(SHAPE_KEY + name, change.shape, GGUFValueType.INT64)
+        if (needs_shape_key(change.shape) and is_first) or SHAPE_KEY + name in fields:
+            fields[SHAPE_KEY + name] = shape_field(SHAPE_KEY + name, change.shape, GGUFValueType.INT64)
         if (comfy := header.fields.get(COMFY_KEY + name)) is not None and comfy.integers != change.shape:
             kind = GGUFValueType.INT32 if max(change.shape, default=0) < 2**31 else GGUFValueType.INT64
-            fields[comfy.key] = _shape_field(comfy.key, change.shape, kind)
+            fields[comfy.key] = shape_field(comfy.key, change.shape, kind)
     yield struct.pack("<IIQQ", GGUF_MAGIC, header.version, len(header.entries), len(fields))
     yield from fields.values()
     offset = 0
     for entry in header.entries:
         if entry.name in changes:
             entry = replace(entry, ne=folded_ne(changes[entry.name].shape))
-        yield _string(entry.name) + struct.pack(
-            f"<I{len(entry.ne)}QIQ", len(entry.ne), *entry.ne, entry.dtype.id, offset
-        )
+        yield tensor_entry(entry.name, entry.ne, entry.dtype, offset)
         offset += entry.byte_count + -entry.byte_count % header.alignment
 
 

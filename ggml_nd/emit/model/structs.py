@@ -1,0 +1,141 @@
+"""One struct for each class of module, with a member for all that any module of the class has."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ggml_nd.emit.model.weights import Weights
+from ggml_nd.emit.names import numbered
+from ggml_nd.graph.model import Instance, Weight
+from ggml_nd.graph.node import Node
+from ggml_nd.shapes.dtypes import DType
+
+
+def snake_case(name: str) -> str:
+    name = re.sub(r"(?<=\d)D(?![a-z])", "d", name).replace("ViT", "Vit").replace("NeXt", "Next")
+    return re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z])", "_", name).lower().strip("_")
+
+
+class Label(NamedTuple):
+    """A child's path from its parent's. In an array, its number stands between the two parts."""
+
+    before: str
+    after: str = ""
+    first: int | None = None  # of an array
+    is_absolute: bool = False
+
+
+@dataclass(eq=False)
+class Child:
+    name: str
+    label: Label
+    struct: Struct
+    items: dict[Instance, list[Instance]] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Tensor:
+    name: str
+    label: str
+    dtype: DType | None  # None for any
+    weights: dict[Instance, Weight] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Setting:
+    name: str
+    role: str
+    c_type: str
+    values: dict[Instance, Any]
+
+
+@dataclass(eq=False)
+class Struct:
+    kind: str
+    instances: list[Instance] = field(default_factory=list)
+    tensors: dict[tuple[str, DType | None], Tensor] = field(default_factory=dict)
+    children: dict[tuple[Label, Struct, int], Child] = field(default_factory=dict)
+    settings: list[Setting] = field(default_factory=list)
+    taken: set[str] = field(default_factory=lambda: {"name", "error"})
+    name: str = ""
+
+    def setting(self, role: str, c_type: str, values: Mapping[Instance, Any]) -> Setting:
+        """One that holds these values, beside those that it holds for other modules."""
+        for known in self.settings:
+            agrees = all(known.values.get(instance, value) == value for instance, value in values.items())
+            if (known.role, known.c_type) == (role, c_type) and agrees:
+                known.values |= values
+                return known
+        self.settings.append(Setting(numbered(role, self.taken), role, c_type, dict(values)))
+        return self.settings[-1]
+
+    def nested(self, seen: set[Struct]) -> Iterator[Struct]:
+        """Each after those that it holds."""
+        if self not in seen:
+            seen.add(self)
+            for child in self.children.values():
+                yield from child.struct.nested(seen)
+            yield self
+
+
+class Structs:
+    def __init__(self, root: Instance, weights: Weights) -> None:
+        self.of: dict[Instance, Struct] = {}
+        self.slots: dict[Instance, tuple[Child, int]] = {}  # where its parent holds it
+        self.tensors: dict[tuple[Instance, Node], Tensor] = {}
+        by_kind = defaultdict[str, list[Struct]](list)
+        for instance in root.walk():
+            seen: set[Struct] = set()
+            inside = {inner for child in instance.children.values() for inner in self.of[child].nested(seen)}
+            known = by_kind[instance.routine.kind]
+            if (struct := next((struct for struct in known if struct not in inside), None)) is None:
+                known.append(struct := Struct(instance.routine.kind))
+            self.of[instance] = struct
+            struct.instances.append(instance)
+            for node, weight in instance.weights.items():
+                label = weights.fields[instance, node]
+                key = (label, None if node in weights.matrices_of(instance.routine) else node.dtype)
+                if key not in struct.tensors:
+                    struct.tensors[key] = Tensor(numbered(label, struct.taken), *key)
+                struct.tensors[key].weights[instance] = weight
+                self.tensors[instance, node] = struct.tensors[key]
+            self._add_children(instance, struct)
+        self.ordered = list(self.of[root].nested(set()))
+
+    def _add_children(self, parent: Instance, struct: Struct) -> None:
+        repeats = Counter[Label]()
+        for label, items in self._grouped(parent):
+            key = (label, self.of[items[0]], repeats[label])
+            repeats[label] += 1
+            if key not in struct.children:
+                words = "_".join(filter(None, (label.before, label.after)))
+                name = f"layer_{words}" if words[:1].isdigit() else words or "layers"
+                struct.children[key] = Child(numbered(name, struct.taken), label, key[1])
+            struct.children[key].items[parent] = items
+            self.slots |= {item: (struct.children[key], index) for index, item in enumerate(items)}
+
+    def _grouped(self, parent: Instance) -> list[tuple[Label, list[Instance]]]:
+        """Neighbours in a list that are of one class form an array."""
+        prefix, found = f"{parent.path}." if parent.path else "", {}
+        lists = defaultdict[tuple[str, str], dict[int, Instance]](dict)
+        for child in parent.children.values():
+            label = Label(child.path.removeprefix(prefix), is_absolute=not child.path.startswith(prefix))
+            found[child] = (label, [child])
+            if not label.is_absolute and (
+                match := re.fullmatch(r"(?:(.*?)\.)??(0|[1-9][0-9]*)(?:\.(.*))?", label.before)
+            ):
+                lists[match[1] or "", match[3] or ""].setdefault(int(match[2]), child)
+        for (before, after), items in lists.items():
+            marked = [((place - at, self.of[items[place]]), place) for at, place in enumerate(sorted(items))]
+            for _, run in itertools.groupby(marked, lambda pair: pair[0]):
+                places = [place for _, place in run]
+                if len(places) > 1 or list(items) == [0]:
+                    found[items[places[0]]] = (Label(before, after, places[0]), [items[place] for place in places])
+                    for place in places[1:]:
+                        del found[items[place]]
+        return list(found.values())

@@ -1,0 +1,65 @@
+"""A model's arguments, and the tensors among them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ggml_nd.runtime.memory import Array
+from ggml_nd.shapes.size import Shape, numbers, substitute
+
+
+class Example(NamedTuple):
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    @property
+    def tensors(self) -> list[Any]:
+        return tensors_in(tuple(self))
+
+    def with_tensors(self, tensors: Sequence[Any]) -> Example:
+        remaining = iter(tensors)
+        return Example(*pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), tuple(self)))
+
+    def copy(self) -> Example:
+        """A model may write to its inputs, and export takes one tensor in two places for one input."""
+        return self.with_tensors([tensor.detach().clone() for tensor in self.tensors])
+
+    def at(self, shapes: Sequence[Shape], sizes: Mapping[str, int]) -> Example:
+        wanted = (numbers(substitute(size, sizes) for size in shape) for shape in shapes)
+        return self.with_tensors(list(map(resized, self.tensors, wanted)))
+
+    def results_of(self, model: Any) -> list[Array]:
+        arguments, keywords = self.copy()
+        with torch.no_grad():
+            return list(map(as_numpy, tensors_in(model(*arguments, **keywords))))
+
+
+def tensors_in(tree: Any) -> list[Any]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def example_of(inputs: Any) -> Example:
+    if isinstance(inputs, Mapping):
+        return Example((), dict(inputs))
+    return Example(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {})
+
+
+def as_numpy(tensor: Any) -> Array:
+    found: Array = (tensor.float() if tensor.is_floating_point() else tensor).detach().cpu().numpy()
+    return found
+
+
+def resized(tensor: Any, shape: Sequence[int]) -> Any:
+    """New values for floats that look random. Others, such as tokens, masks and positions, are repeated or cut."""
+    if tuple(tensor.shape) == tuple(shape):
+        return tensor
+    if tensor.is_floating_point() and not torch.equal(tensor, tensor.round()):
+        old, noise = tensor.float().cpu(), torch.randn(shape, generator=torch.Generator().manual_seed(0))
+        return (noise * old.std(correction=0) + old.mean()).clamp(old.min(), old.max()).to(tensor)
+    for axis, size in enumerate(shape):
+        tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
+    return tensor

@@ -1,0 +1,276 @@
+"""Each ATen op as the tensor's operation. A function takes the context, and then the op's own arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import ggml_nd.functional as F
+import ggml_nd.tensor as nd
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.functional.activations import scaled_elu
+from ggml_nd.ir import primitives as p
+from ggml_nd.shapes.reals import as_number
+from ggml_nd.shapes.size import Symbolic, product
+from ggml_nd.tensor import Context, Tensor
+from ggml_nd.tensor.operands import FLOAT, LONG
+
+Handler = Callable[..., Any]
+HANDLERS: dict[str, Handler] = {}  # by "name", or by "name.overload"
+MOVES: set[str] = set()  # these apply to each part of a complex tensor
+_END = 2**62
+
+
+class Complex(NamedTuple):
+    real: Any
+    imag: Any
+
+
+def handles(names: str, is_move: bool = False, takes_context: bool = False) -> Callable[[Handler], Handler]:
+    def register(function: Handler) -> Handler:
+        for name in names.split():
+            HANDLERS[name] = function if takes_context else lambda _, *a, **k: function(*a, **k)
+        MOVES.update(names.split() if is_move else ())
+        return function
+
+    return register
+
+
+def _unchanged(x: Any, *_: Any, **__: Any) -> Any:
+    return x
+
+
+def _cut(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> tuple[slice, ...]:
+    is_whole = isinstance(end, int) and end >= _END
+    return (*[slice(None)] * (dim % x.ndim), slice(start, None if is_whole else end, step))
+
+
+def _assigned(x: Tensor, index: Any, value: Any) -> Tensor:
+    x = x.clone()
+    x[index] = value
+    return x
+
+
+def _squeezed(x: Tensor, dims: Any = None) -> Tensor:
+    """Export took an open size for more than 1, as its graph's later shapes show."""
+    chosen = (
+        range(x.ndim) if dims is None else [dim % max(x.ndim, 1) for dim in ([dims] if isinstance(dims, int) else dims)]
+    )
+    return x.reshape([size for axis, size in enumerate(x.shape) if size != 1 or axis not in chosen])
+
+
+def _concat(parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return nd.cat([x for x in parts if x.shape != (0,)] or parts[:1], dim=dim)
+
+
+_MOVES: dict[str, Handler] = {
+    "view _unsafe_view reshape": lambda x, shape: x.reshape(shape),
+    "clone alias detach lift_fresh_copy contiguous _to_copy resolve_conj": _unchanged,
+    "permute": lambda x, dims: x.permute(dims),
+    "transpose": lambda x, a, b: x.swapaxes(a, b) if x.ndim else x,
+    "t": lambda x: x.T,
+    "unsqueeze": lambda x, dim: x.unsqueeze(dim),
+    "squeeze": _squeezed,
+    "expand": lambda x, size, implicit=False: x.expand(size),
+    "repeat": lambda x, counts: x.tile(counts),
+    "select": lambda x, dim, index: x.select(dim, index),
+    "slice": lambda x, *cut: x[_cut(x, *cut)],
+    "split split_with_sizes unsafe_split": lambda x, sizes, dim=0: x.split(sizes, dim),
+    "unbind": lambda x, dim=0: x.unbind(dim),
+    "cat": _concat,
+    "stack": lambda parts, dim=0: nd.stack(parts, dim),
+    "flip": lambda x, dims: x.flip(dims),
+    "roll": lambda x, shifts, dims=(): x.roll(shifts, dims or None),
+    "repeat_interleave.self_int": lambda x, repeats, dim=None, output_size=None: x.repeat_interleave(repeats, dim),
+    "index _unsafe_index": lambda x, places: x[tuple(slice(None) if item is None else item for item in places)],
+    "index_select": nd.index_select,
+    "gather": lambda x, dim, index, sparse_grad=False: nd.gather(x, dim, index),
+}
+for _names, _function in _MOVES.items():
+    handles(_names, is_move=True)(_function)
+
+_SAME_NAME = {
+    nd: """abs add all amax amin any argmax argmin ceil clamp clamp_max clamp_min cos cosh cumsum div eq erf exp expm1
+        floor floor_divide fmod ge gt isfinite isinf isnan le lerp log log10 log1p log2 log_softmax logical_and
+        logical_not logical_or logical_xor logsumexp lt masked_fill matmul maximum minimum mul nan_to_num ne neg outer
+        pow reciprocal relu remainder round rsqrt sigmoid sign sin sinh softmax sqrt square sub tan tanh tril triu trunc
+        unfold""",
+    F: """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d celu conv1d conv2d conv3d conv_transpose1d
+        conv_transpose2d conv_transpose3d gelu glu hardsigmoid hardswish hardtanh leaky_relu linear mish one_hot pad
+        pixel_shuffle pixel_unshuffle prelu relu6 rms_norm scaled_dot_product_attention selu silu softplus""",
+}
+for _module, _names in _SAME_NAME.items():
+    for _name in _names.split():
+        handles(_name)(getattr(_module, _name))
+
+
+def _extreme(name: str) -> Handler:
+    def function(x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+        values = getattr(x, f"a{name}")(dim, keepdim)
+        return values if dim is None else (values, getattr(x, f"arg{name}")(dim, keepdim))
+
+    return function
+
+
+def _spread(name: str) -> Handler:
+    def function(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+        found = getattr(x, name[:3])(
+            dim=dim or None, correction=1 if correction is None else correction, keepdim=keepdim
+        )
+        return (found, x.mean(dim=dim or None, keepdim=keepdim)) if name.endswith("mean") else found
+
+    return function
+
+
+def _pool(name: str) -> Handler:
+    return lambda x, kernel, stride=(), *rest, **more: getattr(F, name)(x, kernel, stride or None, *rest, **more)
+
+
+def _resizing(mode: str) -> Handler:
+    def function(x: Tensor, size: Any, *rest: Any) -> Tensor:
+        align_corners, scales = rest if len(rest) == 2 else (None, *rest)
+        return F.interpolate(x, size, scales, mode.removesuffix("_aa"), align_corners, antialias=mode.endswith("_aa"))
+
+    return function
+
+
+def _convolution(x: Tensor, weight: Any, bias: Any, *numbers: Any) -> Any:
+    stride, padding, dilation, is_transposed, more, groups = numbers
+    if is_transposed:
+        return getattr(F, f"conv_transpose{x.ndim - 2}d")(x, weight, bias, stride, padding, more, groups, dilation)
+    return getattr(F, f"conv{x.ndim - 2}d")(x, weight, bias, stride, padding, dilation, groups)
+
+
+def _put(x: Tensor, places: Sequence[Any], values: Any, accumulate: bool = False) -> Tensor:
+    if accumulate:
+        raise GgmlNdError("ggml has no scatter that adds")
+    index = tuple(slice(None) if item is None else item for item in places)
+    return _assigned(x, index[0] if len(index) == 1 else index, values)
+
+
+def _diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
+    x = x.movedim((first, second), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    return x.flatten(-2)[..., :: x.shape[-1] + 1][..., : x.shape[-1]]
+
+
+_OTHERS: dict[str, Handler] = {
+    "mm bmm mv dot": nd.matmul,
+    "addmm baddbmm": lambda c, a, b, beta=1, alpha=1: (
+        nd.add((a @ b) * alpha if alpha != 1 else a @ b, c, alpha=beta) if beta != 0 else (a @ b) * alpha
+    ),
+    "einsum": lambda equation, operands, path=None: nd.einsum(equation, *operands),
+    "rsub": lambda a, b, alpha=1: nd.sub(b, a, alpha=alpha),
+    "where.self where.ScalarSelf where.ScalarOther where.Scalar": nd.where,
+    "bitwise_and __and__": lambda a, b: a & b,
+    "bitwise_or __or__": lambda a, b: a | b,
+    "bitwise_xor __xor__": lambda a, b: a ^ b,
+    "bitwise_not": lambda x: ~x,
+    "sgn": nd.sign,
+    "exp2": lambda x: 2.0**x,
+    "sum": lambda x, dim=None, keepdim=False: x.sum(dim=dim or None, keepdim=keepdim),
+    "mean": lambda x, dim=None, keepdim=False: x.mean(dim=dim or None, keepdim=keepdim),
+    "linalg_vector_norm": lambda x, ord=2, dim=None, keepdim=False: x.norm(ord, dim or None, keepdim),
+    "max.default max.dim": _extreme("max"),
+    "min.default min.dim": _extreme("min"),
+    "max.other": nd.maximum,
+    "min.other": nd.minimum,
+    **{f"{name}.correction": _spread(name) for name in ("var", "std", "var_mean", "std_mean")},
+    "_softmax": lambda x, dim, _: x.softmax(dim),
+    "_log_softmax": lambda x, dim, _: x.log_softmax(dim),
+    "log_sigmoid": F.logsigmoid,
+    "elu": lambda x, alpha=1.0, scale=1.0, input_scale=1.0: scaled_elu(x, alpha, scale, input_scale),
+    "embedding": lambda weight, places, *_: F.embedding(places, weight),
+    "layer_norm": lambda x, shape, weight=None, bias=None, eps=1e-5, *_: F.layer_norm(x, shape, weight, bias, eps),
+    "group_norm": lambda x, groups, weight=None, bias=None, eps=1e-5, *_: F.group_norm(x, groups, weight, bias, eps),
+    "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, variance, _, eps: (
+        F.batch_norm(x, mean, variance, weight, bias, eps=eps),
+    ),
+    "_native_batch_norm_legit.no_stats": lambda x, weight, bias, training, _, eps: (
+        F.batch_norm(x, None, None, weight, bias, training, eps=eps),
+    ),
+    "convolution": _convolution,
+    "im2col": F.unfold,
+    "col2im": F.fold,
+    "constant_pad_nd": lambda x, widths, value=0: F.pad(x, widths, "constant", value),
+    "copy": lambda x, source, non_blocking=False: source.broadcast_to(x.shape),
+    "fill": lambda x, value: value.broadcast_to(x.shape) if isinstance(value, Tensor) else nd.full_like(x, value),
+    "slice_scatter": lambda x, source, *cut: _assigned(x, _cut(x, *cut), source),
+    "select_scatter": lambda x, source, dim, index: _assigned(x, (*_cut(x, dim)[:-1], index), source),
+    "index_put": _put,
+    "diagonal": _diagonal,
+    "sym_size": lambda x, dim: x.shape[dim],
+    "sym_numel": lambda x: product(x.shape),
+    **{f"{kind}_pool{rank}d": _pool(f"{kind}_pool{rank}d") for kind in ("avg", "max") for rank in (1, 2, 3)},
+    **{
+        f"adaptive_max_pool{rank}d": lambda x, size, rank=rank: (getattr(F, f"adaptive_max_pool{rank}d")(x, size),)
+        for rank in (1, 2, 3)
+    },
+    **{f"upsample_nearest{rank}d.vec": _resizing("nearest") for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d.vec": _resizing("nearest-exact") for rank in (1, 2, 3)},
+    **{f"upsample_{name}.vec": _resizing(name[:-2]) for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")},
+    **{f"_upsample_{name}2d_aa.vec": _resizing(f"{name}_aa") for name in ("bilinear", "bicubic")},
+    "view_as_complex": lambda x: Complex(x[..., 0], x[..., 1]),
+    "view_as_real": lambda z: nd.stack(list(z), -1),
+    "polar": lambda length, angle: Complex(length * angle.cos(), length * angle.sin()),
+    "complex": Complex,
+}
+for _names, _function in _OTHERS.items():
+    handles(_names)(_function)
+
+
+def filled(ctx: Context, number: Any, shape: Sequence[Any]) -> Tensor:
+    is_whole = isinstance(number, int | Symbolic) and not (isinstance(number, int) and abs(number) > p.EXACT_LIMIT)
+    return Tensor(ctx._space, p.full(as_number(number), shape), (LONG if is_whole else FLOAT).carrier)
+
+
+_MAKERS: dict[str, Handler] = {
+    "full": lambda ctx, shape, number: filled(ctx, number, shape),
+    "zeros empty empty_strided empty_permuted": lambda ctx, shape, *_: filled(ctx, 0, shape),
+    "ones": lambda ctx, shape: filled(ctx, 1, shape),
+    "scalar_tensor": lambda ctx, number: filled(ctx, number, ()),
+    "full_like": lambda ctx, x, number: filled(ctx, number, x.shape),
+    "zeros_like empty_like": lambda ctx, x: filled(ctx, 0, x.shape),
+    "ones_like": lambda ctx, x: filled(ctx, 1, x.shape),
+    "new_full": lambda ctx, _, shape, number: filled(ctx, number, shape),
+    "new_zeros new_empty": lambda ctx, _, shape: filled(ctx, 0, shape),
+    "new_ones": lambda ctx, _, shape: filled(ctx, 1, shape),
+}
+for _names, _function in _MAKERS.items():
+    handles(_names, takes_context=True)(_function)
+
+
+@handles("arange", takes_context=True)
+def _arange(ctx: Context, *numbers: Any) -> Tensor:
+    whole = [int(number) if isinstance(number, float) and number.is_integer() else number for number in numbers]
+    return ctx.arange(*whole)
+
+
+@handles("sort.default", takes_context=True)
+def _sorted(ctx: Context, x: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
+    rows = x.astype("f32").swapaxes(dim, -1)
+    order = ctx.call("ggml_argsort", rows, "GGML_SORT_ORDER_DESC" if descending else "GGML_SORT_ORDER_ASC")
+    return rows.gather(-1, order).swapaxes(dim, -1), order.swapaxes(dim, -1)
+
+
+@handles("topk", takes_context=True)
+def _top(
+    ctx: Context, x: Tensor, count: Any, dim: int = -1, largest: bool = True, _: bool = True
+) -> tuple[Tensor, ...]:
+    return tuple(part.narrow(dim, 0, count) for part in _sorted(ctx, x, dim, largest))
+
+
+def on_complex(name: str, ctx: Context, handler: Handler, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """As much as rotary embeddings need."""
+    if name == "view_as_real":
+        return handler(ctx, *arguments)
+    if name in MOVES:
+        first, *rest = arguments
+        parts = first if isinstance(first, Complex) else zip(*first)
+        real, imag = (handler(ctx, part, *rest, **keywords) for part in parts)
+        return Complex(real, imag) if isinstance(real, Tensor) else list(map(Complex, real, imag))
+    if name != "mul" or any(isinstance(x, complex) for x in arguments):
+        raise GgmlNdError("ggml has no complex numbers; only their products and moves are written out")
+    (a, b), other = sorted(arguments, key=lambda x: not isinstance(x, Complex))
+    if not isinstance(other, Complex):
+        return Complex(a * other, b * other)
+    return Complex(a * other.real - b * other.imag, a * other.imag + b * other.real)

@@ -1,0 +1,263 @@
+"""An exported graph, read op by op. PyTorch computes what depends on neither the inputs nor the weights."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx.node import map_aggregate, map_arg
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.frontend import tables
+from ggml_nd.frontend.aten import HANDLERS, Complex, Handler, on_complex
+from ggml_nd.frontend.inputs import Declared, input_shapes
+from ggml_nd.frontend.modules import scope_of, variable_of
+from ggml_nd.frontend.ramps import Ramp, Ramps
+from ggml_nd.frontend.refusals import Refusals
+from ggml_nd.frontend.scalars import Scalars
+from ggml_nd.frontend.strided import as_strided
+from ggml_nd.ir.value import within
+from ggml_nd.shapes.reals import Real
+from ggml_nd.shapes.size import Symbolic, is_known
+from ggml_nd.tensor import Context, Tensor
+
+_WITHOUT_MEANING = ("dtype", "device", "layout", "pin_memory", "memory_format", "non_blocking")
+_TAKE_NUMBERS = frozenset(
+    [
+        "add",
+        "sub",
+        "rsub",
+        "mul",
+        "div",
+        "pow",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "maximum",
+        "minimum",
+        "clamp",
+        "masked_fill",
+        "where",
+    ]
+)
+_TAKE_ARRAYS = ("index", "_unsafe_index", "index_put")
+_FAILED = object()  # in place of a result whose shape is unknown too
+
+
+def name_of(op: Any) -> str:
+    """`aten.add` for all its overloads."""
+    return str(getattr(op, "overloadpacket", None) or getattr(op, "__name__", op))
+
+
+def handler_for(op: Any, supplied: Mapping[str, Handler]) -> Handler | None:
+    names = (str(op), name_of(op))
+    own = (HANDLERS.get(name.removeprefix("aten.")) for name in names if name.startswith("aten."))
+    return next(filter(None, (*map(supplied.get, names), *own)), None)
+
+
+def _leaves(item: Any) -> list[Any]:
+    is_list = isinstance(item, list | tuple) and not isinstance(item, Complex)
+    return [leaf for part in item for leaf in _leaves(part)] if is_list else [item]
+
+
+class Importer:
+    def __init__(self, exported: Any, ctx: Context, declared: Declared, supplied: Mapping[str, Handler]) -> None:
+        self.exported, self._ctx, self._supplied = exported, ctx, supplied
+        self.scalars, self._refusals = Scalars(), Refusals()
+        self._shapes = input_shapes(exported, declared, self.scalars)
+        self.values: dict[Any, Any] = {}  # for each node: ours, a torch tensor or a number
+        self.inputs: list[Tensor] = []
+        self._in_torch: dict[Any, Any] = {}  # also for what only weights settle, in case we cannot do an op on it
+        self._static: set[Any] = set()
+        self._names: dict[Any, str] = {}
+        self._tables: dict[Any, Any] = {}
+
+    def outputs(self) -> list[Tensor]:
+        *nodes, last = self.exported.graph.nodes
+        specs = self.exported.graph_signature.output_specs
+        results = [item for item, spec in zip(last.args[0], specs) if spec.kind.name == "USER_OUTPUT"]
+        results = [x for x in results if isinstance(x, torch.fx.Node) and isinstance(x.meta["val"], torch.Tensor)]
+        wanted = set(results) | {node for node in nodes if name_of(node.target) == "aten._assert_scalar"}
+        for node in reversed(nodes):
+            wanted.update(node.all_input_nodes if node in wanted else ())
+        self._read_placeholders(nodes, wanted, {spec.target for spec in specs if "BUFFER" in spec.kind.name})
+        for node in (node for node in nodes if node in wanted and node.op != "placeholder"):
+            with within(scope_of(node)):
+                self.values[node] = self._attempted(node)
+        self._refusals.raise_any()
+        found = [self._lazy(node) for node in results]
+        if not found or any(isinstance(x, Complex) for x in found):
+            raise GgmlNdError("the model must return at least one tensor, and no complex one")
+        return found
+
+    def _read_placeholders(self, nodes: list[Any], wanted: set[Any], changed: set[str]) -> None:
+        exported, tied = self.exported, dict[tuple[Any, ...], Any]()
+        data = {**exported.constants, **exported.state_dict}
+        for node, spec in zip(nodes, exported.graph_signature.input_specs):
+            if node in self._shapes:
+                self.inputs.append(tables.model_input(self._ctx, node.name, self._shapes[node], node.meta["val"].dtype))
+                self.values[node] = self.inputs[-1]
+            elif spec.kind.name == "USER_INPUT":
+                if isinstance(node.meta.get("val"), torch.SymInt):
+                    raise GgmlNdError(f"the argument {node.name} is an open number; only a tensor's sizes can be")
+                self.values[node] = spec.arg.value
+            elif isinstance(tensor := data.get(spec.target), torch.Tensor):
+                if spec.target in changed and node in wanted:
+                    raise GgmlNdError(
+                        f"the model changes its buffer {spec.target}, and a port keeps no state; is it in eval()?"
+                    )
+                self._in_torch[node] = self.values[node] = tensor = tensor.detach()
+                self._static.add(node)
+                if spec.kind.name != "CONSTANT_TENSOR" or "lifted_tensor" not in spec.target:
+                    self._names[node] = spec.target
+                if spec.target in exported.state_dict and tensor.is_floating_point():
+                    key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+                    self.values[node] = tied.setdefault(key, tables.weight(self._ctx, tensor, spec.target))
+            else:
+                self.values[node] = _FAILED
+
+    def _attempted(self, node: Any) -> Any:
+        given = _leaves([self.values[source] for source in node.all_input_nodes])
+        if any(x is _FAILED for x in given) or node.op != "call_function":
+            is_op = isinstance(node.target, torch._ops.OperatorBase) and "aten._assert" not in str(node.target)
+            if is_op and not handler_for(node.target, self._supplied):
+                self._refusals.add(node, name_of(node.target), "")
+            return _FAILED
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        is_static = all(source in self._static for source in node.all_input_nodes)
+        if is_static and not (is_random and handler_for(node.target, {}) is None):
+            self._static.add(node)
+        try:
+            return self._result(node, given)
+        except GgmlNdError as error:
+            if node in self._static:
+                return self._computed(node)
+            self._refusals.add(node, name_of(node.target), str(error))
+            return self._stand_in(node.meta.get("val"))
+
+    def _computed(self, node: Any) -> Any:
+        if node not in self._in_torch:
+            arguments, keywords = map_arg((node.args, node.kwargs), self._computed)
+            found = node.target(*arguments, **keywords)
+            self._in_torch[node] = found.zero_() if "empty" in name_of(node.target) else found
+        return self._in_torch[node]
+
+    def _result(self, node: Any, given: list[Any]) -> Any:
+        op, name = node.target, name_of(node.target).removeprefix("aten.")
+        if node in self._static and not any(isinstance(x, Tensor | Complex | Ramp) for x in given):
+            return self._computed(node)
+        arguments, keywords = map_arg((node.args, node.kwargs), self.values.__getitem__)
+        if op is operator.getitem:
+            if arguments[1] >= len(arguments[0]):
+                raise GgmlNdError(f"only the first result of {name_of(node.args[0].target)} can be computed")
+            return arguments[0][arguments[1]]
+        if name == "_assert_scalar":
+            return None  # the test itself has become a condition
+        if not isinstance(op, torch._ops.OperatorBase):
+            return self.scalars.apply(name, *arguments)
+        if name.endswith("_like") or name.startswith("new_"):  # they read no values
+            first, *rest = _leaves(arguments)
+            if name in HANDLERS and is_known(first.shape) and not any(isinstance(x, Symbolic | Real) for x in rest):
+                self._static.add(node)
+                found = op(torch.empty(first.shape, dtype=node.args[0].meta["val"].dtype), *arguments[1:], **keywords)
+                self._in_torch[node] = found.zero_() if "empty" in name else found
+                return found
+        is_counted = all(isinstance(x, Ramp | torch.Tensor | int | Symbolic) for x in given) or name.startswith("new_")
+        ramp = Ramps(self.scalars).result(name, arguments, keywords, node.meta["val"]) if is_counted else None
+        return ramp or self._called(node, name)
+
+    def _called(self, node: Any, name: str) -> Any:
+        handler = handler_for(node.target, self._supplied)
+        is_supplied = handler is not handler_for(node.target, {})
+        if handler is None and name == "as_strided":
+            return as_strided(self._lazy(node.args[0]), node.args[0].meta["val"], node.meta["val"])
+        if handler is None:
+            raise GgmlNdError("")
+        takes_number = name in _TAKE_NUMBERS and not is_supplied
+
+        def operand(source: Any) -> Any:
+            value = self.values[source]
+            if isinstance(value, torch.Tensor) and not value.is_complex():
+                is_alone = any(isinstance(self.values[x], Tensor) for x in node.all_input_nodes)
+                is_first = source is node.args[0] and name in ("clamp", "masked_fill", "where")
+                if takes_number and value.ndim == 0 and is_alone and not is_first and value.dtype != torch.bool:
+                    return value.item()
+                if name in _TAKE_ARRAYS and not is_supplied and source in node.args[1]:
+                    return value.numpy()
+            return self._lazy(source)
+
+        given = node.args
+        if name == "scaled_dot_product_attention" and len(given) > 3 and not is_supplied:
+            mask = self.values.get(given[3])
+            if isinstance(mask, Ramp) and mask.is_causal and 1 not in mask.shape[-2:]:
+                given = (*given[:3], None, *(given[4:5] or [0.0]), True)
+        arguments, keywords = map_arg((given, node.kwargs), operand)
+        if not is_supplied:
+            keywords = {key: value for key, value in keywords.items() if key not in _WITHOUT_MEANING}
+        if any(isinstance(x, Complex) for x in _leaves(arguments)):
+            return self._conformed(on_complex(name, self._ctx, handler, arguments, keywords), node.meta["val"])
+        if not is_supplied and node.kwargs.get("dtype") and name in ("sum", "mean", "cumsum"):
+            arguments = (self._conformed_type(arguments[0], node.kwargs["dtype"]), *arguments[1:])
+        if str(node.target) == "aten.view.dtype":
+            raise GgmlNdError("ggml cannot read the bits of one type as another")
+        return self._conformed(handler(self._ctx, *arguments, **keywords), node.meta["val"])
+
+    def _lazy(self, node: Any) -> Any:
+        """A table belongs to the module that first needs it."""
+        value = self.values[node]
+        if isinstance(value, Ramp) and node not in self._tables:
+            with within(scope_of(node)):
+                self._tables[node] = Tensor(self._ctx._space, value.value(), tables.carrier_of(node.meta["val"].dtype))
+        if not isinstance(value, torch.Tensor | Ramp):
+            return value
+        if node not in self._tables:
+            scope = scope_of(next(iter(node.users)))
+            name = self._names.get(node) or ".".join([*(frame.path for frame in scope[-1:]), self._table_name(node)])
+            self._tables[node] = tables.table(self._ctx, value, name)
+        return self._tables[node]
+
+    def _table_name(self, node: Any) -> str:
+        origin = node
+        while origin not in self._names and len(origin.all_input_nodes) == 1:
+            if name_of(origin.target) in ("aten.sin", "aten.cos"):
+                return name_of(origin.target).removeprefix("aten.")
+            (origin,) = origin.all_input_nodes
+        return self._names.get(origin, variable_of(node)).rpartition(".")[2]
+
+    def _conformed_type(self, x: Tensor, dtype: Any) -> Tensor:
+        carrier = tables.carrier_of(dtype)
+        is_right = x._carrier == carrier and (carrier.kind != "f" or x.dtype == "f32")
+        return x if is_right else x.astype(carrier.name)
+
+    def _conformed(self, found: Any, expected: Any) -> Any:
+        """With PyTorch's type. Its shape is a check on ours."""
+        if isinstance(expected, list | tuple):
+            return [self._conformed(*pair) for pair in zip(found, expected)]
+        if not isinstance(expected, torch.Tensor):
+            return found
+        if not isinstance(found, Complex if expected.is_complex() else Tensor):
+            raise GgmlNdError(f"it gave a {type(found).__name__} in place of a tensor of {expected.dtype}")
+        own = self.scalars.at_example((found.real if isinstance(found, Complex) else found).shape)
+        shape = tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in expected.shape)
+        if len(own) != len(shape) or any(size not in (None, ours) for size, ours in zip(shape, own)):
+            raise GgmlNdError(f"it gave the shape {own}, where PyTorch gives {shape}")
+        return found if isinstance(found, Complex) else self._conformed_type(found, expected.dtype)
+
+    def _stand_in(self, expected: Any) -> Any:
+        """For the result of a refused op, so that those after it are tried too."""
+
+        def one(value: Any) -> Any:
+            if (
+                not isinstance(value, torch.Tensor)
+                or value.is_complex()
+                or not all(type(n) is int for n in value.shape)
+            ):
+                return _FAILED
+            return tables.model_input(self._ctx, "refused", tuple(value.shape), value.dtype)
+
+        return map_aggregate(expected, one)

@@ -1,0 +1,32 @@
+"""All the ops of a model that cannot be ported, in one message."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.frontend.modules import module_of, source_line
+
+_DATA_DEPENDENT = ("aten.nonzero", "aten._local_scalar_dense", "aten.masked_select", "aten.item", "aten._unique2")
+_ADVICE = """To supply an op, write it with the tensor's operations, or with ctx.call for any function of ggml.h:
+    OPS = {{"{name}": lambda ctx, x, *arguments: ctx.call("ggml_...", x, ...)}}
+`ggml-nd port FILE.py:FUNCTION` finds OPS in that file, and nd.from_torch takes it as ops=OPS."""
+
+
+class Refusals:
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, tuple[str, str]], list[tuple[Any, str]]] = {}
+
+    def add(self, node: Any, name: str, reason: str) -> None:
+        if not reason:
+            reason = "its result's shape or value steers the model" if name in _DATA_DEPENDENT else "ggml-nd lacks it"
+        self._found.setdefault((name, source_line(node)), []).append((node, reason))
+
+    def raise_any(self) -> None:
+        if not self._found:
+            return
+        lines = [f"cannot port {len(self._found)} of the model's ops:"]
+        for (name, (place, code)), ((node, reason), *others) in self._found.items():
+            lines += [f"  {name} in {module_of(node)}{f' and {len(others)} more' * bool(others)}: {reason}"]
+            lines += [f"      {place}: {code}"] * bool(place)
+        raise GgmlNdError("\n".join([*lines, _ADVICE.format(name=next(iter(self._found))[0])]))

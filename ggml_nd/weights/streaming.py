@@ -1,0 +1,64 @@
+"""A new GGUF file, whose tensors are made one at a time as they are written."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import BinaryIO, NamedTuple
+
+from gguf.constants import GGUF_DEFAULT_ALIGNMENT, GGUF_MAGIC, GGUF_VERSION, GGUFValueType
+
+from ggml_nd.runtime.memory import Array
+from ggml_nd.shapes.dtypes import DType
+from ggml_nd.shapes.orders import GGML_DIMS
+from ggml_nd.weights.header import FORMATS, encoded
+from ggml_nd.weights.true_shapes import SHAPE_KEY, folded_ne
+
+
+class Pending(NamedTuple):
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    pieces: Callable[[], Iterable[Array]]  # contiguous, and in order
+
+
+def packed_string(text: str) -> bytes:
+    return struct.pack("<Q", len(encoded(text))) + encoded(text)
+
+
+def shape_field(key: str, shape: tuple[int, ...], kind: GGUFValueType = GGUFValueType.INT64) -> bytes:
+    return packed_string(key) + struct.pack(
+        f"<IIQ{len(shape)}{FORMATS[kind]}", GGUFValueType.ARRAY, kind, len(shape), *shape
+    )
+
+
+def tensor_entry(name: str, ne: Sequence[int], dtype: DType, offset: int) -> bytes:
+    return packed_string(name) + struct.pack(f"<I{len(ne)}QIQ", len(ne), *ne, dtype.id, offset)
+
+
+def needs_shape_key(shape: tuple[int, ...]) -> bool:
+    """A requantizer drops leading 1s, so those need the key as well."""
+    return len(shape) > GGML_DIMS or shape[:1] == (1,)
+
+
+def _field(key: str, value: str | int | float) -> bytes:
+    if isinstance(value, str):
+        return packed_string(key) + struct.pack("<I", GGUFValueType.STRING) + packed_string(value)
+    kind = GGUFValueType.UINT32 if isinstance(value, int) else GGUFValueType.FLOAT32
+    return packed_string(key) + struct.pack(f"<I{FORMATS[kind]}", kind, value)
+
+
+def write_gguf(file: BinaryIO, keys: Mapping[str, str | int | float], tensors: Sequence[Pending]) -> None:
+    fields = [_field(*pair) for pair in keys.items()]
+    fields += [shape_field(SHAPE_KEY + x.name, x.shape) for x in tensors if needs_shape_key(x.shape)]
+    header, offset = [struct.pack("<IIQQ", GGUF_MAGIC, GGUF_VERSION, len(tensors), len(fields)), *fields], 0
+    sizes = [x.dtype.byte_count(math.prod(x.shape)) for x in tensors]
+    for tensor, size in zip(tensors, sizes):
+        header.append(tensor_entry(tensor.name, folded_ne(tensor.shape) or (1,), tensor.dtype, offset))
+        offset += size + -size % GGUF_DEFAULT_ALIGNMENT
+    file.write(bytes(-file.write(b"".join(header)) % GGUF_DEFAULT_ALIGNMENT))
+    for tensor, size in zip(tensors, sizes):
+        written = sum(file.write(piece.reshape(-1).view("u1").data) for piece in tensor.pieces())
+        assert written == size, tensor.name
+        file.write(bytes(-size % GGUF_DEFAULT_ALIGNMENT))

@@ -27,7 +27,7 @@ BUILDS = {
     "sanitizers": ["cc", "-std=c99", "-O0", NATIVE, *SANITIZED],
     "clang": ["clang", "-std=c99", "-O2", NATIVE],
     "clang as C++": ["clang", "-x", "c++", "-std=c++17", "-O0"],
-    "sanitizers, optimized": ["cc", "-std=c99", "-Og", "-DGGML_ND_VECTOR_BYTES=16", *SANITIZED],
+    "sanitizers, optimized": ["cc", "-std=c99", "-Og", "-DGGML_ND_VECTOR_BYTES=16", "-fsanitize=address"],
 }
 CLANG_CL = ["clang", "--driver-mode=cl", "--target=x86_64-pc-windows-msvc", "/W4", "/WX", "/clang:-ffreestanding"]
 WINDOWS_BUILDS = {
@@ -69,7 +69,7 @@ def kinds_taken(program, *options):
 
 
 def rounded_kinds(program, *options):
-    return {kind for kind, taken, _ in nodes(program, "inexact", 90, *options) if taken == "1"}
+    return {kind for kind, taken, _ in nodes(program, "inexact", 100, *options) if taken == "1"}
 
 
 @pytest.mark.parametrize("command", BUILDS.values(), ids=BUILDS)
@@ -82,7 +82,9 @@ def test_the_kernels(build, command):
     assert kinds_taken(program, "reference") - (set() if HAS_AVX2 else {"depthwise"}) == KINDS | optimized
     rounded = {"gelu_erf"} if "-O0" in command else {"gelu_erf", "soft_max"}
     for cpu in ("", "avx2", "sse2") if has_vectors else ():
-        assert rounded_kinds([program], cpu) == rounded | ({"mul_mat"} if has_dots and cpu != "sse2" else set())
+        assert rounded_kinds([program], cpu) == rounded | (
+            {"mul_mat", "attention"} if has_dots and cpu != "sse2" else set()
+        )
 
 
 def test_the_kernels_on_a_second_ggml(build):

@@ -61,6 +61,7 @@
 #include "ggml_nd/depthwise.h"
 #include "ggml_nd/product.h"
 #include "ggml_nd/soft_max.h"
+#include "ggml_nd/attention.h"
 #include "ggml_nd/gelu.h"
 #include "ggml_nd/probe.h"
 #include "ggml_nd/accelerate.h"

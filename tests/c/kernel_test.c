@@ -123,7 +123,7 @@ int main(int argc, char ** argv) {
     is_reference = strcmp(option, "reference") == 0;
     if (strcmp(argv[1], "copies") != 0) {
         for (int i = 0; i < count; i++) {
-            const struct kind * kind = is_inexact ? &rounded_kinds[i % 3] : &kinds[i % N_KINDS];
+            const struct kind * kind = is_inexact ? &rounded_kinds[i % 4] : &kinds[i % N_KINDS];
             one_node(kind, strcmp(argv[1], "ours") == 0, strcmp(option, "finite") == 0, (size_t) (i/N_KINDS % 2*72));
         }
         return 0;

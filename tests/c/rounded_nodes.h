@@ -32,12 +32,45 @@ static tensor * make_gelu_erf(void) {
     return below(2) ? ggml_gelu_erf(ctx, x) : ggml_gelu_erf_inplace(ctx, x);
 }
 
+static tensor * make_attention(void) {
+    const bool is_long = !below(8);
+    const int size = 1 + below(is_long ? 4 : 40), shared = is_long ? 1 : 1 + below(2), images = is_long ? 1 : 1 + below(2);
+    int64_t ne[] = { size, (is_long ? 100 : 22) + below(20), shared, images };
+    ne[2] *= 1 + below(2);
+    tensor * q = strided(GGML_TYPE_F32, ne, 1);
+    const enum ggml_type type = below(3) ? GGML_TYPE_F32 : GGML_TYPE_F16;
+    ne[1] = (is_long ? 1400 : 30) + below(40);
+    ne[2] = shared;
+    tensor * k = strided(type, ne, 1);
+    ne[0] = 1 + below(is_long ? 4 : 70);
+    return ggml_flash_attn_ext(ctx, q, k, strided(type, ne, 1), NULL, 0.25f, 0, 0);
+}
+
 static const struct kind rounded_kinds[] = {
-    { "mul_mat", make_product, false }, { "soft_max", make_soft_max, false }, { "gelu_erf", make_gelu_erf, false } };
+    { "mul_mat", make_product, false },   { "soft_max", make_soft_max, false },
+    { "gelu_erf", make_gelu_erf, false }, { "attention", make_attention, false } };
 
 static double element(const tensor * x, int64_t i0, int64_t i1, int64_t i2, int64_t i3) {
     const void * at = (char *) x->data + (size_t) i0*x->nb[0] + (size_t) i1*x->nb[1] + (size_t) i2*x->nb[2] + (size_t) i3*x->nb[3];
     return x->type == GGML_TYPE_F16 ? ggml_fp16_to_fp32(*(const ggml_fp16_t *) at) : *(const float *) at;
+}
+
+static void attend(const tensor * node, double scale, double * y, int64_t head, int64_t query, int64_t i3) {
+    const tensor * q = node->src[0], * k = node->src[1], * v = node->src[2];
+    const int64_t shared = head/(q->ne[2]/k->ne[2]);
+    double total = 0;
+    memset(y, 0, (size_t) v->ne[0]*sizeof(*y));
+    for (int64_t key = 0; key < k->ne[1]; key++) {
+        double score = 0;
+        for (int64_t i = 0; i < q->ne[0]; i++) {
+            score += element(q, i, query, head, i3)*element(k, i, key, shared, i3);
+        }
+        const double weight = exp(scale*score);
+        total += weight;
+        for (int64_t i = 0; i < v->ne[0]; i++) {
+            y[i] += (element(v, i, key, shared, i3) - y[i])*weight/total;
+        }
+    }
 }
 
 // Fills a row of the result, and returns the error that a kernel may make in it.
@@ -46,6 +79,10 @@ static double expected_row(const tensor * node, double * y, int64_t i1, int64_t 
     double total = 0;
     float scale;
     memcpy(&scale, node->op_params, sizeof(scale));
+    if (node->op == GGML_OP_FLASH_ATTN_EXT) {
+        attend(node, scale, y, i1, i2, i3);
+        return 1e-5;
+    }
     for (int64_t i = 0; i < node->ne[0]; i++) {
         if (node->op == GGML_OP_MUL_MAT) {
             y[i] = 0;

@@ -57,10 +57,15 @@ static inline ggml_custom_op_t ggml_nd_i_exact_kernel(const struct ggml_tensor *
 // The fastest kernel for this node, which may round differently, or NULL.
 static inline ggml_custom_op_t ggml_nd_i_any_kernel(const struct ggml_tensor * node, long version) {
     ggml_custom_op_t kernel = NULL;
+    if (version > GGML_ND_I_NEWEST_GGML) {
+        return ggml_nd_i_exact_kernel(node, version);
+    }
     if (node->op == GGML_OP_MUL_MAT && !GGML_ND_I_DEVICE(GGML_BACKEND_DEVICE_TYPE_ACCEL)) {
         kernel = ggml_nd_i_for_product(node);
     } else if (node->op == GGML_OP_SOFT_MAX) {
         kernel = ggml_nd_i_for_soft_max(node);
+    } else if (node->op == GGML_OP_FLASH_ATTN_EXT) {
+        kernel = ggml_nd_i_for_attention(node);
     } else if (node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == GGML_UNARY_OP_GELU_ERF) {
         kernel = ggml_nd_i_for_gelu_erf(node);
     }

@@ -78,11 +78,11 @@ GGML_ND_I_DEFINE_OUTER(GGML_ND_I_AVX2, 256, 2)
 GGML_ND_I_DEFINE_OUTER(GGML_ND_I_AVX512, 512, 4)
 #endif
 
-struct ggml_nd_i_product {
+struct ggml_nd_i_panels {
     struct ggml_tensor * dst;
     void              (* tile)(const struct ggml_nd_i_outer *);
     int64_t              width;  // of a whole panel; a matrix's last may have half of it
-    int64_t              depth, block_rows;
+    int64_t              unit, depth, block_rows;
     float              * panels;
     struct ggml_nd_i_range  columns;
     struct ggml_nd_i_offset reads[2][GGML_ND_I_PANEL_DEPTH], writes[GGML_ND_I_PANEL_ROWS];
@@ -107,12 +107,13 @@ GGML_ND_I_AVX2 static inline void ggml_nd_i_widen(float * floats, int64_t count)
     }
 }
 
-static inline void ggml_nd_i_pack(const struct ggml_nd_i_product * p, struct ggml_nd_i_slab s) {
+// a's columns may have no gaps in place of its rows, and then need no transposing.
+static inline void ggml_nd_i_pack(const struct ggml_nd_i_panels * p, struct ggml_nd_i_slab s) {
     const struct ggml_tensor * a = p->dst->src[0];
     const char * source = ggml_nd_i_slab_source(p->dst, s);
     for (int64_t row = 0; row < s.rows; row += p->width) {
         const int64_t rows = ggml_nd_i_min(p->width, s.rows - row), width = 2*rows > p->width ? p->width : p->width/2;
-        const int64_t unit = (int64_t) a->nb[0], count = width*s.depth;
+        const int64_t unit = p->unit, count = width*s.depth;
         float * panel = p->panels + row*s.depth;
         const struct ggml_nd_i_tile t = {
             GGML_ND_I_TRANSPOSE, source + row*(int64_t) a->nb[1], (char *) panel + (4 - unit)*count, unit, s.depth, rows, 1,
@@ -120,7 +121,13 @@ static inline void ggml_nd_i_pack(const struct ggml_nd_i_product * p, struct ggm
         if (rows < width) {
             memset(t.dst, 0, (size_t) (count*unit));
         }
-        ggml_nd_i_copy_tile(&t);
+        if ((int64_t) a->nb[0] == unit) {
+            ggml_nd_i_copy_tile(&t);
+        } else {
+            for (int64_t k = 0; k < s.depth; k++) {
+                memcpy(t.dst + k*width*unit, t.src + k*(int64_t) a->nb[0], (size_t) (rows*unit));
+            }
+        }
         if (unit == 2) {
             ggml_nd_i_widen(panel, count);
         }
@@ -128,7 +135,7 @@ static inline void ggml_nd_i_pack(const struct ggml_nd_i_product * p, struct ggm
 }
 
 // A tile that is cut by an edge of the result goes through spare rows.
-static inline void ggml_nd_i_cut_tile(struct ggml_nd_i_product * p, struct ggml_nd_i_outer t) {
+static inline void ggml_nd_i_cut_tile(struct ggml_nd_i_panels * p, struct ggml_nd_i_outer t) {
     float * y[GGML_ND_I_PANEL_COLUMNS];
     for (int j = 0; j < GGML_ND_I_PANEL_COLUMNS; j++) {
         y[j] = t.y[j];
@@ -143,12 +150,13 @@ static inline void ggml_nd_i_cut_tile(struct ggml_nd_i_product * p, struct ggml_
     }
 }
 
-static inline void ggml_nd_i_multiply_slab(struct ggml_nd_i_product * p, struct ggml_nd_i_slab s, struct ggml_nd_i_slab next) {
+static inline void ggml_nd_i_multiply_slab(struct ggml_nd_i_panels * p, struct ggml_nd_i_slab s, struct ggml_nd_i_slab next) {
     const struct ggml_tensor * dst = p->dst, * a = dst->src[0], * b = dst->src[1];
     const int64_t i2 = s.batch % dst->ne[2], i3 = s.batch/dst->ne[2];
     const int64_t columns = p->columns.end - p->columns.begin, groups = ggml_nd_i_ceil_div(columns, GGML_ND_I_PANEL_COLUMNS);
     const int64_t narrow = columns/groups, wide_groups = columns % groups;
-    const int64_t ahead = ggml_nd_i_min(ggml_nd_i_ceil_div(next.rows, groups*ggml_nd_i_ceil_div(s.rows, p->width)), 16);
+    const int64_t tiles = groups*ggml_nd_i_ceil_div(s.rows, p->width);
+    const int64_t ahead = (int64_t) a->nb[0] == p->unit ? ggml_nd_i_min(ggml_nd_i_ceil_div(next.rows, tiles), 16) : 0;
     struct ggml_nd_i_outer t;
     t.depth     = s.depth;
     t.continues = s.start > 0;
@@ -194,7 +202,7 @@ static inline int ggml_nd_i_column_parts(int64_t strips, int64_t columns, int nt
 }
 
 // The slab that starts at `strip`, counted in half panels over all matrices. It has no rows if that is `end`.
-static inline struct ggml_nd_i_slab ggml_nd_i_slab_at(const struct ggml_nd_i_product * p, int64_t strip, int64_t end, int64_t start) {
+static inline struct ggml_nd_i_slab ggml_nd_i_slab_at(const struct ggml_nd_i_panels * p, int64_t strip, int64_t end, int64_t start) {
     const int64_t half = p->width/2, per_matrix = ggml_nd_i_ceil_div(p->dst->ne[0], half), row = strip % per_matrix*half;
     const struct ggml_nd_i_slab s = {
         strip/per_matrix, row, ggml_nd_i_min(ggml_nd_i_min(p->block_rows, (end - strip)*half), p->dst->ne[0] - row),
@@ -202,15 +210,22 @@ static inline struct ggml_nd_i_slab ggml_nd_i_slab_at(const struct ggml_nd_i_pro
     return s;
 }
 
-static inline void ggml_nd_i_product_share(
-        struct ggml_tensor * dst, void (* tile)(const struct ggml_nd_i_outer *), int64_t width, int ith, int nth) {
+GGML_ND_I_KERNEL(product) {
     const struct ggml_tensor * a = dst->src[0];
-    const int64_t length = a->ne[0], unit = (int64_t) a->nb[0], strips = ggml_nd_i_ceil_div(dst->ne[0], width/2)*dst->ne[2]*dst->ne[3];
+    struct ggml_nd_i_panels p;
+    p.tile  = ggml_nd_i_outer_256;
+    p.width = 16;
+#ifdef GGML_ND_I_AVX512
+    if (GGML_ND_I_HAS_AVX512) {
+        p.tile  = ggml_nd_i_outer_512;
+        p.width = 64;
+    }
+#endif
+    const int64_t length = a->ne[0], unit = (int64_t) ggml_type_size(a->type), width = p.width;
+    const int64_t strips = ggml_nd_i_ceil_div(dst->ne[0], width/2)*dst->ne[2]*dst->ne[3];
     const int parts = ggml_nd_i_column_parts(strips, dst->ne[1], nth), teams = nth/parts;
-    struct ggml_nd_i_product p;
     p.dst           = dst;
-    p.tile          = tile;
-    p.width         = width;
+    p.unit          = unit;
     p.columns.begin = ggml_nd_i_share(dst->ne[1], ith % parts, parts);
     p.columns.end   = ggml_nd_i_share(dst->ne[1], ith % parts + 1, parts);
     if (ith/parts >= teams || p.columns.begin == p.columns.end) {
@@ -242,35 +257,24 @@ static inline void ggml_nd_i_product_share(
         ggml_nd_i_multiply_slab(&p, s, next);
     }
     free(memory);
-}
-
-GGML_ND_I_KERNEL(product_256) {
-    ggml_nd_i_product_share(dst, ggml_nd_i_outer_256, 16, ith, nth);
     GGML_UNUSED(userdata);
 }
 
-#ifdef GGML_ND_I_AVX512
-GGML_ND_I_KERNEL(product_512) {
-    ggml_nd_i_product_share(dst, ggml_nd_i_outer_512, 64, ith, nth);
-    GGML_UNUSED(userdata);
+#endif
+
+static inline bool ggml_nd_i_has_float_rows(const struct ggml_tensor * x) {
+    return (x->type == GGML_TYPE_F32 || x->type == GGML_TYPE_F16) && ggml_nd_i_has_rows(x);
 }
-#endif
 
-#endif
-
+// With few rows on either side, transposing does not pay.
 static inline ggml_custom_op_t ggml_nd_i_for_product(const struct ggml_tensor * node) {
     const struct ggml_tensor * a = node->src[0], * b = node->src[1];
-    if ((a->type != GGML_TYPE_F32 && a->type != GGML_TYPE_F16) || !ggml_nd_i_has_rows(a) || !ggml_nd_i_has_f32_rows(b) ||
-        !ggml_nd_i_has_f32_rows(node) || ggml_nd_i_has_params_from(node, 1) || a->ne[0] < 1 || node->ne[0] < 32 || node->ne[1] < 24) {
+    if (!ggml_nd_i_has_float_rows(a) || !ggml_nd_i_has_f32_rows(b) || !ggml_nd_i_has_f32_rows(node) ||
+        ggml_nd_i_has_params_from(node, 1) || ggml_is_empty(a) || node->ne[0] < 32 || node->ne[1] < 24) {
         return NULL;
     }
 #if defined(GGML_ND_I_AVX2) && defined(__OPTIMIZE__)
-#    ifdef GGML_ND_I_AVX512
-    if (GGML_ND_I_HAS_AVX512) {
-        return ggml_nd_i_product_512;
-    }
-#    endif
-    return GGML_ND_I_HAS_AVX2 ? ggml_nd_i_product_256 : NULL;
+    return GGML_ND_I_HAS_AVX2 ? ggml_nd_i_product : NULL;
 #else
     return NULL;
 #endif

@@ -5,6 +5,8 @@
 // vector overlaps the one before it.
 //
 
+#define GGML_ND_I_LONGEST_SOFT_MAX 4096  // rows are summed in floats, where ggml takes a double
+
 #if GGML_ND_VECTOR_BYTES && defined(__OPTIMIZE__)
 
 #define GGML_ND_I_LARGER(a, b) (vector) (((mask) (a) & (mask) ((a) > (b))) | ((mask) (b) & ~(mask) ((a) > (b))))
@@ -82,11 +84,10 @@ GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_SOFT_MAX)
 
 #endif
 
-// Rows are summed in floats, where ggml takes a double, so long ones stay.
 static inline ggml_custom_op_t ggml_nd_i_for_soft_max(const struct ggml_tensor * node) {
     const struct ggml_tensor * bias = node->src[1];
     const bool is_plain = !node->src[2] && !ggml_nd_i_has_params_from(node, 1);  // without sinks and ALiBi
-    if (!GGML_ND_I_IS_STRICT || !is_plain || node->ne[0] < 16 || node->ne[0] > 4096 || !ggml_nd_i_has_f32_rows(node->src[0]) ||
+    if (!GGML_ND_I_IS_STRICT || !is_plain || node->ne[0] < 16 || node->ne[0] > GGML_ND_I_LONGEST_SOFT_MAX || !ggml_nd_i_has_f32_rows(node->src[0]) ||
         !ggml_is_contiguous(node) || (bias && (!ggml_nd_i_has_f32_rows(bias) || ggml_nd_i_may_overlap(node, bias)))) {
         return NULL;
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ from ggml_nd.runtime.memory import allocate
 
 _CANDIDATES = 8
 _SECONDS_PER_RACE = 0.25
+_COLD_SECONDS = 0.1
 
 
 def median_seconds(
@@ -28,17 +30,16 @@ def median_seconds(
     """Runs them in turn, so that a machine's changing speed hits all alike.
 
     Each inherits the caches as another left them, so the order changes from round to round. With `warm`, each runs
-    twice and the second counts.
+    twice and the second counts, unless it runs so long that the caches do not matter.
     """
     times: list[list[float]] = [[] for _ in contestants]
-    for contestant in contestants:
-        contestant()
-    turns, shuffle = list(zip(contestants, times)), random.Random(0).shuffle
+    firsts = [timeit.timeit(contestant, number=1) for contestant in contestants]
+    turns, shuffle = list(zip(contestants, times, firsts)), random.Random(0).shuffle
     deadline = time.perf_counter() + budget
     while len(times[0]) < least_rounds or time.perf_counter() < deadline:
         shuffle(turns)
-        for contestant, samples in turns:
-            if warm:
+        for contestant, samples, first_seconds in turns:
+            if warm and first_seconds < _COLD_SECONDS:
                 contestant()
             start = time.perf_counter()
             contestant()

@@ -28,7 +28,9 @@ static ggml_backend_t new_backend(void) {
 #    define ggml_backend_dev_init(device, params) new_backend()
 #endif
 
-#define GGML_ND_I_FAR_BYTES 5000  // so that small copies take the paths of large ones too
+// So that small copies take the paths of large ones too.
+#define GGML_ND_I_FAR_BYTES  5000
+#define GGML_ND_I_HUGE_BYTES 7500
 #include "ggml_nd.h"
 #include "random_copies.h"
 #include "rounded_nodes.h"

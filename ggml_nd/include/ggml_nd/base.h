@@ -69,6 +69,12 @@
 #    endif
 #endif
 
+#if defined(GGML_ND_I_CAN_STREAM) && defined(__x86_64__) && !defined(_WIN32)
+#    define GGML_ND_I_IS_XEON (__builtin_cpu_is("intel") && GGML_ND_I_HAS_AVX512)  // or one of a few like it
+#else
+#    define GGML_ND_I_IS_XEON false
+#endif
+
 // Whether arithmetic is done as it is written, which is what lets it match ggml's to the bit.
 #if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || defined(_M_FP_FAST) || FLT_EVAL_METHOD == 1 || FLT_EVAL_METHOD == 2
 #    define GGML_ND_I_IS_STRICT false

@@ -70,7 +70,8 @@ static inline void ggml_nd_i_copy_rows(const struct ggml_nd_i_tiling * p, char *
         const int64_t length = ggml_nd_i_min(p->unit - skipped, end - done);
         const int64_t from = w.at.src + skipped, to = w.at.dst + skipped;
         ggml_nd_i_advance(p, &w);
-        const struct ggml_nd_i_offset next = { length > GGML_ND_I_TILE_BYTES ? 4096 : w.at.src - from, w.at.dst - to };
+        const bool is_long = length > GGML_ND_I_TILE_BYTES;  // the next row would leave the cache before its turn
+        const struct ggml_nd_i_offset next = { is_long ? 4096 : w.at.src - from, is_long ? 4096 : w.at.dst - to };
         ggml_nd_i_copy_row(dst + to, src + from, length, p->bytes, next);
         done += length;
     }

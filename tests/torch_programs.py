@@ -152,7 +152,7 @@ class Writer:
     def product(self):
         k, n = self.shape[-1], self._pick(1, 3, 8, 16)
         batch = [self._pick(size, 1) if isinstance(size, int) else 1 for size in self.shape[:-2]]
-        mask = self._pick("", "is_causal=True", "arange(x.shape[-2])[None] != 1", "x[..., :1].mT", "scale=0.3")
+        mask = self._pick("", "is_causal=True", "arange(x.mT.shape[-1])[None] != 1", "x[..., :1].mT", "scale=0.3")
         return self._pick(
             f"x @ {self._c(k, n)}", f"F.linear(x, {self._c(n, k)}, {self._c(n)})", f"x @ {self._c(*batch, k, n)}",
             f"(x @ {self._c(n, k)}.mT).mT", "x @ x.mT / 4", "xp.einsum('...ij,...ik->...kj', x, x.cos()) / 4",
@@ -207,7 +207,7 @@ class Case:
         self.shape[1] = rng.choice((self.shape[1], self.shape[1], 16))
         for axis in range(len(self.shape)):
             if rng.random() < (0.1 if axis == 1 else 0.5) and seed % 4:
-                self.shape[axis] = rng.choice(("abcde"[axis], "abcde"[axis], "n"))
+                self.shape[axis] = rng.choice(("pqrst"[axis], "pqrst"[axis], "n"))
         self.arrays = [self._array(rng, sizes) for sizes in ((2, 4, 6), (2, 3, 4, 5, 7), (1, 2, 3))]
         with nd.Context() as ctx:
             while len(self.lines) < length:
@@ -224,7 +224,7 @@ class Case:
         line = "x = " + getattr(Writer(rng, shapes), rng.choice(KINDS))()
         try:
             by_us(ctx, [*self.lines, line], ctx.input(self.shape))
-        except (nd.GgmlNdError, NameError, SyntaxError):  # the last two where a constant would need an open size
+        except (nd.GgmlNdError, NameError, IndexError):  # the last two where it needs a known size, or more axes
             return
         values = by_pytorch([*self.lines, line], self.arrays[0])
         most = max(MOST_ELEMENTS, self.arrays[0].size)

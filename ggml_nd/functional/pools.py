@@ -22,12 +22,13 @@ from ggml_nd.tensor.operands import FLOAT, LONG, attempt, floats, result
 Cutter = Callable[[Value, int, float], Value]  # an axis to its windows, with this number where they reach outside
 
 
-def _sliding(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any) -> list[Window]:
+def _sliding(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Value, list[Window]]:
     is_default = stride is None or (is_sequence(stride) and not tuple(stride))
     sliding = windows_of(x.ndim - 2, kernel, kernel if is_default else stride, padding, dilation)
-    if not all(x._assume().at_most(2 * window.padding, window.span) for window in sliding):
+    assumptions = x._assume()
+    if not all(assumptions.at_most(2 * window.padding, window.span) for window in sliding):
         raise GgmlNdError("the padding may be at most half of the window")
-    return sliding
+    return x._moved(assumptions), sliding
 
 
 def _overhangs(x: Value, sliding: Sequence[Window], ceil_mode: bool) -> list[Size]:
@@ -71,8 +72,7 @@ def _max_pool(count: int) -> Callable[..., Any]:
         return_indices: bool = False,
     ) -> Any:
         with attempt(f"apply max_pool{count}d to", input):
-            x = batched(input, count)
-            sliding = _sliding(x, kernel_size, stride, padding, dilation)
+            x, sliding = _sliding(batched(input, count), kernel_size, stride, padding, dilation)
             overhangs = _overhangs(x, sliding, ceil_mode)
             amounts, bare = _unpadded(sliding, overhangs)
 
@@ -106,8 +106,7 @@ def _avg_pool(count: int) -> Callable[..., Tensor]:
         divisor_override: int | None = None,
     ) -> Tensor:
         with attempt(f"apply avg_pool{count}d to", input):
-            x = batched(input, count)
-            sliding = _sliding(x, kernel_size, stride, padding, 1)
+            x, sliding = _sliding(batched(input, count), kernel_size, stride, padding, 1)
             overhangs = _overhangs(x, sliding, ceil_mode)
             amounts, bare = _unpadded(sliding, overhangs)
             is_plain = all(extra == 0 for extra in overhangs)

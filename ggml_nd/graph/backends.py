@@ -69,6 +69,10 @@ def _grid_hazards(node: Node, ne: tuple[int, ...]) -> Iterator[Hazard]:
     """A lowering stays within these limits where it knows the sizes."""
     if node.op in ("soft_max", "soft_max_ext", "cumsum", "mul_mat") and max(ne[2:]) > CUDA.outer_limit:
         yield Hazard("CUDA", f"ggml_{node.op} aborts with ne[2] or ne[3] above {CUDA.outer_limit:,}")
+    if node.op in ("norm", "rms_norm", "l2_norm") and max(ne[2:]) > CUDA.outer_limit:
+        yield Hazard("CUDA", f"ggml_{node.op} aborts with ne[2] or ne[3] above {CUDA.outer_limit:,}", (1, 0, 0))
+    if node.op == "im2col" and ne[1] > CUDA.image_limit:
+        yield Hazard("CUDA", f"ggml_im2col aborts on a result wider than {CUDA.image_limit:,}", (1, 0, 0))
     if node.op == "mul_mat" and max(ne[:2]) > VULKAN.product_rows:
         yield Hazard("Vulkan", f"ggml_mul_mat aborts above {VULKAN.product_rows:,} rows", (1, 0, 0))
     if node.op == "rms_norm" and max(ne[1:]) > VULKAN.rms_limit:

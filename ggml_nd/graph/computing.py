@@ -117,8 +117,9 @@ def _arange(op: str, start: int, stop: Size, step: int) -> Result:
 
 
 @define("roll", "tensor, int*4")
-def _roll(op: str, x: Node, shifts: tuple[int, ...]) -> Result:
-    refuse_if(any(exceeds(abs(shift) + 1, size) for shift, size in zip(shifts, x.ne)), op, "needs shorter shifts")
+def _roll(op: str, x: Node, shifts: Shape) -> Result:
+    is_long = any(exceeds(1 + sign * shift, size) for shift, size in zip(shifts, x.ne) for sign in (1, -1))
+    refuse_if(is_long, op, "needs shorter shifts")
     return _map(op, x)
 
 

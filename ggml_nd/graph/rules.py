@@ -176,6 +176,8 @@ def bound(outputs: Sequence[Node], values: Mapping[str, Size], made: dict[Node, 
         sources = [made[source] for source in node.sources]
         if node.op == "concat" and len(filled := [source for source in sources if source.count != 0]) == 1:
             made[node] = call("cont", filled)
+        elif node.op == "roll" and sources[0].count == 0:
+            made[node] = sources[0]
         elif node.op == "choose" and isinstance(test := resolve(node.args[0]), int):
             made[node] = sources[0 if test < 0 else 1]
         elif node.op != "leaf":

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ggml_nd.graph.node import Node
 from ggml_nd.graph.rules import OPS
-from ggml_nd.shapes.reals import Real, as_number, sizes_of
+from ggml_nd.shapes.reals import Number, Real, as_number, sizes_of
 from ggml_nd.shapes.size import Shape, Size
+
+_LEAST_FLOAT, _FLOAT_OVERFLOW = 2.0**-150, 2.0**128 - 2.0**103
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,13 @@ def _flattened(arguments: tuple[Any, ...]) -> Iterator[Any]:
         yield from argument if isinstance(argument, tuple) else [argument]
 
 
+def _within_range(number: Number) -> Number:
+    """Compilers warn of a float literal that rounds to 0 or to infinity."""
+    if isinstance(number, Real) or _LEAST_FLOAT < abs(number) < _FLOAT_OVERFLOW:
+        return number
+    return number * (0.0 if abs(number) < 1 else math.inf)
+
+
 def _typed(c_type: str, value: Any) -> Any:
     """The C type decides how a value is passed, not the value's own."""
     if isinstance(value, tuple):
@@ -63,7 +73,7 @@ def _typed(c_type: str, value: Any) -> Any:
     if c_type == "bool":
         return Named(str(bool(value)).lower(), bool(value))
     if c_type == "float":
-        return as_number(value)
+        return _within_range(as_number(value))
     return Int(value) if isinstance(value, Size) and c_type not in ("int64_t", "size_t") else value
 
 

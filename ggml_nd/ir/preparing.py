@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ggml_nd.errors import GgmlNdError
 from ggml_nd.ir import primitives
 from ggml_nd.ir.value import Source, Value, is_fixed, needed, open_names, rewritten
 from ggml_nd.shapes.conditions import Facts
@@ -41,6 +42,8 @@ def with_usable_integers(outputs: Sequence[Value]) -> list[Value]:
     types = {value.inputs[0].dtype for value in casts if value.inputs[0].dtype.name in _ONLY_MOVED}
 
     def rule(_: Value, value: Value) -> Value:
+        if value.op == "wrapped" and value.dtype in types:
+            raise GgmlNdError(f"ggml computes on no integer tensor but i32, and a wrapped one is {value.dtype.name}")
         if value.op == "cast" and value.inputs[0].dtype == value.dtype:
             return value.inputs[0]
         return value.remade(value.inputs, dtype=I32) if value.dtype in types else value

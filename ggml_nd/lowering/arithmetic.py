@@ -71,6 +71,10 @@ def each(space: Space, x: Placed, name: str, numbers: Sequence[Number], is_share
         if name in ("rsqrt", "reciprocal"):
             divisor = call("sqrt", [node]) if name == "rsqrt" else node
             return call("div", [call("fill", [divisor], 1.0), divisor])
+        if name == "step" and space.target.steps_at_zero:
+            return call("relu", [call("sgn", [node])], note="Vulkan's ggml_step may give 1 at 0")
+        if name == "expm1" and not space.target.has_expm1:
+            return call("scale_bias", [call("exp", [node])], 1.0, -1.0)
         if name == "clamp" and is_shared:
             node = call("dup", [node], note="ggml_clamp overwrites its input through ggml 0.21")
         return call(name, [node], *numbers, *([False] if name == "leaky_relu" else []))

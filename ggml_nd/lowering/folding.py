@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ggml_nd.graph.node import VIEWS, Node, in_order, leaf
 from ggml_nd.graph.op import exceeds
-from ggml_nd.graph.spelling import sizes_used
+from ggml_nd.graph.spelling import sizes_used, spell
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.size import Size, is_known
 
@@ -31,6 +31,11 @@ def _foldable(nodes: Sequence[Node], constants: Collection[Node], only_moves: bo
             count = sum(needs[source] for source in node.sources)
             if not exceeds(node.count, _SMALL) or not exceeds(node.count, count * _MOST_GROWTH):
                 needs[node] = count
+    # Through ggml 0.21 a clamp overwrites its operand, which therefore has to be made anew in each run.
+    for node in (node for node in nodes if node not in needs and spell(node)[0] == "ggml_clamp"):
+        while (node := node.sources[0]).op in VIEWS:
+            needs.pop(node, None)
+        needs.pop(node, None)
     return needs
 
 

@@ -12,6 +12,7 @@ from ggml_nd.ir.expansions import MOST_COLUMNS, column_count
 from ggml_nd.ir.primitives import EXACT_LIMIT, Window, replaced
 from ggml_nd.ir.value import Value
 from ggml_nd.lowering.arithmetic import binary, cast
+from ggml_nd.lowering.joins import with_zeros
 from ggml_nd.lowering.matmul import matmul
 from ggml_nd.lowering.rows import POOLS
 from ggml_nd.lowering.space import Space, unordered
@@ -44,6 +45,7 @@ def conv(space: Space, value: Value, x: Placed, weight: Placed, bias: Placed | N
     # A weight that is stored in another order costs nothing to read that way.
     is_free = space.settings.folds_constants and value.inputs[1].is_constant
     is_pixelwise = is_free and groups == 1 and x.layout.axes[1] == (Factor(channels, 1),)
+    is_large = exceeds(column_count(value), MOST_COLUMNS) or exceeds(shape[-1], space.target.image_limit)
     if len(windows) == 3:
         operands = [space.dense(cast(space, weight, F32)), space.dense(x)]
         result = Placed.whole(call("conv_3d_direct", operands, _numbers(windows), channels, *shape[:2]), shape)
@@ -51,7 +53,7 @@ def conv(space: Space, value: Value, x: Placed, weight: Placed, bias: Placed | N
         result = _depthwise(space, x, cast(space, weight, F32), windows, shape)
     elif all(w.padding == 0 and (w.kernel == 1 or (w.kernel == w.stride and w.dilation == 1)) for w in windows):
         result = _patches(space, x, weight, windows, shape, groups, is_pixelwise)
-    elif groups == 1 and (is_lean or exceeds(column_count(value), MOST_COLUMNS)):
+    elif groups == 1 and (is_lean or is_large):
         operands = [space.dense(cast(space, weight, F32)), space.dense(x)]
         result = Placed.whole(call("conv_2d_direct", operands, _numbers(windows)), shape)
     elif (
@@ -101,7 +103,7 @@ def _gathered(space: Space, x: Placed, windows: Sequence[Window]) -> Placed:
     space.conditions[Condition(count + 1, "<=", EXACT_LIMIT)] = None
     pixels: Node = space.dense(space.moved(x, Permute(_CHANNELS_LAST)), (channels, count, 1, 1))
     if first:
-        pixels = call("pad_ext", [pixels], (0, 0, 1, 0, 0, 0, 0, 0), note="pixel 0 is the padding")
+        pixels = with_zeros(space, pixels, (0, 0, 1, 0, 0, 0, 0, 0), note="pixel 0 is the padding")
     numbered = reshape(call("arange", [], first, count + first, 1), (width, height, 1, batch))
     template = reshape(call("arange", [], 0, tall * wide, 1), (wide, tall, 1, 1))
     places = call("im2col", [template, numbered], _numbers(windows), True, F32, note="the pixels under each window")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ggml_nd.graph.node import CHECKED_INDEX
+from ggml_nd.graph.node import CHECKED_INDEX, Node
+from ggml_nd.graph.op import exceeds
 from ggml_nd.graph.rules import call
 from ggml_nd.ir.primitives import replaced
 from ggml_nd.lowering.space import Space, outermost_first, unordered
@@ -14,6 +15,7 @@ from ggml_nd.shapes.moves import Permute, Reshape, Slice
 from ggml_nd.shapes.orders import GGML_DIMS, checked_shape, inverse
 from ggml_nd.shapes.size import Shape, Size, is_known, maximum, numbers, product
 from ggml_nd.shapes.typical import typical
+from ggml_nd.targets import UNLIMITED
 
 _LONGEST_SHIFT = 2**15 - 1  # Vulkan packs each in 16 bits
 # Shorter rows join the axis, so that each memcpy has something to do.
@@ -71,28 +73,46 @@ def _pad(space: Space, x: Placed, amounts: Sequence[tuple[Size, Size]]) -> Place
                 shape[axis], left[axis], within = shape[axis] + sum(left[axis]), (0, 0), 1
         ne += [within, 1, 1]
         widths += [0] * (2 * GGML_DIMS - len(widths))
-        x = Placed.whole(call("pad_ext", [space.dense(x, ne[:GGML_DIMS])], tuple(widths)), checked_shape(shape))
+        x = Placed.whole(with_zeros(space, space.dense(x, ne[:GGML_DIMS]), tuple(widths)), checked_shape(shape))
+    return x
+
+
+def single() -> Node:
+    """One element, as a template."""
+    return call("arange", [], 0, 1, 1)
+
+
+def with_zeros(space: Space, x: Node, widths: Shape, note: str = "") -> Node:
+    """ggml_pad_ext, or joins where the target may not launch it."""
+    padded, limit = call("pad_ext", [x], widths, note=note), space.target.image_limit
+    is_within = limit == UNLIMITED or all(exceeds(limit + 1, n) for n in (padded.ne[1], product(padded.ne[2:])))
+    if is_within and (space.target.pads_in_front or all(width == 0 for width in widths[::2])):
+        return padded
+    zero = call("fill", [single()], 0.0)
+    for place, width in ((place, width) for place, width in enumerate(widths) if width != 0):
+        dim, is_after = divmod(place, 2)
+        zeros = call("repeat", [zero], replaced(x.ne, dim, width))
+        x = call("concat", [x, zeros] if is_after else [zeros, x], dim, note=note)
     return x
 
 
 def roll(space: Space, x: Placed, shifts: Sequence[Size]) -> Placed:
-    if space.settings.has_passes and x.node.dtype == F32 and is_known((*shifts, *_shifted(x.shape, shifts))):
+    if space.settings.has_passes and x.node.dtype == F32 and is_known(shifts):
         # An axis that stays merges with its neighbours that do.
-        dims: list[tuple[Size, int]] = []
+        dims: list[tuple[Size, Size]] = []
         for size, given in zip(x.shape, numbers(shifts)):
-            (period,) = numbers([size if given else 1])
-            least = (given + period // 2) % period - period // 2
-            dims.append((dims.pop()[0] * size if dims and not least and not dims[-1][1] else size, least))
+            if isinstance(size, int):
+                least: Size = (given + size // 2) % size - size // 2
+            else:
+                least = abs(given) % maximum(size, 1) * (-1 if given < 0 else 1)
+            dims.append((dims.pop()[0] * size if dims and least == 0 == dims[-1][1] else size, least))
         ne, amounts = zip(*reversed(dims), *[(1, 0)] * (GGML_DIMS - len(dims)))
-        if len(dims) <= GGML_DIMS and 0 < max(map(abs, amounts)) <= _LONGEST_SHIFT:
+        is_short = max(map(abs, numbers(amounts if is_known(amounts) else shifts))) <= _LONGEST_SHIFT
+        if len(dims) <= GGML_DIMS and is_short and any(amount != 0 for amount in amounts):
             return Placed.whole(call("roll", [space.dense(x, ne)], amounts), x.shape)
     for axis, shift in enumerate(shifts):
         x = x if shift == 0 else _rolled(space, x, shift, axis)
     return x
-
-
-def _shifted(shape: Shape, shifts: Sequence[Size]) -> list[Size]:
-    return [size for size, shift in zip(shape, shifts) if shift != 0]
 
 
 def _rolled(space: Space, x: Placed, shift: Size, axis: int) -> Placed:

@@ -40,6 +40,8 @@ def _launchable(space: Space, x: Node) -> Node:
 
 def rows(space: Space, x: Placed, name: str, numbers: Sequence[Number]) -> Placed:
     def op(node: Node) -> Node:
+        if any(exceeds(size, space.target.outer_limit) for size in node.ne[2:]):
+            node = _launchable(space, node)
         if name == "rms_norm":
             return _rms_norm(space, node, numbers[0])
         if name == "norm" and space.target.cancels_in_norm:

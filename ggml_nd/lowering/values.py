@@ -19,7 +19,7 @@ from ggml_nd.shapes.dtypes import F32, DType
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Reshape, Slice
 from ggml_nd.shapes.orders import shape_of, stored_ne
-from ggml_nd.shapes.size import Shape, is_negative
+from ggml_nd.shapes.size import Shape, atoms_in, is_negative, maximum, terms_of
 
 # Each of these gives a tensor of its own, which no other value shares.
 _FRESH = ("each", "binary", "matmul", "conv", "reduce", "rows")
@@ -43,8 +43,12 @@ def wrapped(space: Space, value: Value) -> tuple[Node, Placed]:
     return node, space.moved(Placed(node, layout, None), Reshape(value.shape))
 
 
-def _single() -> Node:
-    return call("arange", [], 0, 1, 1)
+def _counted(value: Value) -> Placed:
+    """ggml_arange cannot be empty, as a remainder or a difference of sizes often is."""
+    (count,) = value.shape
+    is_product = len(terms_of(count)) == 1 and all(isinstance(atom, str) for atom in atoms_in([count]))
+    made = count if is_product else value.facts.simplify(maximum(count, 1))
+    return Placed(call("arange", [], 0, made, 1), Layout.dense([count]), made)
 
 
 def _moved(space: Space, x: Placed, value: Value) -> Placed:
@@ -56,7 +60,9 @@ def _moved(space: Space, x: Placed, value: Value) -> Placed:
 
 def _empty(value: Value, operands: Sequence[Placed]) -> Placed:
     sources = (x.node for x in operands if x.node.dtype == value.dtype)
-    node = next(sources, None) or (_single() if value.dtype == F32 else call("cast", [_single()], value.dtype))
+    node = next(sources, None) or (
+        joins.single() if value.dtype == F32 else call("cast", [joins.single()], value.dtype)
+    )
     return Placed.whole(call("view", [node], (0, 1, 1, 1), (), 0), value.shape)
 
 
@@ -92,9 +98,9 @@ class Lowerer:
         space, shape, attributes = self.space, value.shape, value.attributes
         match value.op, operands:
             case "arange", []:
-                return Placed.whole(call("arange", [], 0, shape[0], 1), shape)
+                return _counted(value)
             case "full", []:
-                return Placed.whole(call("fill", [_single()], *attributes), shape)
+                return Placed.whole(call("fill", [joins.single()], *attributes), shape)
             case "cast", [x]:
                 return arithmetic.cast(space, x, value.dtype)
             case "each", [x]:

@@ -124,8 +124,8 @@ def from_ggml(space: Workspace, pointer: Any) -> Value:
 
 def to_computed(space: Workspace, output: Output) -> Any:
     result = DeviceTensor(space.backend, leaf(output.value.dtype, stored_ne(_require_known(output.value.shape))))
-    is_held_as_f32 = output.value.dtype.name == "f32"
-    result.write(to_array(space, output._replace(carrier=np.dtype("f4")) if is_held_as_f32 else output))
+    is_converted = output.value.dtype.numpy and output.value.dtype != dtype_of(output.carrier)
+    result.write(to_array(space, output._replace(carrier=output.value.dtype.carrier) if is_converted else output))
     space.lent.append(result)
     return tensor_pointer(space.backend.lib.binding, result.tensor, keep_alive=result)
 
@@ -149,8 +149,6 @@ def to_graph(space: Workspace, value: Value, ctx: Any, is_view: bool) -> Any:
     model = lowered(wrapped, [value], replace(space.settings, folds_constants=False, is_flat=True), is_view)
     ports = model.root.routine.inputs
     tensors = {port.node: x.source.pointer or 0 for port, x in zip(ports, wrapped)}
-    if any(port.node.dtype != x.dtype for port, x in zip(ports, wrapped)):
-        raise GgmlNdError("ggml computes on no integer tensor but i32")
     calls = [node for node in in_order(model.outputs) if node.op != "leaf"]
     refuse_hazards(lib, space.backend.device.backend, calls)
     require_safe(calls)

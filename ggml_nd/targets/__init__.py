@@ -23,11 +23,18 @@ class Target:
     has_half_kernels: bool = True
     # ggml_norm subtracts the squared mean from the mean of squares, which gives NaN on a constant row.
     cancels_in_norm: bool = False
-    # The most that ne[2] and ne[3] may be in a softmax, a cumulative sum or a product.
+    # ggml_step gives 1 at 0, where every other backend gives 0.
+    steps_at_zero: bool = False
+    has_expm1: bool = True
+    # ggml_pad_ext takes widths before an axis, not only after it.
+    pads_in_front: bool = True
+    # The most that ne[2] and ne[3] may be in a softmax, a norm, a cumulative sum or a product.
     outer_limit: int = UNLIMITED
     # The most that ne[1] to ne[3] may be in ggml_rms_norm.
     rms_limit: int = UNLIMITED
     product_rows: int = UNLIMITED
+    # The most rows and planes that ggml_pad_ext gives, and the widest image that ggml_im2col does.
+    image_limit: int = UNLIMITED
     has_conv_3d: bool = True
     # The head sizes of ggml_flash_attn_ext; None for all.
     flash_heads: frozenset[int] | None = None
@@ -44,15 +51,18 @@ CUDA = Target(
     has_half_kernels=False,
     cancels_in_norm=True,
     outer_limit=GRID_LIMIT,
+    image_limit=GRID_LIMIT,
     flash_heads=_CUDA_HEADS,
 )
-METAL = Target("metal", has_half_kernels=False, flash_heads=_CUDA_HEADS | {32, 48})
+METAL = Target("metal", has_half_kernels=False, pads_in_front=False, flash_heads=_CUDA_HEADS | {32, 48})
 VULKAN = Target(
     "vulkan",
     view_alignment=256,  # the most that a device may ask for
     reads_strided_rows=False,
     has_half_kernels=False,
     cancels_in_norm=True,
+    steps_at_zero=True,
+    has_expm1=False,
     outer_limit=GRID_LIMIT,
     rms_limit=GRID_LIMIT,
     product_rows=2_097_120,
@@ -70,6 +80,10 @@ def _strictest(name: str, *targets: Target) -> Target:
         reads_strided_rows=all(target.reads_strided_rows for target in targets),
         has_half_kernels=all(target.has_half_kernels for target in targets),
         cancels_in_norm=any(target.cancels_in_norm for target in targets),
+        steps_at_zero=any(target.steps_at_zero for target in targets),
+        has_expm1=all(target.has_expm1 for target in targets),
+        pads_in_front=all(target.pads_in_front for target in targets),
+        image_limit=min(target.image_limit for target in targets),
         outer_limit=min(target.outer_limit for target in targets),
         rms_limit=min(target.rms_limit for target in targets),
         product_rows=min(target.product_rows for target in targets),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from ggml_nd.tensor.tensor import Tensor
 
 _MOST_WHOLE_POWER = 1 << 12
+_MOST_SPLIT = 8e34  # which 4097 times stays finite
 
 
 def _single(item: Any) -> Number:
@@ -40,8 +42,10 @@ def _single(item: Any) -> Number:
 
 
 def _quotient(x: Tensor, number: Number, is_reflected: bool) -> Value:
+    if x._kind.is_whole or (isinstance(number, Real) and is_reflected):  # 41 * (1 / 41) is below 1
+        return p.binary("div", *(floats(x), p.full(number))[:: -1 if is_reflected else 1])
     if isinstance(number, Real):
-        return p.binary("div", p.full(number), floats(x)) if is_reflected else p.affine(floats(x), 1 / number)
+        return p.affine(floats(x), 1 / number)
     if not is_reflected and 1e-37 < abs(number) < 1e37:
         return p.affine(floats(x), float(1 / np.float32(number)))
     operands = [floats(x), exchange.fill(x._space, number, F32, FLOAT.carrier)]
@@ -88,6 +92,8 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
         raise GgmlNdError(f'rounding_mode must be "floor", "trunc" or None, not {rounding_mode!r}')
     a, b = tensors(input, other)
     kind, top, bottom = promoted(a, b), floats(a), floats(b)
+    if rounding_mode == "floor" and not kind.is_whole:
+        return result(first_tensor(a, b), _floored(a, b)[0], kind)
     if kind.is_whole:
         if is_scalar(b) and b == 0:
             raise GgmlNdError("an integer is divided by 0")
@@ -101,14 +107,52 @@ def floor_divide(input: Any, other: Any) -> Tensor:
     return div(input, other, rounding_mode="floor")
 
 
+def _halves(x: Value) -> tuple[Value, Value]:
+    """Veltkamp's split into two numbers of twelve bits, whose products f32 holds exactly."""
+    wide = p.affine(x, 4097.0)
+    high = p.binary("sub", wide, p.binary("sub", wide, x))
+    return high, p.binary("sub", x, high)
+
+
+def _fitted(top: Value, bottom: Value) -> tuple[Value, Value]:
+    """Of their magnitudes, the whole quotient and the rest. Division can be one off: 0.1 fits into 1 only 9 times."""
+    rest, bottom = p.each("abs", top), p.each("abs", bottom)
+    count, bottom = p.each("floor", p.binary("div", rest, bottom)), p.each("clamp", bottom, 0.0, _MOST_SPLIT)
+    for parts in itertools.product(_halves(count), _halves(bottom)):
+        rest = p.binary("sub", rest, p.binary("mul", *parts))
+    is_over, is_enough = p.each("step", p.each("neg", rest)), p.each("step", p.binary("sub", bottom, rest))
+    excess = p.affine(p.binary("add", is_over, is_enough), 1.0, -1.0)
+    return p.binary("sub", count, excess), p.binary("add", rest, p.binary("mul", excess, bottom))
+
+
+def _floored(a: Any, b: Any) -> tuple[Value, Value]:
+    """Python's divmod, of floats."""
+    top, bottom = floats(a), floats(b)
+    if isinstance(b, int | float) and abs(math.frexp(b)[0]) == 0.5:
+        count = p.each("floor", p.affine(top, 1 / b))
+        return count, p.binary("sub", top, p.affine(count, float(b)))
+    count, rest = _fitted(top, bottom)
+    sign = p.binary("mul", p.each("sgn", top), p.affine(p.each("step", p.each("neg", bottom)), -2.0, 1.0))
+    borrows = p.each("step", p.each("neg", p.binary("mul", rest, sign)))
+    rest = p.binary("add", p.binary("mul", rest, p.each("sgn", top)), p.where(borrows, bottom, p.full(0.0)))
+    return p.binary("sub", p.binary("mul", count, sign), borrows), rest
+
+
 @operation()
 def remainder(input: Any, other: Any) -> Tensor:
-    return sub(input, mul(floor_divide(input, other), other))
+    a, b = tensors(input, other)
+    if (kind := promoted(a, b)).is_whole:
+        return sub(a, mul(floor_divide(a, b), b))
+    return result(first_tensor(a, b), _floored(a, b)[1], kind)
 
 
 @operation()
 def fmod(input: Any, other: Any) -> Tensor:
-    return sub(input, mul(div(input, other, rounding_mode="trunc"), other))
+    a, b = tensors(input, other)
+    if promoted(a, b).is_whole:
+        return sub(a, mul(div(a, b, rounding_mode="trunc"), b))
+    rest = p.binary("mul", _fitted(floats(a), floats(b))[1], p.each("sgn", floats(a)))
+    return result(first_tensor(a, b), rest, promoted(a, b))
 
 
 def _whole_power(x: Value, exponent: int) -> Value:

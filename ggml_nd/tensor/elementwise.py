@@ -127,8 +127,12 @@ def astype(x: Tensor, dtype: Any) -> Tensor:
         return result(x, floats(x), wanted) if own.is_bool else x != 0
     if not wanted.is_whole:
         return x._made(p.cast(p.cast(value, F32), wanted.dtype), wanted.carrier)
-    if own.is_whole and (own.dtype == I32 or wanted.carrier.itemsize != 4):
-        return x._made(value if own.dtype == I32 else floats(x), wanted.carrier)
+    if own.is_whole and not (own.is_bool and wanted.carrier.itemsize < 4):  # not by way of f32, which would round
+        return x._made(
+            value if own.dtype == F32 and wanted.carrier.itemsize > 4 else p.cast(value, I32), wanted.carrier
+        )
+    if own.is_whole:
+        return result(x, floats(x), wanted)
     if wanted.carrier.itemsize == 4:
         return x._made(p.cast(p.cast(value, F32), I32), wanted.carrier)
     return result(x, p.exact(p.each("trunc", p.cast(value, F32))), wanted)

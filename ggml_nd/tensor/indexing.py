@@ -68,9 +68,10 @@ def _split(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Any]]:
             axis += spare if item is ... else int(item is None or isinstance(item, slice))
     view = x[tuple(basic)]
     for axis, mask in [pair for pair in picks.items() if not is_tensor(pair[1]) and pair[1].dtype.kind == "b"]:
-        view = view.reshape(*view.shape[:axis], *mask.shape, *view.shape[axis + mask.ndim :])
-        if mask.shape != view.shape[axis : axis + mask.ndim]:
+        assumptions = view._assume()
+        if not all(map(assumptions.equal, mask.shape, view.shape[axis:])):
             raise GgmlNdError(f"a mask of shape {mask.shape} does not fit")
+        view = view._moved(assumptions)
         picks |= dict(enumerate(mask.nonzero(), axis))
     return view, dict(sorted(picks.items()))
 
@@ -168,9 +169,10 @@ def assigned(x: Tensor, index: Any, value: Any) -> Value:
     if is_tensor(index) and index._kind.is_bool and (is_scalar(value) or not is_fixed(index._value)):
         if not is_scalar(value) and product(partner(x, value).shape) != 1:
             raise GgmlNdError(_DATA_DEPENDENT)
-        mask = index.reshape(*x.shape[: index.ndim], *[1] * (x.ndim - index.ndim))
-        if not all(map(mask._assume().equal, index.shape, x.shape)):
+        assumptions = assume(x._value, partner(x, index)._value)
+        if index.ndim > x.ndim or not all(map(assumptions.equal, index.shape, x.shape)):
             raise GgmlNdError(f"a mask of shape {index.shape} does not fit")
+        mask = index._moved(assumptions)[(..., *[None] * (x.ndim - index.ndim))]
         return masked_fill(x, mask, value if is_scalar(value) else partner(x, value).reshape(()))._value
     own, other = _alike(x, value)
     if is_advanced(index):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.ir import primitives as p
 from ggml_nd.ir.value import Value, assume
@@ -14,7 +16,17 @@ from ggml_nd.shapes.movable import either, spread
 from ggml_nd.shapes.orders import as_tuple, checked_axis, checked_shape, is_sequence
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Size, as_size
-from ggml_nd.tensor.operands import Kind, first_tensor, floats, kind_named, operation, partner, result, tensor
+from ggml_nd.tensor.operands import (
+    Kind,
+    first_tensor,
+    floats,
+    kind_named,
+    operation,
+    partner,
+    require_exact,
+    result,
+    tensor,
+)
 
 if TYPE_CHECKING:
     from ggml_nd.tensor.tensor import Tensor
@@ -112,9 +124,8 @@ def new_full(input: Tensor, size: Any, fill_value: Any, *, dtype: Any = None) ->
     kind: Kind = tensor(input)._kind if dtype is None else kind_named(dtype)
     number = as_number(fill_value)
     if kind.is_whole and isinstance(number, float):
-        number = float(number != 0) if kind.is_bool else float(int(number))
-        if abs(number) > p.EXACT_LIMIT:
-            raise GgmlNdError("ggml holds a computed integer in f32, which is exact up to 2^24")
+        number = float(number != 0) if kind.is_bool else float(np.trunc(number))
+        require_exact(number, kind)
     return result(input, p.full(number, checked_shape(spread([size]))), kind)
 
 

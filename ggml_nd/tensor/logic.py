@@ -11,7 +11,7 @@ import numpy as np
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.ir import primitives as p
 from ggml_nd.ir.value import Value
-from ggml_nd.shapes.dtypes import F16
+from ggml_nd.shapes.dtypes import BF16, F16, F32
 from ggml_nd.shapes.reals import Real, as_number
 from ggml_nd.tensor.operands import (
     BOOL,
@@ -46,9 +46,9 @@ def _difference(a: Any, b: Any) -> Value:
     if not is_scalar(number):
         return p.binary("sub", floats(a), floats(b))
     number = as_number(number)
-    if x._kind.dtype == F16 and isinstance(number, float):
-        with np.errstate(over="ignore"):
-            number = float(np.float16(number))
+    if x._kind.dtype in (F16, BF16):  # PyTorch rounds the number to the tensor's type
+        rounded = p.cast(p.cast(p.full(number), x._kind.dtype), F32)
+        return p.binary("sub", *(floats(x), rounded)[:: int(sign)])
     return floats(x) if (sign, number) == (1, 0) else p.affine(floats(x), sign, -sign * number)
 
 
@@ -205,7 +205,13 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
         value = p.each("clamp", p.each("clamp", value, least, math.inf), -math.inf, most)  # max wins over min
     else:
         value = p.each("clamp", value, least, most)
-    return result(x, value, promoted(x, *limits))
+    # An integer's limit may be as large as it likes where it cannot bind.
+    binding = [limit for limit, is_idle in ((low, _is_past(low, -1)), (high, _is_past(high, 1))) if not is_idle]
+    return result(x, value, promoted(x, *binding))
+
+
+def _is_past(limit: Any, sign: int) -> bool:
+    return limit is None or (isinstance(limit, int | np.integer) and sign * int(limit) > p.EXACT_LIMIT)
 
 
 def clamp_min(input: Tensor, min: Any) -> Tensor:

@@ -145,14 +145,16 @@ def unfold(input: Tensor, dimension: int, size: Any, step: Any) -> Tensor:
     """Windows along one axis, whose elements go to a new last axis."""
     x = tensor(input)
     table = table_of(x).reshape(x.shape or (1,))
-    axis, (kernel,) = checked_axis(dimension, table.shape), x._assume().extents([as_size(size)])
+    axis, assumptions = checked_axis(dimension, table.shape), assume(table)
+    (kernel,) = assumptions.extents([as_size(size)])
+    table = table._moved(assumptions)
     if as_int(step, "the step") < 1:
         raise GgmlNdError(f"the step must be at least 1, not {step}")
     if kernel == 0:
         found = p.cast(p.full(0.0, (*p.replaced(table.shape, axis, table.shape[axis] // step + 1), 0)), table.dtype)
     else:
         found = windows(table, axis, Window(kernel, step)).movedim(axis + 1, -1)
-    return picked(x, found if x.ndim else found[0])
+    return x._sharing(picked(x, found if x.ndim else found[0]))
 
 
 def _triangle(x: Tensor, sign: float, diagonal: Size) -> Tensor:

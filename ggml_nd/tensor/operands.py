@@ -147,8 +147,7 @@ def floats(item: Any) -> Value:
 def indices(item: Tensor) -> Value:
     if not item._kind.is_whole or item._kind.is_bool:
         raise GgmlNdError(f"an index must hold integers, not {item.dtype}")
-    value = item._value
-    return value if value.dtype == I32 else p.cast(value if value.dtype == F32 else floats(item), I32)
+    return p.cast(item._value, I32)
 
 
 def promoted(*items: Any) -> Kind:
@@ -159,14 +158,23 @@ def promoted(*items: Any) -> Kind:
         return real.pop() if len(real) == 1 else FLOAT
     if not all(isinstance(item, numbers.Integral | Symbolic) for item in scalars):
         return FLOAT
-    if whole := [kind.carrier for kind in kinds if not kind.is_bool]:
-        return Kind(F32, np.result_type(*whole))
-    return LONG if scalars else BOOL
+    whole = [kind.carrier for kind in kinds if not kind.is_bool]
+    kind = Kind(F32, np.result_type(*whole)) if whole else LONG if scalars else BOOL
+    for number in (item for item in scalars if isinstance(item, numbers.Integral)):
+        require_exact(int(number), kind)
+    return kind
+
+
+def require_exact(number: float, kind: Kind) -> None:
+    """For a whole number that a result of this kind takes in."""
+    if not abs(number) <= p.EXACT_LIMIT:
+        raise GgmlNdError(f"ggml holds a computed integer in f32, which is exact up to 2^24, not {number:,}")
+    if not kind.is_bool and not np.iinfo(kind.carrier).min <= number <= np.iinfo(kind.carrier).max:
+        raise GgmlNdError(f"{number} does not fit {kind.carrier}")
 
 
 def float_kind(*items: Any) -> Kind:
-    kind = promoted(*items)
-    return FLOAT if kind.is_whole else kind
+    return promoted(*items, 1.0)
 
 
 def result(x: Tensor, value: Value, kind: Kind | None = None) -> Tensor:

@@ -89,27 +89,36 @@ def mean(
     return _total("mean", x, _axes(x, axis, dim), keepdims or keepdim)
 
 
-def _largest(x: Value, axes: tuple[int, ...], keepdim: Any, sign: float = 1.0) -> Value:
-    found = p.largest(x, axes, sign)
+def _largest(x: Tensor, axes: tuple[int, ...], keepdim: Any, sign: float = 1.0) -> Value:
+    values = floats(x)
+    found = p.largest(values, axes, sign)
+    if axes and not x._kind.is_whole:  # ggml's pool passes over NaN, which a sum does not
+        total = _reduced("sum_rows", p.each("abs", values), axes, False)
+        found = p.binary("add", found, p.affine(p.each("sigmoid", total), 0.0))
     return found.unsqueeze(axes) if flag(keepdim, "keepdim") else found
 
 
 @operation()
 def amax(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor:
-    return result(input, _largest(floats(input), _axes(input, axis, dim), keepdim or keepdims), promoted(input))
+    return result(input, _largest(input, _axes(input, axis, dim), keepdim or keepdims), promoted(input))
 
 
 @operation()
 def amin(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor:
-    return result(input, _largest(floats(input), _axes(input, axis, dim), keepdim or keepdims, -1.0), promoted(input))
+    return result(input, _largest(input, _axes(input, axis, dim), keepdim or keepdims, -1.0), promoted(input))
 
 
 def _first_place(x: Tensor, dim: Any, keepdim: Any, sign: float) -> Tensor:
     """ggml_argmax would give the last of equal values."""
     line, axis = (x.flatten(), 0) if dim is None or x.ndim == 0 else (x, checked_axis(dim, x.shape))
-    size, best = line.shape[axis], result(x, _largest(floats(line), (axis,), True, sign), FLOAT)
+    size, values = line.shape[axis], floats(line)
     from_end = p.affine(p.arange(size), -1.0, as_number(size)).reshape(size, *[1] * (line.ndim - axis - 1))
-    place = p.affine(p.reduce("max", p.binary("mul", floats(line == best), from_end), [axis]), -1.0, as_number(size))
+    best = result(x, _largest(line, (axis,), True, sign), FLOAT)
+    if x._kind.is_whole:
+        is_best = line == best
+    else:  # the search halves its elements, which costs the tiniest their last bit
+        is_best = (result(x, p.affine(p.affine(values, 0.5), 2.0), FLOAT) == best) | logic.isnan(line)
+    place = p.affine(p.reduce("max", p.binary("mul", floats(is_best), from_end), [axis]), -1.0, as_number(size))
     kept = [1] * x.ndim if line is not x else p.replaced(x.shape, axis, 1)
     return result(x, place.reshape(kept) if flag(keepdim, "keepdim") else place, LONG)
 

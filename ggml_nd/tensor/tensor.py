@@ -97,6 +97,11 @@ class Tensor(Movable):
     def repeat_interleave(self, repeats: Any, axis: int | None = None, *, dim: int | None = None) -> Tensor:
         return super().repeat_interleave(repeats, axis, dim=dim).clone()
 
+    def _sharing(self, other: Tensor) -> Tensor:
+        """For a new tensor that would be a view of this one in PyTorch."""
+        other._memory, other._writes_seen = self._memory, self._writes_seen
+        return other
+
     def __getitem__(self, index: Any) -> Tensor:
         return indexing.looked_up(self, index) if indexing.is_advanced(index) else super().__getitem__(index)
 

@@ -118,6 +118,8 @@ def run(arguments: argparse.Namespace) -> int:
     program = imported.program
     progress(f"lowering it for the target {arguments.target}")
     port = Port(program, name, arguments.target, arguments.weights, arguments.keep_weights)
+    if any(x.element_size() == 2 and x.is_floating_point() for x in exported.state_dict.values()):
+        port.tolerance = max(port.tolerance, TOLERANCES["bf16"])  # PyTorch's own results are rounded
     sample = [_pending(f"input.{at}", as_numpy(x)) for at, x in enumerate(example.tensors)]
     sample += [_pending(f"output.{at}", x) for at, x in enumerate(wanted)]
     progress(f"writing {folder}")

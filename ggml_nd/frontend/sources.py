@@ -80,7 +80,10 @@ def _from_file(path: Path, name: str) -> Source:
         found = function()
     if not isinstance(found, tuple | list) or len(found) != 2 or not isinstance(found[0], torch.nn.Module):
         raise GgmlNdError(f"{name}() must return a torch.nn.Module and its example inputs")
-    return Source(found[0].eval(), example_of(found[1]), ops=getattr(script, "OPS", {}))
+    # A port computes in f32, and is compared with the model in f32.
+    example = example_of(found[1])
+    tensors = [x.cpu().float() if x.is_floating_point() else x.cpu() for x in example.tensors]
+    return Source(found[0].cpu().float().eval(), example.with_tensors(tensors), ops=getattr(script, "OPS", {}))
 
 
 def _from_hub(name: str) -> Source:

@@ -68,7 +68,8 @@ class Program:
         """What the function of `to_c` takes after the inputs. A wrapped tensor's place holds None."""
         function, sources = function_of(self._inputs, self._values, self._space.settings_for("cpu"), "forward")
         nodes = function.program.inputs[len(self._inputs) :]
-        return [x.array if x.array is None else as_stored(x.array, node.dtype) for x, node in zip(sources, nodes)]
+        arrays = (self._space.evaluated(x.recipe) if x.recipe else x.array for x in sources)
+        return [array if array is None else as_stored(array, node.dtype) for array, node in zip(arrays, nodes)]
 
     def __call__(self, *arrays: Any, sizes: Mapping[str, int] | None = None) -> Any:
         """One array, or a tuple if `compile` was given a sequence. `sizes` gives those that no input's shape shows."""
@@ -79,7 +80,7 @@ class Program:
         return found[0] if self._is_single else tuple(found)
 
     def _fitted(self, arrays: Sequence[Any]) -> list[Array]:
-        return [_fitted(*pair) for pair in zip(arrays, self._inputs)]
+        return [_fitted(*pair, self._origin.checkpoint is not None) for pair in zip(arrays, self._inputs)]
 
     def save(
         self,
@@ -105,11 +106,13 @@ class Program:
         return to_c(function_of(self._inputs, self._values, self._settings(self._space.settings_for(target)), name)[0])
 
 
-def _fitted(given: Any, value: Value) -> Array:
+def _fitted(given: Any, value: Value, is_from_torch: bool) -> Array:
+    """A model's floats of any width come as f32, and its integers as i32."""
+    if is_from_torch and str(getattr(given, "dtype", "")) == "torch.bfloat16":
+        given = given.float()
     array, carrier = host_array(given), value.source.carrier
-    is_converted = value.dtype.numpy and value.dtype != dtype_of(carrier)  # as a model's int64 and float64 are
-    if is_converted and array.dtype.kind == carrier.kind:
-        return array.astype(value.dtype.carrier) if carrier.kind == "f" else array
+    if is_from_torch and array.dtype.kind == carrier.kind:
+        return array.astype(carrier, copy=False) if carrier.kind == "f" else array
     if array.dtype != carrier:
         raise GgmlNdError(f"the input of shape {value.shape} takes {carrier}, not {array.dtype}")
     return array

@@ -237,6 +237,9 @@ class _Printer:
         where = {"any": "the CPU, CUDA, Metal and Vulkan"}.get(about.target, f"the target {about.target} only")
         title = [f"{about.kind or about.name} on ggml, for {where}. Printed by ggml-nd."]
         title += ["Shapes are in PyTorch's order. Above four axes, the outer ones are merged in ne[3]."]
+        title += [
+            "Call ggml_nd_accelerate_inexact(graph) before you allocate the graph, as main.c does."
+        ] * about.is_native
         title += [f"  inputs[{place}]  {text}" for place, text in enumerate(self._inputs())]
         title += [
             f"  outputs[{place}] {port.node.dtype.name} {_ports([port], self._plain)}"
@@ -286,7 +289,7 @@ class _Printer:
             NAME=self._name.upper(),
             version=FORMAT_VERSION,
             includes='#include "ggml_nd.h"\n' * is_native,
-            accelerate=f"{INDENT}ggml_nd_accelerate(graph);\n" * is_native,
+            accelerate=f"{INDENT}ggml_nd_accelerate_inexact(graph);\n" * is_native,
             is_foreign="backend != cpu || " * is_native,
             true_shape=code.function("static int true_shape", [*self._given, "int which", "int64_t shape[]"], body),
             read_sizes="".join(f"{piece}\n" for line in reading for piece in code.wrapped(INDENT + line)),

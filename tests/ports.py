@@ -1,0 +1,83 @@
+"""Builds a saved port, and runs it as its users would."""
+
+import os
+import subprocess
+
+import gguf
+import numpy as np
+from compiled_c import LANGUAGES, STRICT, ggml_flags
+from support import other_ggml, run, tool
+from test_other_ggml import conda_variables
+
+import ggml_nd as nd
+
+
+def build(folder, language="c", is_old=False, level="-O0"):
+    compiler, *flags = LANGUAGES[language]
+    libraries = ggml_flags()
+    if is_old:
+        lib = other_ggml() / "lib"
+        libraries = ["-isystem", lib.parent / "include", "-L", lib, "-lggml", "-lggml-base", f"-Wl,-rpath,{lib}"]
+        libraries.append("-Wl,--allow-shlib-undefined")
+    program = folder.parent / f"{folder.name}-{language}-{is_old}"
+    run(
+        [
+            tool(compiler),
+            *flags,
+            level,
+            *STRICT,
+            *sorted(folder.glob("*.c")),
+            "-x",
+            "none",
+            *libraries,
+            "-lm",
+            "-o",
+            program,
+        ]
+    )
+    return program
+
+
+def write_tensors(path, tensors):
+    writer = gguf.GGUFWriter(path, "test")
+    for name, (array, *dtype) in ((name, x if isinstance(x, tuple) else (x,)) for name, x in tensors.items()):
+        nd.add_gguf_tensor(writer, name, array, *dtype)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def as_input(x):
+    x = np.asarray(x)
+    return x.astype("f4" if x.dtype.kind == "f" else "i4")
+
+
+def attempt(program, weights, tensors, *device):
+    """The exit status, and all that was printed."""
+    given, variables = write_tensors(program.with_name("in.gguf"), tensors), dict(os.environ)
+    if program.name.endswith("True"):
+        variables |= conda_variables()
+    command = [program, weights, given, program.with_name("out.gguf"), *device]
+    done = subprocess.run(command, capture_output=True, text=True, env=variables, cwd=program.parent)
+    return done.returncode, done.stdout + done.stderr
+
+
+def outputs_of(program, weights, inputs, *device, **more):
+    tensors = {f"input.{at}": as_input(x) for at, x in enumerate(inputs)} | more
+    status, text = attempt(program, weights, tensors, *device)
+    assert status == 0, text
+    found = nd.load_gguf(program.with_name("out.gguf"))
+    return [np.array(found[f"output.{at}"]) for at in range(len(found))]
+
+
+def assert_close(found, wanted, tolerance=1e-4):
+    assert len(found) == len(wanted)
+    for ours, theirs in zip(found, map(np.asarray, wanted)):
+        assert ours.shape == (theirs.shape or (1,))
+        assert np.abs(ours - theirs.astype("f8")).max() <= tolerance * np.abs(theirs).max()
+
+
+def lines_of(folder, name="model"):
+    return [line for end in "hc" for line in (folder / f"{name}.{end}").read_text().splitlines()]

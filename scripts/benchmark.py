@@ -10,7 +10,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-PARTS = ("plans", "planning", "kernel", "accelerate", "threads", "tensor", "files")
+PARTS = ("plans", "planning", "kernel", "accelerate", "threads", "tensor", "models", "files")
 
 
 def main() -> None:

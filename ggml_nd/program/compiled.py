@@ -22,7 +22,6 @@ from ggml_nd.program.running import Output, Runner, require_inputs
 from ggml_nd.program.workspace import Workspace, as_stored, wrapped_in
 from ggml_nd.runtime.memory import Array
 from ggml_nd.shapes.conditions import Condition
-from ggml_nd.shapes.dtypes import dtype_of
 
 
 class Origin(NamedTuple):

@@ -8,7 +8,7 @@ from support import numbered
 
 import ggml_nd as nd
 from ggml_nd.notation.sizes import parse_assignments, parse_axes, parse_shape, parse_size
-from ggml_nd.shapes.size import render, substitute, symbol
+from ggml_nd.shapes.size import exact_divide, parameter, render, substitute, symbol
 
 shapes = st.lists(st.integers(1, 3), max_size=7)
 
@@ -98,3 +98,9 @@ def test_assignments():
     ):
         with pytest.raises(nd.GgmlNdError, match=cause):
             parse_assignments(words)
+
+
+def test_a_name_that_is_both_signed_and_plain_divides():
+    signed, plain = parameter("w"), symbol("w")
+    assert signed * plain == plain * signed
+    assert exact_divide(-signed * plain, signed) == -plain

@@ -191,6 +191,12 @@ def _add(a: Size, b: Size) -> Size:
     return from_terms(total)
 
 
+def _rank(atom: Atom) -> tuple[str, tuple[bool, ...]]:
+    """A signed name reads like the plain one, and a tie between them would keep a division going for ever."""
+    parts = atoms_in(parts_of(atom)) if parts_of(atom) else [atom]
+    return str(atom), tuple(isinstance(part, Signed) for part in parts)
+
+
 def _multiply(a: Size, b: Size) -> Size:
     return a if b == 1 else _multiply_out(a, b)
 
@@ -200,7 +206,7 @@ def _multiply_out(a: Size, b: Size) -> Size:
     total: Counter[Monomial] = Counter()
     for left, left_count in terms_of(a).items():
         for right, right_count in terms_of(b).items():
-            total[tuple(sorted(left + right, key=str))] += left_count * right_count
+            total[tuple(sorted(left + right, key=_rank))] += left_count * right_count
     return from_terms(total)
 
 
@@ -212,7 +218,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def _leading_term(size: Size) -> tuple[Monomial, int]:
-    return max(terms_of(size).items(), key=lambda term: (len(term[0]), [str(atom) for atom in term[0]]))
+    return max(terms_of(size).items(), key=lambda term: (len(term[0]), [_rank(atom) for atom in term[0]]))
 
 
 @lru_cache(maxsize=4096)

@@ -30,7 +30,7 @@ from ggml_nd.verify.pytorch import PyTorch, RefusedError
 from ggml_nd.verify.recording import Recorder, tensors_in
 from ggml_nd.verify.samples import chosen_samples
 
-_SETS_OF_SIZES, _DRAWS = 2, 4
+_DRAWS = 4
 _MOST_ELEMENTS, _MOST_MULTIPLY_ADDS = 1 << 27, 1 << 35
 _TOLERANCES = {"f32": 1e-4, "f16": 1e-2, "bf16": 5e-2}
 _MASKED = 1e3  # a magnitude above this is a mask's, and says nothing of rounding
@@ -76,9 +76,10 @@ def _sizes(computation: Computation, said: Sequence[Question]) -> list[dict[str,
     names = tuple(dict.fromkeys([*computation.names, *names_in([*sizes, *sides_of(conditions)])]))
     for wanted in (sizes, ends, ()):
         wide = [c for size in wanted if (c := Condition(2, "<=", size)).truth() is None]
-        found = chosen_samples(Request("", ends, (), names), [*conditions, *wide], said)
-        if chosen := list(itertools.islice(found, _SETS_OF_SIZES)):
-            return chosen
+        request, needed = Request("", ends, (), names), [*conditions, *wide]
+        for first in chosen_samples(request, needed, said):
+            ragged = (other for other in chosen_samples(request, needed, said, is_ragged=True) if other != first)
+            return [first, *itertools.islice(ragged, 1 if names else 0)]
     raise GgmlNdError("found no small sizes that meet the conditions; give the sizes")
 
 

@@ -105,7 +105,7 @@ def _guessed(request: Request, conditions: Sequence[Condition]) -> Iterator[dict
     """For conditions that no repair meets, as on a remainder."""
     rng = random.Random(0)
     for _ in range(_GUESSES):
-        values = {name: rng.randint(2, 12) for name in request.names}
+        values = {name: rng.randint(2, 12 if len(request.names) < 6 else 7) for name in request.names}
         with contextlib.suppress(GgmlNdError):  # a division by 0
             if all(c.substitute(values).truth() for c in conditions) and all(
                 _value(size, values) > 0 for size in (*request.shape, *request.out_shape)
@@ -122,14 +122,14 @@ def _one_way(question: Question, turn: int) -> list[Condition]:
 
 
 def chosen_samples(
-    request: Request, conditions: Sequence[Condition], said: Sequence[Question]
+    request: Request, conditions: Sequence[Condition], said: Sequence[Question], is_ragged: bool = False
 ) -> Iterator[dict[str, int]]:
-    """Those of which `said` holds."""
+    """Those of which `said` holds. Divisions come out exact where they can, unless `is_ragged`."""
     for turn in range(_WAYS_TRIED):
         chosen = [c for question in said if isinstance(question, Junction) for c in _one_way(question, turn)]
         chosen = [c for c in chosen if set(names_in([c.left, c.right])) <= set(request.names)]
-        yield from samples(request, [*conditions, *chosen])
-        yield from _guessed(request, [*conditions, *chosen])
+        for search in (_guessed, samples) if is_ragged else (samples, _guessed):
+            yield from search(request, [*conditions, *chosen])
         if not chosen:
             break
 

@@ -6,13 +6,13 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.costs import multiply_adds_each
-from ggml_nd.graph.node import VIEWS, Node, in_order
+from ggml_nd.graph.node import EXACT, VIEWS, Node, in_order
 from ggml_nd.graph.program import Program
 from ggml_nd.graph.rules import bound
 from ggml_nd.program.workspace import room_for
@@ -100,6 +100,14 @@ def _draws(kinds: Sequence[str], shapes: Sequence[tuple[int, ...]], draw: int) -
         yield arrays
 
 
+def _as_printed(outputs: Sequence[Node]) -> list[Node]:
+    """Printed code does not stop at a whole number that f32 rounds, which does no harm if it is not chosen."""
+    made: dict[Node, Node] = {}
+    for node in in_order(outputs):
+        made[node] = replace(node, sources=tuple(made[x] for x in node.sources), note=node.note.replace(EXACT, ""))
+    return [made[node] for node in outputs]
+
+
 def _on_ggml(backend: Backend, inputs: Sequence[Node], outputs: Sequence[Node], arrays: Sequence[Array]) -> list[Array]:
     memory: dict[Node, Array] = {}
     for node, array in zip(inputs, arrays):
@@ -121,7 +129,7 @@ def _on_ggml(backend: Backend, inputs: Sequence[Node], outputs: Sequence[Node], 
 def _compare(computation: Computation, sizes: Mapping[str, int], backend: Backend, tolerance: float) -> str:
     """The oracle's name. Inputs whose result says nothing are drawn again."""
     recorder, program = computation.recorder, computation.program
-    nodes, count = bound([*program.inputs, *program.outputs], sizes, {}), len(program.inputs)
+    nodes, count = _as_printed(bound([*program.inputs, *program.outputs], sizes, {})), len(program.inputs)
     calls = [node for node in in_order(nodes) if node.op not in VIEWS]
     if sum(numbers(node.count for node in calls)) > _MOST_ELEMENTS or (
         sum(numbers(node.count * multiply_adds_each(node) for node in calls)) > _MOST_MULTIPLY_ADDS

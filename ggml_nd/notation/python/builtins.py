@@ -18,7 +18,7 @@ from ggml_nd.shapes.size import Symbolic
 
 OF_PYTHON = (
     *("int", "float", "bool", "round", "min", "max", "abs", "divmod", "sum", "all", "any", "pow", "slice"),
-    *("len", "tuple", "list", "range", "reversed", "zip", "enumerate", "map", "isinstance"),
+    *("len", "tuple", "list", "range", "reversed", "zip", "enumerate", "map", "isinstance", "getattr"),
 )
 OF_MATH = ("sqrt", "isqrt", "ceil", "floor", "prod", "log", "log2", "exp")
 LIST_METHODS = ("append", "extend", "insert", "pop", "reverse", "copy")
@@ -71,6 +71,8 @@ def builtin(state: State, name: str, arguments: Sequence[Any], text: str, target
             return junction("and" if name == "all" else "or", answers)
         case "isinstance", [value, types]:
             return any(_is_instance(state, value, kind) for kind in (types if isinstance(types, tuple) else [types]))
+        case "getattr", [Unknown() as owner, key, default]:
+            return sequences.optional(state, owner, "", key, default)
         case "slice", [_] | [_, _] | [_, _, _]:
             return slice(*values)
     return _of_sequences(state, name, values, target)

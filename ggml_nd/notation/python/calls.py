@@ -54,6 +54,7 @@ _EAGER = (
     "torch.compiler.is_compiling",
     "torch.onnx.is_in_onnx_export",
 )
+TRACING_TESTS = ("is_exporting", "is_tracing", "is_scriptable", "is_exportable", "is_torchdynamo_compiling")
 _LARGEST = {"f32": 3.4028234663852886e38, "f16": 65504.0, "bf16": 3.3895313892515355e38}
 _EPSILONS = {"f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-7}
 
@@ -83,7 +84,10 @@ def _without_keywords(name: str, function: Callable[[list[Any]], Any]) -> Call:
 
 
 def python_function(state: State, name: str, node: ast.expr, target: str = "") -> Call:
-    return _without_keywords(name, lambda values: builtins.builtin(state, name, values, ast.unparse(node), target))
+    call = _without_keywords(name, lambda values: builtins.builtin(state, name, values, ast.unparse(node), target))
+    if name == "zip":  # lengths that `strict` would refuse make no difference to those that it takes
+        return lambda arguments, keywords: call(arguments, {k: v for k, v in keywords.items() if k != "strict"})
+    return call
 
 
 def library_function(state: State, path: str, node: ast.expr, target: str) -> Call:
@@ -229,6 +233,8 @@ def method(state: State, owner: Any, name: str, target: str) -> Call | None:
     """Of a list, a shape or a tensor."""
     if isinstance(owner, list) and name in builtins.LIST_METHODS:
         return _without_keywords(name, lambda values: builtins.list_method(state, owner, name, values))
+    if isinstance(owner, Unknown) and name == "get":
+        return _without_keywords(name, lambda values: sequences.optional(state, owner, "[", *values[:2]))
     if isinstance(owner, tuple | ShapeOf) and name == "numel":
         return lambda *_: builtins.builtin(state, "prod", [owner], "", "")
     state.tensors.reconsider(owner)

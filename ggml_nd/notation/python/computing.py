@@ -13,7 +13,7 @@ from ggml_nd.notation.pattern import check_names, parse_pattern
 from ggml_nd.notation.python import computations
 from ggml_nd.notation.python.operations import einsum_pattern
 from ggml_nd.notation.python.scalars import Scalars, names_within
-from ggml_nd.notation.python.tensors import Step, Tensors, bare, held_in
+from ggml_nd.notation.python.tensors import Step, Tensors, bare, held_in, names_of
 from ggml_nd.notation.python.unknowns import Unknowns
 from ggml_nd.notation.python.values import Dialect, Held, Kind, Placement, Real, Unknown, described, known
 from ggml_nd.shapes.size import Size
@@ -70,7 +70,9 @@ class Computing:
             if self._unknowns.shapes_left:
                 tensors.reconsider(value)
             raise _tensor_or_number(doubtful[0])
-        return tensors.plain(value)
+        plain = tensors.plain(value)
+        self._unknowns.whole_names.update(names_of(plain) if not isinstance(plain, Real) else ())
+        return plain
 
     def _perform(self, family: str, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         tensors = self._tensors
@@ -86,6 +88,8 @@ class Computing:
     ) -> Any:
         self._tensors.need_engine(name)
         roles = (computations.FUNCTIONAL if family == "functional" else computations.OF_TENSORS)[name]
+        if name == "pow" and len(arguments) == 2 and not keywords and isinstance(known(arguments[0]), int | float):
+            return self.operator(ast.Pow(), *arguments)
         if name == "meshgrid" and not (arguments and isinstance(known(arguments[0]), tuple | list)):
             arguments = [tuple(arguments)]
         if name in ("max", "min") and len(arguments) == 2 and self._tensors.is_tensor(arguments[1]):

@@ -18,7 +18,7 @@ from ggml_nd.shapes.questions import Answer, Question, junction, negated
 
 _HARMLESS_CALLS = (
     *(name for name in (*builtins.OF_PYTHON, *builtins.OF_MATH) if name != "map"),
-    *("hasattr", "getattr", "callable", "type", "str", "repr", "set", "sorted", "format", "join", "is_tensor"),
+    *("hasattr", "callable", "type", "str", "repr", "set", "sorted", "format", "join", "is_tensor"),
     *("size", "dim", "ndimension", "numel", "stride", "is_contiguous", "is_floating_point", "is_integer", "Size"),
     *("item", "tolist", "allclose", "equal", "isnan", "isinf", "isfinite", "keys", "values", "items", "mean"),
 )
@@ -249,9 +249,13 @@ class Evaluator(ABC):
     def _call(self, node: ast.Call, target: str) -> Any:
         call = self._callee(node, target)  # first, so that a refusal names the call and not an argument
         arguments = self._arguments(node)
-        if any(keyword.arg is None for keyword in node.keywords):
-            raise GgmlNdError("** is not supported; write the arguments out")
-        return call(arguments, {str(keyword.arg): self.value(keyword.value) for keyword in node.keywords})
+        keywords: dict[str, Any] = {}
+        for keyword in node.keywords:
+            value = self.value(keyword.value)
+            if not (keyword.arg or isinstance(value, dict)):
+                raise GgmlNdError("** needs a dictionary that the lines make; write the arguments out")
+            keywords |= {keyword.arg: value} if keyword.arg else value
+        return call(arguments, keywords)
 
     def _arguments(self, node: ast.Call) -> list[Any]:
         name = getattr(node.func, "id", "")
@@ -303,6 +307,8 @@ class Evaluator(ABC):
         if isinstance(callee, Unknown) and callee.text == "torch_int":  # of transformers: int(), except in a trace
             return calls.python_function(state, "int", node, target)
         if isinstance(callee, Unknown) and callee.annotation == "imported":
+            if callee.text in calls.TRACING_TESTS:
+                return lambda *_: False
             raise GgmlNdError(f"{callee.text} is defined in another file; copy it into this one, or pick --lines")
         if not isinstance(callee, Callee):
             raise calls.unsupported(ast.unparse(function)[:60])

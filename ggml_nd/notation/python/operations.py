@@ -101,7 +101,8 @@ def _repeat(x: Movable, *counts: Any, repeats: Any = None, dim: Any = None) -> M
     return _repeat_each(x, *counts, **{k: v for k, v in (("repeats", repeats), ("dim", dim)) if v is not None})
 
 
-def _repeat_each(x: Movable, repeats: Any, dim: Any = None) -> Movable:
+def _repeat_each(x: Movable, repeats: Any, dim: Any = None, *, output_size: Any = None) -> Movable:
+    """`output_size` only spares PyTorch a count."""
     return x.repeat_interleave(repeats, dim)
 
 

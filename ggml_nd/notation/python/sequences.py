@@ -11,6 +11,7 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.python.state import State
 from ggml_nd.notation.python.values import (
     MAX_ITEMS,
+    NOT_GIVEN,
     Held,
     Kind,
     NotAMoveError,
@@ -114,6 +115,17 @@ def member(state: State, owner: Unknown, key: str | int) -> Any:
         owner.members[key] = state.unknowns.new(text, name)
         owner.members[key].item_of = owner if isinstance(key, int) else None
     return owner.members[key]
+
+
+def optional(state: State, owner: Unknown, prefix: str, key: Any = None, default: Any = None) -> Any:
+    """`getattr(config, key, default)` or `config.get(key, default)`, which is read like an argument with a default."""
+    if not isinstance(key, str) or not key.isidentifier() or state.tensors.is_tensor(owner):
+        raise GgmlNdError("this needs an object and a name in quotes")
+    if isinstance(found := member(state, owner, prefix + key), Unknown) and found.default is NOT_GIVEN:
+        found.default, found.annotation = default, "float" if isinstance(default, float) else found.annotation
+        if isinstance(default, tuple | list | str):
+            state.unknowns.take_default(found)
+    return found
 
 
 def combined(state: State, left: Any, op: ast.operator, right: Any) -> Any:

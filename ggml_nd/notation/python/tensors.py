@@ -70,8 +70,8 @@ def held_in(value: Any, depth: int = 3) -> Iterator[Held]:
             yield from held_in(item, depth - 1)
 
 
-def _names_of(value: Any) -> list[str]:
-    return [name for item in value for name in _names_of(item)] if isinstance(value, tuple) else names_within(value)
+def names_of(value: Any) -> list[str]:
+    return [name for item in value for name in names_of(item)] if isinstance(value, tuple) else names_within(value)
 
 
 def bare(value: Any) -> Any:
@@ -216,7 +216,7 @@ class Tensors:
             raise GgmlNdError(f"{spelling} takes sizes here, and a tensor's values cannot stand for those")
         if any(isinstance(item, Kind) for item in (*plain, *named.values())):
             raise GgmlNdError(f"{spelling} with a type is not supported")
-        self._unknowns.whole_names.update(_names_of(plain))
+        self._unknowns.whole_names.update(names_of(plain))
         if name in operations.PIXEL_PATTERNS:
             factors = [*plain, *(named[key] for key in named if key.endswith("scale_factor"))]
             if len(factors) != 1 or len(plain) + len(named) != 1:

@@ -57,6 +57,8 @@ CLOSE = {
     "F.conv1d(x, w, b, groups=2)": "x=B,2*C,T w=2*O,C,K b=2*O",
     "F.conv_transpose2d(x, w, stride=2)": "x=B,C,H,W w=C,O,3,3",
     "F.pad(x, (n - 1, 0)).unfold(-1, n, 1).mean(-1)": "x=B,N",
+    "r = torch.arange(n + 4); torch.where(r < 2, r, r.float().log().long())": "",
+    "f = lambda **k: torch.pow(2.0, x).sum(**k); f(dim=getattr(self, 'axis', 1))": "x=B,N",
     "F.group_norm(x, 2, w, b)": "x=B,C,T w=C b=C",
     "F.scaled_dot_product_attention(q, k, v, attn_mask=m)": "q=B,H,T,C k=B,H,N,C v=B,H,N,C m=T,N",
     "(q @ k.mT / math.sqrt(q.size(-1))).masked_fill(m == 0, -1e9).softmax(-1)": "q=B,T,C k=B,N,C m=T,N:i32",

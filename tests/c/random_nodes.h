@@ -158,6 +158,7 @@ static tensor * make_group_norm(void) {
 static tensor * make_norm(void) {
     int64_t ne[4];
     random_shape(ne, 60);
+    ne[1] += below(20);
     ne[0] = below(8) ? 16*(1 + below(24)) : 40;
     tensor * x = strided(GGML_TYPE_F32, ne, 1);
     return below(2) ? ggml_norm(ctx, x, 1e-5f) : ggml_norm_inplace(ctx, x, 1e-12f);

@@ -7,7 +7,7 @@
 static tensor * make_product(void) {
     const enum ggml_type type = below(3) ? GGML_TYPE_F32 : GGML_TYPE_F16;
     const int length = below(6) ? 1 + below(100) : 500 + below(600), shared = length > 100 ? 1 : 1 + below(2);
-    int64_t a[] = { length, 24 + below(length < 8 ? 3500 : 130), shared, 1 }, b[] = { length, 20, shared, 1 };
+    int64_t a[] = { length, 24 + below(length < 8 ? 3500 : 130), shared, 1 }, b[] = { length, 29, shared, 1 };
     b[1] += below(length > 100 || length < 8 ? 12 : 80);
     b[2 + below(2)] *= length > 100 ? 1 : 2;
     tensor * left = strided(type, a, 1);

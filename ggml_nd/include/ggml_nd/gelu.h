@@ -69,7 +69,8 @@ GGML_ND_I_KERNEL(gelu_erf) {
 
 static inline ggml_custom_op_t ggml_nd_i_for_gelu_erf(const struct ggml_tensor * node) {
     const bool suits = node->src[0]->type == GGML_TYPE_F32 && ggml_nd_i_has_f32_rows(node) && !ggml_nd_i_may_overlap_itself(node);
-    return GGML_ND_VECTOR_BYTES && suits ? ggml_nd_i_gelu_erf : NULL;
+    const bool has_runs = node->ne[0] >= GGML_ND_I_GELU_STEP || (ggml_is_contiguous(node->src[0]) && ggml_is_contiguous(node));
+    return GGML_ND_VECTOR_BYTES && suits && has_runs ? ggml_nd_i_gelu_erf : NULL;
 }
 
 // ggml_gelu_erf in vectors, where ggml calls erff for each element. The two differ by at most 1e-6, except that -inf

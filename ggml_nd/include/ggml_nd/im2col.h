@@ -215,5 +215,6 @@ static inline bool ggml_nd_i_suits_im2col(const struct ggml_tensor * node) {
     const bool is_read_alike = is_3d || ((c.dim[1].in == 1 || c.dim[1].stride == c.dim[0].in*c.dim[0].stride) &&
                                          (c.channels == 1 || c.channel_stride <= INT32_MAX) &&
                                          (c.images == 1 || c.image_stride <= INT32_MAX));
-    return is_read_alike && pixels >= GGML_ND_I_PIXELS && pixels == ggml_nrows(node) && columns == node->ne[0];
+    const bool pays = pixels >= GGML_ND_I_PIXELS && (!is_3d || (c.dim[0].out >= 4 && c.dim[0].out*c.channels >= 16));
+    return is_read_alike && pays && pixels == ggml_nrows(node) && columns == node->ne[0];
 }

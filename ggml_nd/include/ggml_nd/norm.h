@@ -47,7 +47,7 @@ GGML_ND_I_AVX2 GGML_ND_I_INLINE float ggml_nd_i_row_sum(const float * x, int64_t
             for (int k = 0; k < 4; k++) {                                                                         \
                 x[k] = k < count ? ggml_nd_i_row(dst->src[0], r.i1, r.i2, r.i3) : x[0];                           \
                 y[k] = k < count ? ggml_nd_i_row(dst, r.i1, r.i2, r.i3) : NULL;                                   \
-                mean[k] = ggml_nd_i_row_sum(x[k], length)/(float) length;                                         \
+                mean[k] = k < count ? ggml_nd_i_row_sum(x[k], length)/(float) length : 0;                         \
                 if (k < count) {                                                                                  \
                     ggml_nd_i_next_row(dst->ne, &r);                                                              \
                 }                                                                                                 \
@@ -98,5 +98,5 @@ static inline ggml_custom_op_t ggml_nd_i_norm_kernel(int order) {
 
 static inline bool ggml_nd_i_suits_norm(const struct ggml_tensor * node) {
     return ggml_nd_i_has_f32_rows(node->src[0]) && ggml_nd_i_has_f32_rows(node) && node->ne[0] % 16 == 0 && node->ne[0] <= 1 << 20 &&
-           ggml_nrows(node) >= 4 && !ggml_nd_i_has_params_from(node, 1) && !ggml_nd_i_may_overlap_itself(node);
+           ggml_nrows(node) >= 16 && !ggml_nd_i_has_params_from(node, 1) && !ggml_nd_i_may_overlap_itself(node);
 }

@@ -63,7 +63,16 @@ struct ggml_nd_i_outer {
         }                                                                                                         \
     }
 
-#define GGML_ND_I_DEFINE_OUTER(TARGET, bits, vectors)                                                             \
+// shuffles.h has kernels only as wide as the compiler was told, and under the names of the unsigned types.
+#define GGML_ND_I_DEFINE_OUTER(TARGET, bits, lanes, vectors)                                                      \
+    GGML_ND_I_DEFINE_TRANSPOSE(int32_t, lanes, 4)                                                                 \
+    TARGET static inline void ggml_nd_i_turn_##bits(const struct ggml_nd_i_tile * t) {                            \
+        if (t->unit == 4 && ggml_nd_i_min(t->n_reads, t->n_writes) >= lanes) {                                    \
+            ggml_nd_i_transpose_int32_t_##lanes(*t, false);                                                       \
+        } else {                                                                                                  \
+            ggml_nd_i_copy_tile(t);                                                                               \
+        }                                                                                                         \
+    }                                                                                                             \
     TARGET static inline void ggml_nd_i_outer_##bits(const struct ggml_nd_i_outer * t) {                          \
         typedef ggml_nd_i_f##bits vector;                                                                         \
         const bool is_wide = t->rows > vectors/2*bits/32;                                                         \
@@ -73,14 +82,15 @@ struct ggml_nd_i_outer {
         else                                 GGML_ND_I_OUTER_TILE(bits, vectors/2, 5)                             \
     }
 
-GGML_ND_I_DEFINE_OUTER(GGML_ND_I_AVX2, 256, 2)
+GGML_ND_I_DEFINE_OUTER(GGML_ND_I_AVX2, 256, 8, 2)
 #ifdef GGML_ND_I_AVX512
-GGML_ND_I_DEFINE_OUTER(GGML_ND_I_AVX512, 512, 4)
+GGML_ND_I_DEFINE_OUTER(GGML_ND_I_AVX512, 512, 16, 4)
 #endif
 
 struct ggml_nd_i_panels {
     struct ggml_tensor * dst;
     void              (* tile)(const struct ggml_nd_i_outer *);
+    void              (* turn)(const struct ggml_nd_i_tile *);
     int64_t              width;  // of a whole panel; a matrix's last may have half of it
     int64_t              unit, depth, block_rows;
     float              * panels;
@@ -122,7 +132,7 @@ static inline void ggml_nd_i_pack(const struct ggml_nd_i_panels * p, struct ggml
             memset(t.dst, 0, (size_t) (count*unit));
         }
         if ((int64_t) a->nb[0] == unit) {
-            ggml_nd_i_copy_tile(&t);
+            p->turn(&t);
         } else {
             for (int64_t k = 0; k < s.depth; k++) {
                 memcpy(t.dst + k*width*unit, t.src + k*(int64_t) a->nb[0], (size_t) (rows*unit));
@@ -214,10 +224,12 @@ GGML_ND_I_KERNEL(product) {
     const struct ggml_tensor * a = dst->src[0];
     struct ggml_nd_i_panels p;
     p.tile  = ggml_nd_i_outer_256;
+    p.turn  = ggml_nd_i_turn_256;
     p.width = 16;
 #ifdef GGML_ND_I_AVX512
     if (GGML_ND_I_HAS_AVX512) {
         p.tile  = ggml_nd_i_outer_512;
+        p.turn  = ggml_nd_i_turn_512;
         p.width = 64;
     }
 #endif
@@ -270,7 +282,7 @@ static inline bool ggml_nd_i_has_float_rows(const struct ggml_tensor * x) {
 static inline ggml_custom_op_t ggml_nd_i_for_product(const struct ggml_tensor * node) {
     const struct ggml_tensor * a = node->src[0], * b = node->src[1];
     if (!ggml_nd_i_has_float_rows(a) || !ggml_nd_i_has_f32_rows(b) || !ggml_nd_i_has_f32_rows(node) ||
-        ggml_nd_i_has_params_from(node, 1) || ggml_is_empty(a) || node->ne[0] < 32 || node->ne[1] < 24) {
+        ggml_nd_i_has_params_from(node, 1) || ggml_is_empty(a) || node->ne[0] < 32 || node->ne[1] < 32) {
         return NULL;
     }
 #if defined(GGML_ND_I_AVX2) && defined(__OPTIMIZE__)

@@ -25,7 +25,11 @@ _COLD_SECONDS = 0.1
 
 
 def median_seconds(
-    contestants: Sequence[Callable[[], object]], budget: float, least_rounds: int = 5, warm: bool = False
+    contestants: Sequence[Callable[[], object]],
+    budget: float,
+    least_rounds: int = 5,
+    warm: bool = False,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> list[float]:
     """Runs them in turn, so that a machine's changing speed hits all alike.
 
@@ -33,7 +37,7 @@ def median_seconds(
     twice and the second counts, unless it runs so long that the caches do not matter.
     """
     times: list[list[float]] = [[] for _ in contestants]
-    firsts = [timeit.timeit(contestant, number=1) for contestant in contestants]
+    firsts = [timeit.timeit(contestant, timer=clock, number=1) for contestant in contestants]
     turns, shuffle = list(zip(contestants, times, firsts)), random.Random(0).shuffle
     deadline = time.perf_counter() + budget
     while len(times[0]) < least_rounds or time.perf_counter() < deadline:
@@ -41,9 +45,9 @@ def median_seconds(
         for contestant, samples, first_seconds in turns:
             if warm and first_seconds < _COLD_SECONDS:
                 contestant()
-            start = time.perf_counter()
+            start = clock()
             contestant()
-            samples.append(time.perf_counter() - start)
+            samples.append(clock() - start)
     return [statistics.median(samples) for samples in times]
 
 

@@ -14,7 +14,7 @@ from benchmarks.common import print_row
 from ggml_nd.runtime import library
 
 _ROOT = Path(__file__).parents[2]
-_DECODERS = {"image": (16, 128), "video": (8, 96)}  # the latent's side, and the last stage's channels
+_DECODERS = {"image": (16, 128), "video": (6, 96)}  # the latent's side, and the last stage's channels
 _ROUNDS = 3
 
 

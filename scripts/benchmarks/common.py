@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import statistics
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -38,6 +39,11 @@ def optional_torch() -> ModuleType | None:
         print("PyTorch is not installed, so it is left out")
         return None
     return torch
+
+
+def clock_for(threads: int) -> Callable[[], float]:
+    """One thread is timed by its own use of the CPU, which leaves out the turns of other processes."""
+    return time.thread_time if threads == 1 else time.perf_counter
 
 
 def print_row(name: str, values: Sequence[float | str]) -> None:

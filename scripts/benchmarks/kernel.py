@@ -11,7 +11,7 @@ from types import ModuleType
 import numpy as np
 
 import ggml_nd as nd
-from benchmarks.common import Case, cases, optional_torch, print_row, print_summary
+from benchmarks.common import Case, cases, clock_for, optional_torch, print_row, print_summary
 from ggml_nd.runtime.tuning import median_seconds
 
 _ELEMENTS = range(200_000, 50_000_001)
@@ -35,7 +35,7 @@ def _race(case: Case, dtype: type, threads: int, seconds: float, torch: ModuleTy
         lambda: target.copy_(permuted),
         lambda: target.copy_(unmoved),
     ]
-    ours, plain, *rivals, control = median_seconds(contestants, seconds, warm=True)
+    ours, plain, *rivals, control = median_seconds(contestants, seconds, warm=True, clock=clock_for(threads))
     return [plain / control, min(rivals) / ours, plain / ours, x.nbytes / ours / 1e9]
 
 

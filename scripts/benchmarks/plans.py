@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import math
+import time
 from collections.abc import Callable
 from types import ModuleType
 
 import numpy as np
 
-from benchmarks.common import Case, cases, hand_written, optional_torch, print_row, print_summary
+from benchmarks.common import Case, cases, clock_for, hand_written, optional_torch, print_row, print_summary
 from ggml_nd import plan
 from ggml_nd.runtime import library
 from ggml_nd.runtime.chain import Buffers, Chain
@@ -35,8 +36,9 @@ def _race(case: Case, backend: Backend, seconds: float, torch: ModuleType | None
     buffers: Buffers = {}
     chains = [Chain(backend, source, result, data, buffers) for source, result in ends]
     contestants = [chain.graph.compute for chain in chains] + ([_torch_on_cuda(torch, case)] if torch else [])
-    by_hand, *others = median_seconds(contestants, seconds, least_rounds=7, warm=True)
-    return [by_hand / time for time in others]
+    clock = clock_for(backend.threads) if backend.device.is_cpu else time.perf_counter
+    by_hand, *others = median_seconds(contestants, seconds, warm=True, clock=clock)
+    return [by_hand / other for other in others]
 
 
 def run(arguments: argparse.Namespace) -> None:

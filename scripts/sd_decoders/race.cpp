@@ -14,6 +14,11 @@ static float noise() {
     return std::uniform_real_distribution<float>(-1, 1)(generator);
 }
 
+// One thread is timed by its own use of the CPU, which leaves out the turns of other processes.
+static double now(int threads) {
+    return threads == 1 ? double(clock())/CLOCKS_PER_SEC : ggml_time_us()/1e6;
+}
+
 // Scaled so that activations neither fade nor overflow.
 static void randomize(ggml_tensor * x, bool is_norm) {
     std::vector<float> values(ggml_nelements(x));
@@ -42,7 +47,7 @@ struct Racer : Decoder {
         std::vector<double> seconds[2];
         size_t memory[2] = {};
         for (int turn = 0; turn < 2*rounds; turn++) {
-            const int64_t start = ggml_time_us();
+            const double start = now(threads);
             const auto result = GGMLRunner::compute<float>([&] {
                 ggml_cgraph * graph = this->build_graph(latent, true);
                 if (turn % 2) {
@@ -52,7 +57,7 @@ struct Racer : Decoder {
             }, threads, false).value();
             memory[turn % 2] = ggml_gallocr_get_buffer_size(this->compute_allocr, 0);
             this->free_compute_buffer();
-            seconds[turn % 2].push_back((ggml_time_us() - start)/1e6);
+            seconds[turn % 2].push_back(now(threads) - start);
 
             first = turn ? first : result;
             GGML_ASSERT(std::isnormal(result[0]) && memcmp(first.data(), result.data(), sizeof(float)*result.numel()) == 0);

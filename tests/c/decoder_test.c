@@ -7,6 +7,8 @@
 #include "ggml-cpu.h"
 #include "ggml_nd.h"
 
+#include <time.h>
+
 struct runner {
     struct ggml_context * ctx;
     struct ggml_cgraph  * graph;
@@ -14,11 +16,16 @@ struct runner {
     ggml_backend_sched_t  scheduler;
 };
 
-static double seconds(const struct runner * r, ggml_backend_t backend) {
-    const int64_t start = ggml_time_us();
+// One thread is timed by its own use of the CPU, which leaves out the turns of other processes.
+static double now(int threads) {
+    return threads == 1 ? (double) clock()/CLOCKS_PER_SEC : (double) ggml_time_us()/1e6;
+}
+
+static double seconds(const struct runner * r, ggml_backend_t backend, int threads) {
+    const double start = now(threads);
     GGML_ASSERT((r->scheduler ? ggml_backend_sched_graph_compute(r->scheduler, r->graph)
                               : ggml_backend_graph_compute(backend, r->graph)) == GGML_STATUS_SUCCESS);
-    return (double) (ggml_time_us() - start)/1e6;
+    return now(threads) - start;
 }
 
 int main(int argc, char ** argv) {
@@ -47,7 +54,7 @@ int main(int argc, char ** argv) {
     }
     for (int round = 0; round < atoi(argv[6]); round++) {
         for (int turn = 0; turn < 3; turn++) {
-            printf(turn < 2 ? "%f " : "%f\n", seconds(&runners[turn % 2], backend));
+            printf(turn < 2 ? "%f " : "%f\n", seconds(&runners[turn % 2], backend, atoi(argv[5])));
         }
     }
 

@@ -112,6 +112,12 @@ def test_several_inputs(check):
     assert check(MODEL, "torch.cat([y, cls.expand(B, 1, C)], dim=1)", *shapes)[0] == 1
 
 
+def test_a_tensor_that_lends_its_shape_is_no_result(check):
+    code = "x = ggml_repeat(ctx, ggml_view_2d(ctx, x, N, 1, 0, 0), ggml_view_2d(ctx, x, N, B, x->nb[1], 0));"
+    status, text = check(code, "x[:1].expand(B, N)", "--shape", "B,N", "--lines", "1")
+    assert status == 0, text
+
+
 def test_tensors_of_one_shape_are_not_exchanged_silently(check):
     code = "ggml_tensor * f(ggml_context * ctx, ggml_tensor * u, ggml_tensor * v) { return ggml_concat(ctx, v, u, 0); }"
     shapes = ["--shape", "B,N", "B,N"]

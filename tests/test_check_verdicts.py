@@ -223,6 +223,21 @@ def test_one_size_where_the_spec_has_two(check):
     assert status == 1 and "right only when p = q" in text, text
 
 
+def test_a_guess_at_the_inputs_shape_is_no_evidence(check):
+    code, spec = SPLIT.replace("SIZE", "D"), "x.view(B, T, H, D).transpose(1, 2)"
+    status, text = check(code, spec)
+    assert status == 0 and "taken to have shape (B, T, D*H)" in text, text
+    assert check(code, spec, "--shape", "B,T,H,D")[0] == 1
+    assert check(code.replace("0, 2, 1, 3", "1, 2, 0, 3"), spec)[0] == 1
+
+
+def test_an_assertion_against_a_factor_of_1(check):
+    code = SPLIT.replace("SIZE", "d").replace("{", "{ GGML_ASSERT(TEST);")
+    status, text = check(code.replace("TEST", "d > 1"), HEADS)
+    assert status == 0 and "asserts against a factor of 1" in text and "d=1" in text, text
+    assert [check(code.replace("TEST", test), HEADS)[0] for test in ("d > 2", "x->ne[2] > 1")] == [1, 1]
+
+
 def test_many_unknown_names(check):
     names = [f"size{index}" for index in range(100)]
     status, text = check(f"x = ggml_reshape_1d(ctx, x, {' + '.join(names)});", HEADS)

@@ -78,12 +78,14 @@ class Guesses:
         step = max(_CHUNK // count, 1)
         for start in range(0, len(rows), step):
             part = rows[start : start + step]
-            columns = {name: numbers[index][part[:, index, None]] for index, name in enumerate(names[:level])}
-            is_open = np.ones((len(part), count), bool)
-            for tests in rules:
-                is_open &= ~_pass(tests, {**columns, names[level]: numbers[level]})
-            self.spend((1 + len(rules)) * (10 + is_open.size // _ROWS_PER_STEP))
-            parents, indices = np.nonzero(is_open)
+            self.spend((1 + len(rules)) * (10 + len(part) * count // _ROWS_PER_STEP))
+            parents, indices = np.divmod(np.arange(len(part) * count), count)
+            for tests in rules:  # each on what the others have left, which is soon very little
+                columns = {name: numbers[index][part[:, index]][parents] for index, name in enumerate(names[:level])}
+                is_open = ~_pass(tests, {**columns, names[level]: numbers[level][indices]})
+                parents, indices = parents[is_open], indices[is_open]
+                if not len(parents):
+                    break
             if len(parents):
                 yield from self._extended(np.column_stack([part[parents], indices]).astype(np.int16), names, numbers)
 

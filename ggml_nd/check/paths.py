@@ -16,6 +16,7 @@ from ggml_nd.check.tensors import upstream
 from ggml_nd.check.terms import Term, below, negated
 from ggml_nd.check.trial import Run, Trial
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.shapes.size import names_in, sole_atom
 
 _MAX_RUNS = 120
 _MAX_FLIPS = 400
@@ -62,7 +63,7 @@ class _Explorer:
         if self.found.wrong or any(run.values == values for run in self.found.runs):
             return
         run = self._trial.run(values)
-        if run.fault and not (cause and self._is_excused(run, cause)):
+        if run.fault and not self._is_declined(run) and not (cause and self._is_excused(run, cause)):
             self.found.wrong = run
         (self.found.excused if run.fault and not self.found.wrong else self.found.runs).append(run)
         path, before, turns = 0, list[Decision](), Counter[Any]()
@@ -84,6 +85,14 @@ class _Explorer:
             if decision.kind == "branch":
                 path = self._paths.setdefault((path, side), len(self._paths) + 1)
                 before.append(decision)
+
+    def _is_declined(self, run: Run) -> bool:
+        """An assertion such as `scale > 1`, against a factor that would do nothing."""
+        if not (run.outcome.failure and run.outcome.failure.is_deliberate and self.found.runs):
+            return False
+        names = set(sizes_named(decision.term for decision in run.outcome.decisions[-1:]))
+        of_inputs = names_in(size for part in self._trial.spec.inputs for size in part.shape if sole_atom(size))
+        return len(names) == 1 and not names & set(of_inputs) and run.values[names.pop()] == 1
 
     def _is_excused(self, run: Run, cause: Decision) -> bool:
         """Beyond the ordinary sizes, a fault counts only if the checked code itself has a branch for them."""

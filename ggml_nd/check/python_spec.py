@@ -149,7 +149,7 @@ def _of_parts(case: Case) -> Spec:
     @cache
     def source(part: Part) -> Part:
         shape = tuple(map(simple, part.shape))
-        return replace(part, shape=likely_shape(shape) if part.how in loose else shape)
+        return replace(part, shape=likely_shape(shape) if part.how in loose else shape, is_guessed=part.how in loose)
 
     @cache
     def finished(part: Part) -> Part:
@@ -167,9 +167,8 @@ def _of_parts(case: Case) -> Spec:
     results = tuple(finished(result.tensor.part) for result in case.results)
     by_name = {part.how: part for part in Spec((), results, ()).parts if part.op == "input"}
     inputs = tuple(by_name[x.name] for x in case.inputs if x.name in by_name)
-    notes = [*notes_of(case), *(part.shape_note for part in inputs if part.how in loose)]
     conditions = (*assumptions.conditions, *_held(case))
-    return _with_names(case, Spec(inputs, results, (), conditions, _result_names(case), notes=tuple(notes)))
+    return _with_names(case, Spec(inputs, results, (), conditions, _result_names(case), notes=tuple(notes_of(case))))
 
 
 def _result_names(case: Case) -> tuple[str, ...]:

@@ -143,7 +143,17 @@ class _Search:
         odd = len(meanings) - len(set(meanings)) + meanings.count(1)
         is_shaped = not failure and not run.misshapen.value and set(run.groupings) == {"same"}
         progress = len(run.outcome.extents) if failure else 0
-        score = (passed > 0 and not odd, not failure and not odd, not odd, is_shaped, not failure, progress, -odd)
+        is_usual = passed >= len(self._sampler.usual)
+        score = (
+            passed > 0 and not odd,
+            is_usual,
+            not failure and not odd,
+            not odd,
+            is_shaped,
+            not failure,
+            progress,
+            -odd,
+        )
         if score > self._closest:
             self._closest, self.findings.wrong = score, run.trial
         return run.deciding_names | run.sizing_names

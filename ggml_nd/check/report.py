@@ -60,12 +60,14 @@ def readings(runs: Sequence[Run], guessed: Mapping[str, Size], of_spec: Sequence
     return lines
 
 
-def right(usual: Sequence[Run], others: int, beyond: Sequence[Run], version: str) -> list[str]:
+def right(usual: Sequence[Run], others: int, declined: Sequence[Run], beyond: Sequence[Run], version: str) -> list[str]:
     lines = [f"Right: it equals NumPy on ggml {version} at {' and at '.join(run.at for run in usual)}."]
     if others:
         lines.append(
             f"It also holds at {count_of(others, 'other set')} of sizes, with every branch that sizes can take."
         )
+    for run in declined[:1]:
+        lines.append(f"It asserts against a factor of 1, as at {run.at}.")
     if beyond:
         lines.append(
             "It takes for granted that sizes divide evenly and that slices lie inside the tensor. "

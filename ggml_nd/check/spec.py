@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
 
@@ -16,12 +16,14 @@ from numpy.typing import NDArray
 from ggml_nd.check.terms import Term, compared, evaluate, expression_of
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.moves import Move, Request, Reshape, Slice, map_sizes, shape_after, sizes_in
+from ggml_nd.shapes.orders import GGML_DIMS
 from ggml_nd.shapes.questions import Junction, Question, conditions_in
 from ggml_nd.shapes.size import Quotient, Shape, Size, parameter, product, signed_names, sole_atom, symbol
 from ggml_nd.verify.comparison import MOST_ELEMENTS
 from ggml_nd.verify.oracle import source_positions
 
 Values = Mapping[str, int]
+_MOST_MERGED = 8
 
 
 def at(size: Size, values: Values) -> int:
@@ -45,6 +47,7 @@ class Part:
     sources: tuple[Part, ...]
     shape: Shape
     how: Any
+    is_guessed: bool = False  # an input's shape, of which the spec fixes only the count
 
     def moved(self, move: Move) -> Part:
         source, moves = (self.sources[0], self.how) if self.op == "moves" else (self, ())
@@ -135,6 +138,21 @@ class Spec:
             )
         return list(dict.fromkeys(map(product, shapes)))
 
+    def with_merged_input(self) -> Iterator[Spec]:
+        """The other ways to store an input whose shape is a guess, those of most axes first."""
+        for guessed in [part for part in self.inputs if part.is_guessed][:1]:
+            axes, places = guessed.shape, range(1, min(len(guessed.shape), _MOST_MERGED))
+            for cuts in (
+                cuts for count in range(GGML_DIMS - 1, -1, -1) for cuts in itertools.combinations(places, count)
+            ):
+                shape = tuple(product(axes[a:b]) for a, b in itertools.pairwise((0, *cuts, len(axes))))
+                if shape != guessed.shape:
+                    made = {guessed: replace(guessed, shape=shape)}
+                    for part in self.parts:
+                        made.setdefault(part, replace(part, sources=tuple(made[source] for source in part.sources)))
+                    inputs, results = (tuple(made[part] for part in parts) for parts in (self.inputs, self.results))
+                    yield replace(self, inputs=inputs, results=results)
+
     def largest(self, values: Values) -> int:
         return max(at(count, values) for count in self.counts)
 
@@ -199,8 +217,8 @@ def likely_shape(shape: Shape) -> Shape:
 
 
 def spec_of(request: Request) -> Spec:
-    result = source = Part("input", (), likely_shape(request.shape) if request.any_shape else request.shape, "")
+    shape = likely_shape(request.shape) if request.any_shape else request.shape
+    result = source = Part("input", (), shape, "", request.any_shape)
     for move in (Reshape(source.shape), *request.moves):
         result = result.moved(move)
-    notes = (source.shape_note,) if request.any_shape else ()
-    return Spec((source,), (result,), request.names, request.conditions, request=request, notes=notes)
+    return Spec((source,), (result,), request.names, request.conditions, request=request)

@@ -15,7 +15,7 @@ from ggml_nd.check.freeing import Definitions
 from ggml_nd.check.on_ggml import differing_on_ggml
 from ggml_nd.check.paths import examine
 from ggml_nd.check.readings import Findings, Reading, search
-from ggml_nd.check.samples import Sampler
+from ggml_nd.check.samples import Sampler, holds
 from ggml_nd.check.spec import Part, Spec
 from ggml_nd.check.switches import switch_notes
 from ggml_nd.check.trial import ResultCountError, Run, Trial, UnfinishedError
@@ -75,7 +75,7 @@ def check(question: Question, other_ways: Sequence[Spec], backend: Backend) -> V
         kept = {name: size for name, size in meanings.items() if set(names_in([size])) <= set(spec.named_sizes)}
         way = replace(question, spec=spec, sizes={**kept, **question.sizes})
         try:
-            verdict = _check(way, backend)
+            verdict = _with_any_shape(way, backend)
         except ResultCountError as error:
             if spec.whole is None:
                 raise
@@ -93,6 +93,17 @@ def check(question: Question, other_ways: Sequence[Spec], backend: Backend) -> V
         texts.append(verdict.text)
         meanings |= {plain_name(path): size for path, size in verdict.meanings.items()}
     return Verdict(True, "\n\n".join(texts))
+
+
+def _with_any_shape(question: Question, backend: Backend) -> Verdict:
+    """Where the spec does not say how its input's axes are merged, the code may expect any way."""
+    verdict = _check(question, backend)
+    numbers = {name: question.sizes[name] for name in question.of_spec}
+    for spec in () if verdict.is_right else question.spec.with_merged_input():
+        with suppress(GgmlNdError):
+            if search(_trial(question, spec, numbers), Sampler(spec), share=_SECOND_SEARCH / _MOST_TIES).right:
+                return _check(replace(question, spec=spec), backend)
+    return verdict
 
 
 def _check(question: Question, backend: Backend) -> Verdict:
@@ -302,7 +313,13 @@ def _with_other_meanings(run: Run, sampler: Sampler) -> Reading | None:
 
 
 def _notes(question: Question, runs: Sequence[Run], names: Mapping[str, Size]) -> list[str]:
-    return [*report.readings(runs, names, question.of_spec), *question.spec.notes, *switch_notes(question.block, runs)]
+    shapes = [part.shape_note for part in question.spec.inputs if part.is_guessed]
+    return [
+        *report.readings(runs, names, question.of_spec),
+        *question.spec.notes,
+        *shapes,
+        *switch_notes(question.block, runs),
+    ]
 
 
 def _right(question: Question, reading: Reading, sampler: Sampler, backend: Backend) -> Verdict:
@@ -314,11 +331,12 @@ def _right(question: Question, reading: Reading, sampler: Sampler, backend: Back
         if differing := differing_on_ggml(run, backend):  # in an element that the runs so far did not look at
             run.differing, run.fault = differing, "values"
             return _wrong(question, run, sampler, backend, None)
-    beyond = list(found.excused)
+    declined = [run for run in found.excused if holds(sampler.ordinary, run.values)]
+    beyond = [run for run in found.excused if run not in declined]
     for values in sampler.unusual():
         with suppress(GgmlNdError, UnfinishedError):
             beyond += [run for run in [reading.trial.run(values)] if run.fault]
-    lines = report.right(usual, len(found.runs) - len(usual), beyond, backend.lib.version_text)
+    lines = report.right(usual, len(found.runs) - len(usual), declined, beyond, backend.lib.version_text)
     lines += [*_notes(question, found.runs, reading.names), *report.appraisal(usual[0])]
     return Verdict(True, "\n".join(lines), reading.names)
 

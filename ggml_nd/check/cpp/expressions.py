@@ -78,7 +78,7 @@ def assign(m: Machine, target: Any, value: Any, name: str) -> Cell:
             cell.value = new.value
         value.cells[: len(target.value.cells)] = target.value.cells[: len(value.cells)]
     if isinstance(old := target.value, Tensor) and old is not value and m.named.get(old) == name:
-        m.replaced.add(old)
+        m.dropped.add(old)
     target.value = value
     m.note(value, name)
     return target

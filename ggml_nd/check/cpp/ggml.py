@@ -44,6 +44,8 @@ class _Call:
         """Of a tensor whose values are not read."""
         value = self.value()
         if (x := self.m.tensor(value, needs_values=False)) is not None:
+            if not self.m.named.get(x):
+                self.m.dropped.add(x)
             return x.ne
         return [self.m.number(Unknown(f"{value.path}.ne[{dim}]")) for dim in range(GGML_DIMS)]
 

@@ -105,7 +105,7 @@ class Machine:
         self.frame = self.top = Frame(block.function)
         self.cells: dict[str | Definition, Cell] = {}  # of what lives outside the block
         self.named: dict[Tensor, str] = {}  # the tensors that the block stores, in order, and where
-        self.replaced: set[Tensor] = set()  # those among them whose variable was given something else
+        self.dropped: set[Tensor] = set()  # those among them that were overwritten, or made only for their shape
         self.may_guess = True
         self.is_above = False  # it is computing a definition above the checked lines
         self._node, self._depth = block.statements[0], 0

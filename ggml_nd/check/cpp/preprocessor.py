@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from ggml_nd.errors import GgmlNdError
@@ -129,16 +130,20 @@ def preprocess(file: CFile) -> Unit:
         output, problems = _run(file, ["-dD", "-idirafter", str(stand_ins)], scratch)
     _refuse_errors(problems, output)
 
+    @cache
+    def is_itself(name: str) -> bool:
+        """Whether a header has included the checked file again."""
+        return os.path.realpath(file.folder / name) == os.path.realpath(file.path)
+
     lines, origins, macros = [], [], set()
-    origin, number, is_itself = MAIN, 1, False
+    origin, number = MAIN, 1
     for line in _ESCAPED_LETTER.sub(lambda match: chr(int(match[1], 16)), output).split("\n"):
         if marker := _MARKER.match(line):
             origin, number = marker[2], int(marker[1])
-            is_itself = os.path.realpath(file.folder / origin) == os.path.realpath(file.path)  # through a header
             continue
         if line.startswith("#define "):
             macros.update(re.findall(r"\w+", line)[1:2])
-        elif line.strip() and not line.lstrip().startswith("#") and not is_itself:
+        elif line.strip() and not line.lstrip().startswith("#") and not is_itself(origin):
             lines.append(line)
             origins.append((origin, number))
         number += 1

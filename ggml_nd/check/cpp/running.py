@@ -68,7 +68,7 @@ def _handed_back(m: Machine) -> dict[Tensor, str]:
 def _left_over(m: Machine) -> list[Tensor]:
     """The tensors that are made and neither used nor dropped, or else the input, which a branch may leave as it is."""
     values = [cell.value for cell in (*m.cells.values(), *m.top.variables.values())]
-    dropped = m.replaced - {value for value in values if isinstance(value, Tensor)}
+    dropped = m.dropped - {value for value in values if isinstance(value, Tensor)}
     used = set(upstream(source for x in m.named for source in x.sources))
     found = [x for x in m.named if x not in used and x not in dropped and x.op != "new"]
     if m.block.kind == "lines":

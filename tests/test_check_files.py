@@ -118,6 +118,15 @@ def test_a_tensor_that_lends_its_shape_is_no_result(check):
     assert status == 0, text
 
 
+def test_inputs_are_matched_in_the_order_of_the_lines(check):
+    code = """void f(ggml_context * ctx, ggml_tensor * u, ggml_tensor * v) {
+        const int64_t n = v->ne[0];
+        u = ggml_cont(ctx, u); u = ggml_concat(ctx, u, ggml_view_1d(ctx, v, n, 0), 0);
+    }"""
+    status, text = check(code, "torch.cat([a, b])", "--shape", "a=M", "b=N", "--lines", "3")
+    assert status == 0 and "u for a, v for b" in text, text
+
+
 def test_tensors_of_one_shape_are_not_exchanged_silently(check):
     code = "ggml_tensor * f(ggml_context * ctx, ggml_tensor * u, ggml_tensor * v) { return ggml_concat(ctx, v, u, 0); }"
     shapes = ["--shape", "B,N", "B,N"]

@@ -293,8 +293,11 @@ def test_a_slice_is_taken_to_lie_inside(check):
         ["x.chunk(2, 1)[0]", "--shape", "B,N"],
         ["x.expand(k, N)", "--shape", "B,N"],
         ["c (t pt) (h ph) (w pw) -> (t h w) (c pt ph pw)"],
+        ["torch.cat([x[:, 0::2], x[:, 1::2]], dim=1)", "--shape", "B,N"],
+        ["torch.roll(x, -s, 1)", "--shape", "B,N,C"],
+        ["F.pad(x, (1, 2, 0, k))", "--shape", "C,H,W"],
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_what_explain_prints_is_right(cli, check, spec):
     status, code, errors = cli("explain", *spec, "--format", "c")

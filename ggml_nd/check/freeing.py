@@ -8,6 +8,7 @@ from __future__ import annotations
 import operator
 import random
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,7 +31,8 @@ class _Probe(Run):
 
 class Definitions:
     def __init__(self, trial: Trial, values: Values) -> None:
-        numbers = sizes_above(trial.block, _Probe(trial, values, True))
+        aside = replace(trial, inputs=dict(trial.inputs))  # inputs take their places in the order of the lines
+        numbers = sizes_above(trial.block, _Probe(aside, values, True))
         self._terms = {name: n.term for name, n in list(numbers.items())[:_MOST_SIZES] if n.term and n.term.names}
 
     def are_independent(self, names: Iterable[str]) -> bool:

@@ -117,7 +117,7 @@ class _Engine:
         if step.name == "__getitem__":
             raise GgmlNdError("check takes no tensor as an index; if this is a number, name the shapes: --shape x=B,N")
         if step.name not in _CALLS:
-            raise GgmlNdError(f"{step.name} is not supported by check, which compares only code that moves data")
+            raise GgmlNdError(f"{step.name} is not supported by check, whose spec may only move, join, pad and roll")
         try:
             return _CALLS[step.name](*step.arguments, **{k.replace("axis", "dim"): v for k, v in step.keywords.items()})
         except TypeError:

@@ -43,7 +43,8 @@ def readings(runs: Sequence[Run], guessed: Mapping[str, Size], of_spec: Sequence
     lines = [f"The code's {plain_name(path)} was taken to be {size}." for path, size in guessed.items()]
     defaults = {name: value for run in runs for name, value in run.outcome.defaults.items()}
     lines += [f"The code's {name} was taken to be {value}, its default." for name, value in defaults.items()]
-    idle = [name for name in trial.stated if name not in of_spec and not any(name in run.used for run in runs)]
+    taken = {*of_spec, *trial.inputs.values(), *(name for run in runs for name in run.used)}
+    idle = [name for name in trial.stated if name not in taken]
     if idle and not first.outcome.failure and not trial.freed:
         lines.append(f"The code takes no {' or '.join(idle)} from outside, so that was not used.")
     if trial.block.kind == "lines" or len(trial.inputs) > 1:

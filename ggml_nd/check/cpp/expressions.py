@@ -160,11 +160,13 @@ def owner_of(m: Machine, node: Syntax) -> Any:
 def _field(m: Machine, node: Syntax) -> Any:
     owner, name = owner_of(m, node), node["field"].text
     may_be_tensor = isinstance(owner, Unknown) and (
-        name in ("ne", "nb") or (name == "type" and _sign(node) == "->" and not owner.type.record)
+        name in ("ne", "nb", "view_offs") or (name == "type" and _sign(node) == "->" and not owner.type.record)
     )
     if (may_be_tensor or isinstance(owner, Tensor | Null)) and (x := m.tensor(owner, needs_values=False)) is not None:
         if name == "type":
             return x.dtype
+        if name == "view_offs":
+            return x.offset.typed(SIZE_T)
         if name not in ("ne", "nb"):
             raise GgmlNdError(f"a tensor's {name} is not supported")
         sizes, type = (x.ne, INT64) if name == "ne" else (x.nb, SIZE_T)

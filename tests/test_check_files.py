@@ -150,15 +150,24 @@ def test_several_results(check, spec):
         ("ggml_pad(ctx, x, 1, p, 0, 0)", "F.pad(x, (0, 1, 0, p))", "F.pad(x, (1, 0, 0, p))"),
         ("ggml_pad_ext(ctx, x, 2, 1, 0, 0, 0, 0, 0, 0)", "F.pad(x, (2, 1))", "F.pad(x, (2, 1), mode='replicate')"),
         ("ggml_pad_reflect_1d(ctx, x, 2, 1)", "F.pad(x, (2, 1), 'reflect')", "F.pad(x, (2, 1), 'circular')"),
+        ("ggml_concat(ctx, ggml_fill(ctx, x, 0.0f), x, 0)", "F.pad(x, (W, 0))", "F.pad(x, (0, W))"),
         ("ggml_roll(ctx, x, -s, -s, 0, 0)", "torch.roll(x, (-s, -s), (1, 2))", "torch.roll(x, (-s, -s), (0, 2))"),
         ("ggml_concat(ctx, x, x, 2)", "torch.stack([x, x]).flatten(0, 1)", "torch.stack([x, x], 1).flatten(0, 1)"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_pad_roll_and_concat(check, call, right, wrong):
     for status, spec in enumerate((right, wrong)):
         found, text = check(f"x = {call};", spec, "--shape", "C,H,W")
         assert found == status, text
+
+
+def test_a_cast_may_not_lose_bits(check):
+    code = "x = ggml_cast(ctx, ggml_pad(ctx, ggml_cast(ctx, x, GGML_TYPE_F32), 1, 0, 0, 0), GGML_TYPE_F16);"
+    statuses = [
+        check(code, "F.pad(x, (0, 1))", "--shape", "B,N", "--dtype", name)[0] for name in ("f16", "bf16", "f32")
+    ]
+    assert statuses == [0, 2, 2]
 
 
 def test_a_spec_that_computes_is_refused(check):

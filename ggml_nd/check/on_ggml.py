@@ -97,6 +97,7 @@ def differing_on_ggml(run: Run, backend: Backend) -> list[int]:
         for x in run.inputs
         if x in nodes
     }
+    memory |= {node: np.zeros(x.count.value, np.uint32) for x, node in nodes.items() if x.op == "zeros"}
     outputs = [nodes[x] if x.owner.is_copy and x.is_contiguous.value else call("cont", [nodes[x]]) for x in run.results]
     graph = Graph(backend, outputs, {}, memory)
     graph.compute()

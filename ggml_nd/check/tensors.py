@@ -36,7 +36,7 @@ class WouldAbortError(GgmlNdError):
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    op: str  # also "input", and "new" for one without values
+    op: str  # also "input", "zeros", and "new" for one without values
     sources: tuple[Tensor, ...]
     args: Numbers  # for an input, the number of its first element
     dtype: DType
@@ -73,7 +73,7 @@ class Tensor:
 
     @property
     def is_copy(self) -> bool:
-        return self.op not in (*_VIEWS, "input", "new")
+        return self.op not in (*_VIEWS, "input", "zeros", "new")
 
 
 def upstream(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -248,7 +248,9 @@ def elements(tensor: Tensor, flat: Positions) -> Positions:
         )
         flat = sum(steps, np.full(len(places), tensor.offset.value // size))
         if owner.op == "new":
-            raise GgmlNdError("the result holds elements of a new tensor that was given no values")
+            raise GgmlNdError("the result holds elements of a new tensor whose values check does not know")
+        if owner.op == "zeros":
+            continue
         if owner.op == "input":
             found[places] = flat + owner.args[0].value
         elif owner.op == "nd_permute":

@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ggml_nd.check import tensors
+from ggml_nd.check.cpp import arithmetic
 from ggml_nd.check.cpp.machine import Machine, read
 from ggml_nd.check.cpp.syntax import Syntax, written_names
 from ggml_nd.check.cpp.values import Items, Null, Unknown
 from ggml_nd.check.tensors import ZERO, Tensor, WouldAbortError, abort_if
 from ggml_nd.check.terms import BOOL, INT, INT64, SIZE_T, Number, Numeric, fold
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.shapes.dtypes import DType
+from ggml_nd.shapes.dtypes import F32, DType
 from ggml_nd.shapes.orders import GGML_DIMS
 
 _MOST_SURPLUS = 64  # times the spec's largest tensor, for a repeat that is cut down again
@@ -115,9 +116,27 @@ def _cpy(call: _Call, x: Tensor) -> Tensor:
 
 
 def _cast(call: _Call, x: Tensor) -> Tensor:
-    if call.dtype() != x.dtype:
+    """Half floats may go to f32 and back, which changes no value."""
+    halves = [t.dtype for t in tensors.upstream([x]) if t.op == "input" and t.dtype.name in ("f16", "bf16")]
+    if (dtype := call.dtype()) != x.dtype and not (halves and dtype in (F32, halves[0])):
         raise GgmlNdError("this changes the type; check only the lines that move data")
-    return tensors.cont(x)
+    return tensors.fresh("cont", [x], (), dtype, x.ne)
+
+
+def _fill(call: _Call, x: Tensor) -> Tensor:
+    value = call.m.number(call.value())
+    if value.value or value.term:
+        raise GgmlNdError("ggml_fill is supported only with 0, as for padding")
+    call.m.dropped.add(x)
+    return tensors.fresh("zeros", (), (), x.dtype, x.ne)
+
+
+def _arange(call: _Call) -> Tensor:
+    """Without its values: it serves as something to fill."""
+    start, stop, step = (call.m.number(call.value()) for _ in range(3))
+    if start.value != 0 or step.value != 1 or start.term or step.term:
+        raise GgmlNdError("ggml_arange is supported only from 0 in steps of 1, for ggml_fill")
+    return tensors.fresh("new", (), (), F32, [call.m.convert(arithmetic.math_call("ceil", [stop]), INT64)])
 
 
 def _nd_permute(call: _Call, x: Tensor) -> Tensor:
@@ -156,6 +175,7 @@ _ON_TENSOR: dict[str, Callable[[_Call, Tensor], Tensor]] = {
     "pad_reflect_1d": lambda call, x: tensors.pad(x, [*call.numbers(2, INT), *[ZERO] * 6], "pad_reflect"),
     "dup_tensor": lambda call, x: tensors.fresh("new", (), (), x.dtype, x.ne),
     "cpy": _cpy,
+    "fill": _fill,
     "cast": _cast,
     "nd_permute": _nd_permute,
 }
@@ -203,7 +223,7 @@ _OF_TYPES: dict[str, Callable[[_Call, DType], Number]] = {
 
 def makes_tensor(name: str) -> bool:
     op = name.removeprefix("ggml_")
-    return op in _ON_TENSOR or op == "concat" or bool(_DIMS.fullmatch(op))
+    return op in _ON_TENSOR or op in ("concat", "arange") or bool(_DIMS.fullmatch(op))
 
 
 def is_known(name: str) -> bool:
@@ -236,8 +256,8 @@ def _result(call: _Call, op: str) -> Any:
         if (x := call.m.tensor(value := call.value(), needs_values=False)) is None:
             raise _NoInput(value)
         return call.m.convert(query(call.m, x), type)
-    if op == "concat":
-        return _concat(call)
+    if op in ("concat", "arange"):
+        return _concat(call) if op == "concat" else _arange(call)
     if (match := _DIMS.fullmatch(op)) is None:
         return _ON_TENSOR[op](call, call.tensor())
     if match[1] == "new_tensor":

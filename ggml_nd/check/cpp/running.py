@@ -70,7 +70,7 @@ def _left_over(m: Machine) -> list[Tensor]:
     values = [cell.value for cell in (*m.cells.values(), *m.top.variables.values())]
     dropped = m.dropped - {value for value in values if isinstance(value, Tensor)}
     used = set(upstream(source for x in m.named for source in x.sources))
-    found = [x for x in m.named if x not in used and x not in dropped and x.op != "new"]
+    found = [x for x in m.named if x not in used and x not in dropped and x.op not in ("new", "zeros")]
     if m.block.kind == "lines":
         order = list(dict.fromkeys(filter(None, m.named.values())))  # as the variables were first set
         found.sort(key=lambda x: order.index(m.named[x]) if m.named[x] else len(order))

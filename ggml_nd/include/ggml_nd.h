@@ -8,6 +8,8 @@
 //
 //     ggml_nd_accelerate(graph);
 //
+// ggml_nd_accelerate_inexact(graph) takes more nodes, and changes their last bits.
+//
 // Any N-d permutation takes one pass:
 //
 //     // b c (h p) (w q) -> b (c p q) h w

@@ -10,7 +10,7 @@ import argparse
 import importlib
 from pathlib import Path
 
-PARTS = ("plans", "planning", "kernel", "accelerate", "threads", "tensor", "models", "files")
+PARTS = ("plans", "planning", "kernel", "accelerate", "threads", "tensor", "large_graphs", "models", "files")
 
 
 def main() -> None:

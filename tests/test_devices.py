@@ -1,8 +1,12 @@
 """What must hold on every device. `pytest --device NAME` picks one; test_other_ggml.py runs these on Vulkan."""
 
+import ctypes
+import operator
+
 import gguf
 import numpy as np
 import pytest
+from compiled_c import P, RawGgml
 from random_programs import ARITHMETIC, MOVES, Walk, assert_close
 from support import assert_same_bytes, each_case, numbered, small_shape
 
@@ -92,3 +96,50 @@ def test_a_type_works_or_is_refused_and_never_aborts(device, dtype):
         assert_same_bytes(nd.plan(x.shape, (2, 1, 0), dtype).run(x, device), x.T)
     except nd.GgmlNdError as error:
         assert backend_of(device) != "CPU" and backend_of(device) in str(error)
+
+
+def test_comparisons_at_equal_and_special_values(device):
+    a, b = np.meshgrid(*[np.float32([0, -0.0, 1, -2, np.inf, -np.inf, np.nan])] * 2)
+    with nd.Context(device) as ctx:
+        x, y = ctx.tensor(a), ctx.tensor(b)
+        for compare in (operator.lt, operator.le, operator.eq, operator.ne):
+            assert_same_bytes(compare(x, y).numpy(), compare(a, b))
+        np.testing.assert_array_equal(nd.where(x > 0, x, y).numpy(), np.where(a > 0, a, b))
+        np.testing.assert_array_equal(nd.stack([x, y]).amax(0).numpy(), np.maximum(a, b))
+        whole = np.arange(-90, 90)
+        assert_same_bytes((ctx.tensor(whole) // 41).numpy(), whole // 41)
+
+
+@pytest.mark.parametrize("rows", [65_536, 65_537, "n"])
+def test_norms_of_many_rows_and_of_a_constant_row(device, rows):
+    a = np.random.default_rng(0).normal(size=(70_000 if rows == "n" else rows, 4)).astype("f4")
+    a[0] = 1000.1
+    with nd.Context(device) as ctx:
+        x = ctx.input((rows, 4))
+        rms, centred = ctx.compile(x, [x.apply("rms_norm", 0.1), x[:2].apply("norm", 0.1)])(a)
+    np.testing.assert_allclose(rms, a / np.sqrt((a * a).mean(1, keepdims=True) + 0.1), atol=1e-4)
+    np.testing.assert_allclose(centred[0], 0, atol=1e-3)
+
+
+def test_a_wrapped_view_at_an_unaligned_offset(device):
+    a = np.arange(12, dtype="f4")
+    with nd.Context(device) as ctx, RawGgml(lib=library.default()) as raw:
+        whole = ctx.tensor(a).ggml()
+        view = raw.lib.function("ggml_view_1d", P, P, P, ctypes.c_int64, ctypes.c_size_t)(raw.ctx, whole, 8, 4)
+        raw.lib.function("ggml_backend_view_init", ctypes.c_int, P)(view)
+        x = ctx.wrap(view, (2, 4))
+        np.testing.assert_allclose(x.apply("sqrt").numpy().ravel(), np.sqrt(a[1:9]), rtol=1e-5)
+        assert_same_bytes((x @ x.T).numpy(), a[1:9].reshape(2, 4) @ a[1:9].reshape(2, 4).T)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: x.transpose(1, 0, 2), lambda x: x.T, lambda x: x[1:], lambda x: x[:, :, ::2]]
+)
+def test_f64_moves_or_is_refused_and_never_aborts(device, make):
+    a = numbered((2, 1, 3), "f8")
+    runs = [(lambda: make(nd.Context(device).tensor(a)).numpy(), make(a))]
+    for run, expected in [*runs, (lambda: nd.plan(a.shape, (1, 0, 2), "f64").run(a, device), a.swapaxes(0, 1))]:
+        try:
+            assert_same_bytes(run(), expected)
+        except nd.GgmlNdError as error:
+            assert backend_of(device) != "CPU" and backend_of(device) in str(error)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ggml_nd.emit.listing import CUDA_REMARK, Function, Language, listing
+from ggml_nd.emit.names import identifier
 from ggml_nd.emit.prelude import Parameter, Prelude
 from ggml_nd.graph.spelling import Array, Int, spell
 from ggml_nd.shapes.reals import Real
@@ -64,6 +65,13 @@ class _C(Language):
             f"    {x} = ggml_reshape(ctx, ggml_cont(ctx, ggml_permute(ctx, {x}, 0, 2, 3, 1)), {x}); // {CUDA_REMARK}",
             "}",
         ]
+
+    def loop(self, tensors: Sequence[str], statements: Callable[[str], list[str]], taken: set[str]) -> list[str]:
+        array, i, item = (identifier(name, taken) for name in ("given", "i", "cur"))
+        addresses = (f"    {line}," for line in _packed([f"&{tensor}" for tensor in tensors], ", "))
+        body = [f"{_TENSOR} {item} = *{array}[{i}];", *statements(item), f"*{array}[{i}] = {item};"]
+        opening = [f"{_TENSOR}* {array}[] = {{", *addresses, "};", f"for (int {i} = 0; {i} < {len(tensors)}; {i}++) {{"]
+        return [*opening, *(f"    {line}" for line in body), "}"]
 
     def branch(self, conditions: Sequence[str], body: Sequence[str]) -> list[str]:
         return [f"if ({' && '.join(conditions)}) {{", *(f"    {line}" for line in body), "}"]

@@ -27,6 +27,7 @@ from ggml_nd.targets import TARGETS
 
 DEFAULT_NAME = "rearrange"
 CUDA_REMARK = "CUDA misreads transposed slices"
+_MOST_SPELLED_OUT = 2  # more inputs are made contiguous in a loop
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,10 @@ class Language(ABC):
     def cuda_guard(self, tensor: str) -> list[str]:
         """graph.copies.careful_copy, for strides that come at run time."""
 
+    def loop(self, tensors: Sequence[str], statements: Callable[[str], list[str]], taken: set[str]) -> list[str]:
+        """The same statements on each of the tensors, which they may replace."""
+        return [line for tensor in tensors for line in statements(tensor)]
+
     @abstractmethod
     def branch(self, conditions: Sequence[str], body: Sequence[str]) -> list[str]: ...
 
@@ -131,7 +136,9 @@ class _Writer:
         self.lines: list[str] = []
 
     def size(self, size: Size, without: Atom | None = None) -> str:
-        spelling = {atom: text for atom, text in self.prelude.spelling.items() if atom != without}
+        spelling = self.prelude.spelling
+        if without is not None:
+            spelling = {atom: text for atom, text in spelling.items() if atom != without}
         return render(size, spelling, self.language.division)
 
     def body(self) -> list[str]:
@@ -154,17 +161,27 @@ class _Writer:
 
     def _write_copies_of_inputs(self, program: Program) -> bool:
         """Makes those contiguous that have to be, and says whether there are any."""
-        before, nodes = len(self.lines), program.nodes
         later = [branch for branch in self.function.shortcuts.values() if program is self.program]
+        copied: dict[str, tuple[bool, bool]] = {}  # whether each is quantized, and whether it needs a unit stride
         for source, name in zip(program.inputs, self.inputs):
-            if needs_contiguous(source, nodes, program.outputs):
-                if self.function.guards_cuda and not source.dtype.quantized:
-                    self.lines += self.language.cuda_guard(name)
+            if needs_contiguous(source, program.readers[source], program.outputs):
                 with_unit_stride = any(needs_unit_stride(branch.inputs[0], branch.nodes) for branch in later)
-                with_unit_stride = with_unit_stride or needs_unit_stride(source, nodes)
-                alignment = 1 if source.dtype.quantized else self.function.alignment
-                self.lines += self.language.made_contiguous(name, with_unit_stride, alignment)
-        return len(self.lines) > before
+                with_unit_stride = with_unit_stride or needs_unit_stride(source, program.readers[source])
+                copied[name] = source.dtype.quantized, with_unit_stride
+        plain = [name for name, (is_quantized, _) in copied.items() if not is_quantized]
+        looped = set(plain if len(plain) > _MOST_SPELLED_OUT else ())
+        if looped:
+            with_unit_stride = any(copied[name][1] for name in plain)
+            self.lines += self.language.loop(plain, lambda x: self._copy(x, False, with_unit_stride), self.taken)
+        self.lines += [
+            line for name, needs in copied.items() if name not in looped for line in self._copy(name, *needs)
+        ]
+        return bool(copied)
+
+    def _copy(self, name: str, is_quantized: bool, with_unit_stride: bool) -> list[str]:
+        guard = self.language.cuda_guard(name) if self.function.guards_cuda and not is_quantized else []
+        alignment = 1 if is_quantized else self.function.alignment
+        return guard + self.language.made_contiguous(name, with_unit_stride, alignment)
 
     def _write_calls(self, program: Program) -> None:
         language, outputs = self.language, program.outputs
@@ -201,12 +218,12 @@ class _Writer:
     def _copied_views(self, program: Program) -> set[Node]:
         """Permutes of an input that keeps its caller's strides, which are then copied."""
         nodes, whole = program.nodes, self.program
-        strided = [
+        strided = {
             x
             for x, given in zip(program.inputs, whole.inputs)
-            if not needs_contiguous(x, nodes, program.outputs)
-            and not needs_contiguous(given, whole.nodes, whole.outputs)
-        ]
+            if not needs_contiguous(x, program.readers[x], program.outputs)
+            and not needs_contiguous(given, whole.readers[given], whole.outputs)
+        }
         copied = (node.sources[0] for node in nodes if node.op == "cont")
         return {view for view in copied if view.op == "permute" and view.sources[0] in strided}
 

@@ -111,7 +111,7 @@ def prelude_of(
     stages = []
     while checks or pending:
         ready = [check for check in checks if not _check_atoms(check, definitions) & set(pending)]
-        checks = [check for check in checks if check not in ready]
+        checks = [check for check in checks if _check_atoms(check, definitions) & set(pending)]
         computed = {atom: value for atom, value in pending.items() if not needs(atom) & set(pending)}
         pending = {atom: value for atom, value in pending.items() if atom not in computed}
         stages.append((ready, computed))

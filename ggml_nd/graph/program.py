@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,6 +28,14 @@ class Program:
     @cached_property
     def nodes(self) -> list[Node]:
         return in_order(self.outputs)
+
+    @cached_property
+    def readers(self) -> Mapping[Node, list[Node]]:
+        found = defaultdict[Node, list[Node]](list)
+        for node in self.nodes:
+            for source in node.sources:
+                found[source].append(node)
+        return found
 
     @cached_property
     def sizes(self) -> list[Size]:

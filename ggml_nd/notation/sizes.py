@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import bisect
+import itertools
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -135,9 +137,12 @@ def parse_assignments(items: Iterable[str]) -> dict[str, int]:
 
 def fresh_name(wanted: str, taken: set[str]) -> str:
     """`wanted`, with a number if needed. The result is added to `taken`."""
-    name, number = wanted, 1
-    while name in taken:
-        number += 1
-        name = f"{wanted}{'_' if wanted[-1].isdigit() else ''}{number}"
+
+    def numbered(number: int) -> str:
+        return wanted if number == 1 else f"{wanted}{'_' if wanted[-1].isdigit() else ''}{number}"
+
+    # By bisection, as a model may have thousands of unnamed constants.
+    free = next(2**power for power in itertools.count() if numbered(2**power) not in taken)
+    name = numbered(bisect.bisect(range(free), False, free // 2 + 1, key=lambda n: numbered(n) not in taken))
     taken.add(name)
     return name

@@ -25,8 +25,6 @@ def bracketed(text: str, marks: str = " ") -> str:
 
 
 def expression(size: Size, names: Mapping[Atom, str], division: str) -> str:
-    rank = {atom: index for index, atom in enumerate(names)}
-
     def part(inner: Size) -> str:
         """Only a choice binds more loosely than the operators around it."""
         text = expression(inner, names, division)
@@ -46,6 +44,9 @@ def expression(size: Size, names: Mapping[Atom, str], division: str) -> str:
     def key(atom: Atom) -> Atom:
         return atom.name if isinstance(atom, Signed) else atom
 
+    def rank(atom: Atom) -> int:
+        return next((index for index, named in enumerate(names) if named == key(atom)), len(names))
+
     def factor(atom: Atom, is_whole_term: bool) -> str:
         if key(atom) in names or isinstance(atom, str | Signed):
             return names.get(key(atom), str(atom))
@@ -55,7 +56,7 @@ def expression(size: Size, names: Mapping[Atom, str], division: str) -> str:
 
     text = ""
     for monomial, count in sorted(terms_of(size).items(), key=lambda term: (term[1] < 0, not term[0])):
-        ordered = sorted(monomial, key=lambda atom: rank.get(key(atom), len(rank)))
+        ordered = sorted(monomial, key=rank) if len(monomial) > 1 else monomial
         factors = [factor(atom, len(monomial) == 1 and count == 1) for atom in ordered]
         if abs(count) != 1 or not factors:
             factors.append(str(abs(count)))

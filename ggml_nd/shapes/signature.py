@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -37,14 +38,16 @@ def solve(names: Sequence[str], known: Iterable[str], conditions: Iterable[Condi
     definitions: dict[str, Size] = {}
     checks: list[Condition] = []
 
-    def unknowns(condition: Condition) -> list[str]:
-        present = set(names_in([condition.left, condition.right]))
-        return [name for name in order if name in present and name not in solved]
+    places = {name: place for place, name in enumerate(order)}
 
+    def unknowns(condition: Condition) -> list[str]:
+        return sorted(set(names_in([condition.left, condition.right])) - solved, key=places.__getitem__)
+
+    pending.sort(key=lambda condition: condition.relation != "==")
     while pending:
         # Extents that name one size come first, so that `b` is read before it is looked for in `b*c`.
-        ranked = [(len(unknowns(c)), c.relation != "==", index) for index, c in enumerate(pending)]
-        condition = pending.pop(min(ranked, key=lambda key: (key[1], key[0] > 1, key[2]))[2])
+        alike = itertools.takewhile(lambda c: (c.relation == "==") == (pending[0].relation == "=="), pending)
+        condition = pending.pop(next((index for index, c in enumerate(alike) if len(unknowns(c)) <= 1), 0))
         missing = unknowns(condition)
         solved.update(missing)
         for name in missing:

@@ -25,7 +25,7 @@ from ggml_nd.runtime.tuning import median_seconds
 def _moves_alone(graph: Graph) -> Callable[[], object]:
     """Only the graph's copies and joins, in the memory that they use there."""
     lib, backend = graph._lib, graph._backend
-    moves = [graph.tensors[node] for node in graph.nodes if node.op in (*COPIES, "concat", "pad_ext")]
+    moves = [graph.tensors[node] for node in graph.nodes if node.op in (*COPIES, "concat", "pad_ext", "roll")]
     ctx, memory = new_context(lib, lib.ggml_graph_overhead_custom(len(moves), False))
     part = lib.ggml_new_graph_custom(ctx, len(moves), False)
     for tensor in moves:
@@ -47,13 +47,21 @@ def _swin(path: Path, device: str, threads: int, native: bool, torch: ModuleType
     with nd.Context(device, threads, native=native) as ctx:
         model, start = swin.Swin(ctx, path), time.perf_counter()
         program = model.compile()
-        graph = program._instance((("batch", 1),))[0]
+        graph = program._runner._build({"batch": 1}).graph
         built = time.perf_counter() - start
+        graph.compute()  # so that its memory holds numbers
         contestants = [lambda: program(pixels), lambda: program(pixels), _moves_alone(graph)]
         ours, control, moving, *theirs = median_seconds(
             contestants + ([_pytorch(torch, pixels, threads)] if torch else []), 4
         )
-    return [ours / control, 1e3 * built, 1e3 * ours, 1e3 * theirs[0] if theirs else "", 100 * moving / ours]
+    return [
+        ours / control,
+        1e3 * built,
+        1e3 * ours,
+        1e3 * theirs[0] if theirs else "",
+        100 * moving / ours,
+        str(program.copies),
+    ]
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -69,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         swin.convert(swin.MODEL, path := Path(folder, "swin.gguf"))
         print("\nSwin-T at batch 1")
-        print_row("", ["control", "build, ms", "run, ms", "PyTorch, ms", "moving, %"])
+        print_row("", ["control", "build, ms", "run, ms", "PyTorch, ms", "moving, %", "copies"])
         for threads in arguments.threads:
             for native in (False, True) if arguments.device.lower() == "cpu" else (False,):
                 name = f"threads = {threads}, {'one-pass operator' if native else 'stock calls'}"

@@ -102,7 +102,7 @@ def test_floats_divide_with_the_exact_remainder(line):
     [
         "x // y", "x % y", "x.fmod(y)", "xp.div(x, y, rounding_mode='trunc')", "(x / 41).floor()", "x * y - 3",
         "x ** 2", "x.cumsum(1)", "x.sum(0)", "(x > y).sum()", "(x > y) * 0.5", "x.clamp(-3, 2**40)", "x.amax(1)",
-        "x.argmin(1)", "xp.where(x > 0, x, -y)", "x.masked_fill(x < y, 7)", "(x * 0.3).long()", "x.float()",
+        "x.argmin(1)", "xp.where(x > 0, x, -y)", "x.masked_fill(x < y, 7)", "(x * 0.3).long()", "x.int()",
         "xp.cat([x, y + 1])", "F.pad(x, (1, 2), value=5)", "x.tril(40)", "F.one_hot(x % 3, 3)", "x @ y.T",
         "x.roll(3, 1)",
     ],
@@ -154,6 +154,7 @@ def test_indexing_and_assignment(index):
         "x[x > 20] = -1; x", "x[x[..., 0] > 20] = 0.5; x", "x[1] = x[0, 0]; x", "x[:, 0] = i[None, None, :1]; x",
         "y = x.clone(); x[0] = 1; x - y", "y = x * 1; y[1:] = x[:-1]; y", "x[i]", "x[:, i, -i]", "x[i[:, None], :, i]",
         "x.gather(1, i.expand(2, 1, 2))", "x.index_select(2, i)", "F.embedding(i, x[0])", "y = x > 9; y[0] = True; y",
+        "x[i[0], :, [1, 2]]", "x[i[0], i[1]]", "y = x - 9; F.relu(y, True); F.hardtanh(y, 1, 5, inplace=True); y + x",
     ],
 )  # fmt: skip
 def test_masks_and_integer_tensors(lines):

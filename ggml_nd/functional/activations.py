@@ -1,8 +1,11 @@
-"""Activations. `inplace` is taken and has no effect: use the result."""
+"""Activations."""
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
@@ -12,7 +15,7 @@ from ggml_nd.ir.value import Value
 from ggml_nd.shapes.orders import checked_axis
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.tensor import Tensor
-from ggml_nd.tensor.operands import floats, operation, result, tensor, tensors
+from ggml_nd.tensor.operands import P, floats, operation, result, tensor, tensors
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _SOFTPLUS_THRESHOLD = 20.0  # ggml's, as PyTorch's default
@@ -26,30 +29,51 @@ def _below_zero(x: Value) -> Value:
     return p.each("clamp", x, -math.inf, 0.0)
 
 
+def _assigning(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Carries out the function's `inplace`."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def activation(*arguments: P.args, **keywords: P.kwargs) -> Tensor:
+        found, given = function(*arguments, **keywords), signature.bind(*arguments, **keywords).arguments
+        if not given.get("inplace"):
+            return found
+        given["input"][...] = found
+        return tensor(given["input"])
+
+    return activation
+
+
+@_assigning
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return tensor(input).relu()
 
 
+@_assigning
 @operation()
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     return _each("silu", input)
 
 
+@_assigning
 @operation()
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return _each("hardswish", input)
 
 
+@_assigning
 @operation()
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return _each("hardsigmoid", input)
 
 
+@_assigning
 @operation()
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     return _each("leaky_relu", input, negative_slope)
 
 
+@_assigning
 @operation()
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     if min_val > max_val:
@@ -57,6 +81,7 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
     return tensor(input).clamp(min_val, max_val)
 
 
+@_assigning
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return hardtanh(input, 0, 6)
 
@@ -81,11 +106,13 @@ def scaled_elu(input: Tensor, alpha: float, scale: float, input_scale: float) ->
     return result(input, p.binary("add", p.affine(p.each("relu", x), as_number(scale)), negative))
 
 
+@_assigning
 @operation()
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return scaled_elu(input, alpha, 1, 1)
 
 
+@_assigning
 @operation()
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     if alpha == 0:
@@ -93,6 +120,7 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return scaled_elu(input, alpha, 1, 1 / alpha)
 
 
+@_assigning
 @operation()
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     return scaled_elu(input, _SELU_ALPHA, _SELU_SCALE, 1)
@@ -105,6 +133,7 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = _SOFTPLUS_THRE
     return smooth if threshold >= _SOFTPLUS_THRESHOLD else input.where(scaled > threshold, smooth)
 
 
+@_assigning
 @operation()
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return input * softplus(input).tanh()

@@ -52,8 +52,10 @@ def _nearest(x: Value, axis: _Axis, is_exact: bool) -> Value:
     # With other whole factors, PyTorch's product in f32 can fall just short of a whole number.
     if isinstance(times, int) and ((times in (1, 2) and not is_exact) or (axis.factor is None and times <= 16)):
         return x.repeat_interleave(times, axis.axis)
-    centres = p.affine(p.arange(axis.count), 1.0, 0.5) if is_exact else p.arange(axis.count)
-    return taken(x, axis.axis, axis.inside(p.each("floor", p.affine(centres, axis.step()))))
+    places = p.affine(p.arange(axis.count), axis.step())
+    if is_exact:
+        places = p.affine(p.affine(p.affine(p.arange(axis.count), 1.0, 0.5), axis.step(), -0.5), 1.0, 0.5)
+    return taken(x, axis.axis, axis.inside(p.each("floor", places)))
 
 
 def _kernel(distances: Value, is_cubic: bool, sharpness: float) -> Value:

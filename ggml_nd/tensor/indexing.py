@@ -94,10 +94,18 @@ def _constant(places: Array) -> Value:
 @operation("index")
 def looked_up(x: Tensor, index: Any) -> Tensor:
     view, picks = _split(x, index)
-    axes, table = list(picks), table_of(view)
-    sizes = [view.shape[axis] for axis in axes]
+    # In PyTorch an index without axes is a number, which has no say in where the others' axes go.
+    while len(picks) > 1 and (single := [axis for axis, item in picks.items() if item.ndim == 0]):
+        view = _picked(view, {single[0]: picks.pop(single[0])})
+        picks = {axis - (axis > single[0]): item for axis, item in picks.items()}
+    return _picked(view, picks)
+
+
+def _picked(x: Tensor, picks: dict[int, Any]) -> Tensor:
+    axes, table = list(picks), table_of(x)
+    sizes = [x.shape[axis] for axis in axes]
     for axis in (axis for axis in axes if not is_tensor(picks[axis])):
-        table, picks[axis] = _known_places(picks[axis], view.shape[axis], table)
+        table, picks[axis] = _known_places(picks[axis], x.shape[axis], table)
     # As in PyTorch, the index's axes stand where the indexed ones did if those are neighbours, and else first.
     first = axes[0] if axes == list(range(axes[0], axes[-1] + 1)) else 0
     table = table.movedim(axes, range(first, first + len(axes))).flatten(first, first + len(axes) - 1)

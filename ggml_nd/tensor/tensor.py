@@ -253,6 +253,9 @@ class Tensor(Movable):
     def long(self) -> Tensor:
         return self.astype("i64")
 
+    def int(self) -> Tensor:
+        return self.astype("i32")
+
     def half(self) -> Tensor:
         return self.astype("f16")
 

@@ -21,6 +21,7 @@ from ggml_nd.shapes.size import is_known, numbers
 _ONLY_MOVED = ("i8", "i16", "i64")
 _SMALL = 1 << 16
 _MOST_GROWTH = 16
+_TINY = 1e-30
 
 
 def specialized(outputs: Sequence[Value], facts: Facts) -> list[Value]:
@@ -100,6 +101,28 @@ def with_constants_stored(outputs: Sequence[Value]) -> list[Value]:
         return value if old in needs else value.remade([kept(x) if x in needs else x for x in value.inputs])
 
     return [kept(x) if x in needs else x for x in rewritten(outputs, rule)]
+
+
+def without_subnormals(outputs: Sequence[Value]) -> list[Value]:
+    """Swin masks with -100, whose exponential is subnormal, and Intel's CPUs multiply those 20 times as slowly."""
+
+    def is_such_a_mask(value: Value) -> bool:
+        while value.op == "move":
+            value = value.inputs[0]
+        array = value.source.array if value.op == "constant" and value.dtype == F32 else None
+        return array is not None and -105 < array.min(initial=0) < -85
+
+    def rule(_: Value, value: Value) -> Value:
+        scores = value.inputs[0] if value.op == "softmax" else value
+        while scores.op == "move" and value.op == "softmax":
+            scores = scores.inputs[0]
+        if value.op != "softmax" or scores.op != "binary" or not any(map(is_such_a_mask, scores.inputs)):
+            return value
+        raised = primitives.affine(value, 1.0, _TINY)
+        raised.scope, raised.serial = value.scope, value.serial
+        return raised
+
+    return rewritten(outputs, rule)
 
 
 def with_batch_norms_folded(outputs: Sequence[Value]) -> list[Value]:

@@ -20,6 +20,7 @@ from ggml_nd.ir.preparing import (
     with_batch_norms_folded,
     with_constants_stored,
     with_usable_integers,
+    without_subnormals,
 )
 from ggml_nd.ir.value import Value, facts_of, needed
 from ggml_nd.lowering.folding import folded, with_leaves
@@ -184,7 +185,7 @@ def lowered(inputs: Sequence[Value], outputs: Sequence[Value], settings: Setting
     facts = facts_of([*inputs, *outputs])
     values = with_usable_integers(specialized([*inputs, *outputs], facts))
     if settings.has_passes and settings.folds_constants:
-        values = with_batch_norms_folded(values)
+        values = without_subnormals(with_batch_norms_folded(values))
         values = with_constants_stored(values) if inputs else values
     root = outlined(values[: len(inputs)], values[len(inputs) :], settings.is_flat)
     lowerer = _ModelLowerer(settings, has_inputs=bool(inputs))

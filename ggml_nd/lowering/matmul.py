@@ -6,7 +6,7 @@ from ggml_nd.graph.node import Node
 from ggml_nd.graph.op import exceeds
 from ggml_nd.graph.rules import call
 from ggml_nd.lowering.arithmetic import cast, in_memory_order
-from ggml_nd.lowering.joins import concat
+from ggml_nd.lowering.joins import concat, pad_in_order
 from ggml_nd.lowering.space import Space, unordered
 from ggml_nd.planner.placed import Placed
 from ggml_nd.shapes.collapse import Factor
@@ -16,6 +16,9 @@ from ggml_nd.shapes.moves import Permute, Reshape, Slice
 from ggml_nd.shapes.orders import shape_of
 from ggml_nd.shapes.reals import Number
 from ggml_nd.shapes.size import exact_divide, numbers, product
+from ggml_nd.shapes.typical import typical
+
+_FEW, _LONG_ROW, _FEW_PRODUCTS = 16, 512, 1 << 15
 
 
 def transposed(space: Space, x: Placed) -> Placed:
@@ -83,7 +86,26 @@ def mul_mat(space: Space, a: Node, b: Node) -> Node:
                 parts = [space.dense(space.moved(_whole(x), cut)) if n in sides else x for n, x in enumerate(nodes)]
                 halves.append(_whole(mul_mat(space, *parts)))
             return space.dense(concat(space, halves, 3 if sides == (0,) else 3 - dim))
-    return call("mul_mat", nodes)
+    return _in_whole_tiles(space, a, b) or call("mul_mat", nodes)
+
+
+def _in_whole_tiles(space: Space, a: Node, b: Node) -> Node | None:
+    """For attention over a number of keys such as 49 or 197. A weight keeps its shape, and so its type."""
+    tile, rows = space.target.product_tile, a.ne[1]
+    if not space.settings.tunes_stock_calls or not isinstance(rows, int) or rows % tile == 0 or a.owner.op == "leaf":
+        return None
+    if a.dtype != F32 or not exceeds(b.ne[1], _FEW) or rows <= _FEW or not exceeds(_LONG_ROW, a.ne[0]):
+        return None
+    if not exceeds(typical(rows * product(b.ne[1:])), _FEW_PRODUCTS):
+        return None
+    padded = pad_in_order(
+        space,
+        Placed.whole(a if a.is_contiguous else call("cont", [a]), shape_of(a.ne)),
+        [(0, 0), (0, 0), (0, -rows % tile), (0, 0)],
+    )
+    note = f"the CPU's fast kernel takes rows in groups of {tile}"
+    wide = call("mul_mat", [space.dense(padded), b if b.is_contiguous else call("cont", [b])], note=note)
+    return space.dense(space.moved(_whole(wide), Slice(3, 0, rows, 1)))
 
 
 def _whole(node: Node) -> Placed:

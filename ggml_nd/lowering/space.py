@@ -33,6 +33,11 @@ class Settings:
     is_printed: bool = False  # so a wrapped tensor stands for any of its shape
     conditions: tuple[Condition, ...] = ()  # beside those of the values
 
+    @property
+    def tunes_stock_calls(self) -> bool:
+        """Whether more calls may stand for a slow one. Our own kernels are fast on the plain form."""
+        return self.has_passes and not self.options.native
+
 
 def _copying_call(target: Target, op: str, sources: Sequence[Node], arguments: Any) -> Node:
     """A concat or a repeat."""

@@ -38,12 +38,16 @@ class Target:
     has_conv_3d: bool = True
     # The head sizes of ggml_flash_attn_ext; None for all.
     flash_heads: frozenset[int] | None = None
+    # A product whose first operand's rows are no multiple of this many is up to 8 times as slow.
+    product_tile: int = 1
+    # ggml_gelu_erf calls erff for each element, and a polynomial in a dozen passes is twice as fast.
+    has_slow_erf: bool = False
 
 
 _CUDA_HEADS = frozenset({40, 64, 72, 80, 96, 112, 128, 256})
 _VULKAN_HEADS = frozenset(range(8, 257, 8))
 
-CPU = Target("cpu")
+CPU = Target("cpu", product_tile=4, has_slow_erf=True)
 CUDA = Target(
     "cuda",
     misreads_slices=True,
@@ -89,6 +93,7 @@ def _strictest(name: str, *targets: Target) -> Target:
         product_rows=min(target.product_rows for target in targets),
         has_conv_3d=all(target.has_conv_3d for target in targets),
         flash_heads=frozenset.intersection(*heads),
+        product_tile=max(target.product_tile for target in targets),
     )
 
 

@@ -7,13 +7,15 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
-from gguf.constants import GGUF_DEFAULT_ALIGNMENT, GGUF_MAGIC, GGUF_VERSION, GGUFValueType
+from gguf.constants import GGUF_MAGIC, GGUF_VERSION, GGUFValueType
 
 from ggml_nd.runtime.memory import Array
 from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.orders import GGML_DIMS
 from ggml_nd.weights.header import FORMATS, encoded
 from ggml_nd.weights.true_shapes import SHAPE_KEY, folded_ne
+
+_ALIGNMENT = 64  # a cache line, so that a mapped file's rows are read as fast as a buffer's
 
 
 class Pending(NamedTuple):
@@ -50,15 +52,15 @@ def _field(key: str, value: str | int | float) -> bytes:
 
 
 def write_gguf(file: BinaryIO, keys: Mapping[str, str | int | float], tensors: Sequence[Pending]) -> None:
-    fields = [_field(*pair) for pair in keys.items()]
+    fields = [_field(*pair) for pair in {**keys, "general.alignment": _ALIGNMENT}.items()]
     fields += [shape_field(SHAPE_KEY + x.name, x.shape) for x in tensors if needs_shape_key(x.shape)]
     header, offset = [struct.pack("<IIQQ", GGUF_MAGIC, GGUF_VERSION, len(tensors), len(fields)), *fields], 0
     sizes = [x.dtype.byte_count(math.prod(x.shape)) for x in tensors]
     for tensor, size in zip(tensors, sizes):
         header.append(tensor_entry(tensor.name, folded_ne(tensor.shape) or (1,), tensor.dtype, offset))
-        offset += size + -size % GGUF_DEFAULT_ALIGNMENT
-    file.write(bytes(-file.write(b"".join(header)) % GGUF_DEFAULT_ALIGNMENT))
+        offset += size + -size % _ALIGNMENT
+    file.write(bytes(-file.write(b"".join(header)) % _ALIGNMENT))
     for tensor, size in zip(tensors, sizes):
         written = sum(file.write(piece.reshape(-1).view("u1").data) for piece in tensor.pieces())
         assert written == size, tensor.name
-        file.write(bytes(-size % GGUF_DEFAULT_ALIGNMENT))
+        file.write(bytes(-size % _ALIGNMENT))

@@ -8,6 +8,7 @@ if (NOT CMAKE_BUILD_TYPE)
 endif()
 
 if (GGML_SOURCE)
+    set(GGML_LLAMAFILE_DEFAULT ON) # the matrix kernels that llama.cpp builds
     add_subdirectory("$${GGML_SOURCE}" ggml EXCLUDE_FROM_ALL)
     set(GGML_LIBRARIES ggml)
 else()

@@ -29,6 +29,8 @@ def test_python_examples(page, tmp_path, monkeypatch):
     assert "assert" in code
     if "import ggml\n" in code:
         needs("ggml")
+    if "import torch\n" in code:
+        needs("torch")
     run([sys.executable, "-c", code])
 
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from ports import assert_close, build, outputs_of
-from support import run
+from ports import assert_close, build, lines_of, outputs_of
+from support import ROOT, run
+from test_docs import blocks
 
 import ggml_nd as nd
 
@@ -175,3 +176,16 @@ def test_a_module_that_is_called_twice(tmp_path):
     model = Lambda(lambda m, x: m.conv(m.conv(x)) + m.conv.weight.sum(), conv=conv).requires_grad_(False)
     nd.from_torch(model, torch.randn(2, 16, 8, 8)).save(folder := tmp_path / "port")
     assert_close(outputs_of(build(folder), folder / "model.gguf", [x := torch.randn(2, 16, 8, 8)]), [model(x)])
+
+
+def test_the_docs_show_what_is_printed(cli, tmp_path):
+    (tmp_path / "tiny.py").write_text(blocks(ROOT / "docs" / "port.md", "python")[0])
+    assert (
+        cli(
+            "port", f"{tmp_path / 'tiny.py'}:tiny", "-o", tmp_path / "tiny", "--name", "tiny", "--shape", "batch,3,h,w"
+        )[0]
+        == 0
+    )
+    printed = "\n".join(lines_of(tmp_path / "tiny", "tiny")) + "\n"
+    for part in blocks(ROOT / "docs" / "port.md", "c")[0].split("\n\n"):
+        assert part in printed

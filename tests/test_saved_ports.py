@@ -8,9 +8,10 @@ import sys
 
 import numpy as np
 import pytest
-from compiled_c import ggml_flags
+from compiled_c import STRICT, ggml_flags
 from ports import assert_close, attempt, build, lines_of, outputs_of, write_tensors
-from support import TESTS, other_ggml, run, tool
+from support import ROOT, TESTS, other_ggml, run, tool
+from test_docs import blocks
 
 import ggml_nd as nd
 import ggml_nd.functional as F
@@ -285,3 +286,33 @@ def test_modules_that_share_a_function_keep_their_own_calls(seed, tmp_path):
         given = np.random.default_rng(seed).normal(size=shape).astype("f4")
         assert_close(outputs_of(main, folder / "model.gguf", [given]), program(given))
     assert max(map(len, lines_of(folder))) <= 140
+
+
+def test_the_docs_caller_on_a_strided_input(saved, tmp_path):
+    saved[0].save(tmp_path, "net")
+    (caller,) = blocks(ROOT / "docs" / "saved-ports.md", "c")
+    (tmp_path / "main.c").write_text(f"""#include "net.h"
+#include "ggml-cpu.h"
+#include "gguf.h"
+{caller}
+int main(void) {{
+    struct ggml_context * weights = NULL;
+    const struct gguf_init_params file = {{ false, &weights }};
+    const struct ggml_init_params room = {{ 1 << 24, NULL, false }};
+    gguf_init_from_file("net.gguf", file);
+    struct ggml_context * ctx = ggml_init(room);
+    struct ggml_tensor * ids = ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 3, 5);
+    for (int i = 0; i < 15; i++) {{
+        ((int32_t *) ids->data)[i] = i;
+    }}
+    struct ggml_cgraph * graph = net_graph(ctx, weights, ggml_transpose(ctx, ids));
+    ggml_graph_compute_with_ctx(ctx, graph, 1);
+    for (int i = 0; i < 600; i++) {{
+        printf("%.8g ", ((float *) ggml_graph_get_tensor(graph, "head")->data)[i]);
+    }}
+    return net_graph(ctx, weights, ggml_new_tensor_1d(ctx, GGML_TYPE_F32, 3)) != NULL;
+}}
+""")
+    run([tool("cc"), *STRICT, "main.c", "net.c", *ggml_flags(), "-o", "caller"], cwd=tmp_path)
+    found = np.array(run([tmp_path / "caller"], cwd=tmp_path).split(), "f4").reshape(3, 5, 40)
+    assert_close([found], [saved[0](np.arange(15, dtype="i4").reshape(5, 3).T)])

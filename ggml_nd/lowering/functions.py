@@ -28,7 +28,7 @@ from ggml_nd.lowering.space import Settings, Space, unordered
 from ggml_nd.lowering.values import Lowerer, stored_leaf, wrapped
 from ggml_nd.notation.sizes import fresh_name
 from ggml_nd.planner.lowering import left_as_view
-from ggml_nd.planner.placed import Placed, is_dense
+from ggml_nd.planner.placed import Placed, is_run
 from ggml_nd.shapes.conditions import Condition, not_implied
 from ggml_nd.shapes.dtypes import F32, I32
 from ggml_nd.shapes.moves import Permute
@@ -124,7 +124,9 @@ class _ModelLowerer:
         callee = self.function(function, orders)
         if orders != plain and callee.copies:
             turned = (
-                x for x, order, own in zip(operands, orders, plain) if order != own and is_dense(x.layout.factors)
+                x
+                for x, order, own in zip(operands, orders, plain)
+                if order != own and is_run(space.moved(x, Permute(order)).layout.factors)
             )
             if self.function(function, plain).copies + (0 if is_shared else len(list(turned))) < callee.copies:
                 callee, orders = self.function(function, plain), plain

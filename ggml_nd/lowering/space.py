@@ -108,10 +108,9 @@ class Space:
         own = tuple(range(len(x.shape)))
         order = tuple(outermost_first(x, own))
         is_better = not is_run(x.layout.factors) and is_run(self.moved(x, Permute(order)).layout.factors)
-        has_strides = all(axis[0].stride != 0 for axis in x.layout.axes if axis)
-        is_turned = (
-            has_strides and [a for a in order if x.shape[a] != 1][-1:] != [a for a in own if x.shape[a] != 1][-1:]
-        )
+        wide = [axis for axis in order if x.layout.axes[axis]]
+        has_strides = all(x.layout.axes[axis][0].stride != 0 for axis in wide)
+        is_turned = has_strides and wide and wide[-1] != max(wide) and x.layout.axes[wide[-1]][-1].stride == 1
         return order if is_better or is_turned else own
 
     def _is_aligned(self, x: Placed) -> bool:

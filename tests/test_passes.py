@@ -10,6 +10,7 @@ from compiled_c import RawGgml, compile_functions, run_printed, stored
 import ggml_nd as nd
 import ggml_nd.functional as F
 from ggml_nd.graph.node import VIEWS
+from ggml_nd.ir import expansions
 
 SHAPE = (2, 4, 3, 6)
 
@@ -189,3 +190,32 @@ def test_a_called_op_gets_its_c_types_and_may_change_the_shape(ctx):
 def test_a_call_that_would_abort_or_overwrite_is_refused(ctx, make, cause):
     with pytest.raises(nd.GgmlNdError, match=cause):
         make(ctx, ctx.tensor(floats(2, 3)))
+
+
+@pytest.mark.parametrize(("stride", "padding", "dilation"), [(1, 1, 1), (2, 0, 1), (1, 5, 2), (3, 2, 2)])
+def test_a_large_convolution_in_pieces(monkeypatch, stride, padding, dilation):
+    def result():
+        with nd.Context(target="any") as ctx:
+            keywords = {"stride": (stride, 1, 2), "padding": (padding, 1, 0), "dilation": (dilation, 1, 1)}
+            return F.conv3d(ctx.tensor(floats(2, 3, 9, 4, 5)), floats(4, 3, 3, 2, 2), floats(4), **keywords).numpy()
+
+    whole = result()
+    monkeypatch.setattr(expansions, "MOST_COLUMNS", 0)
+    np.testing.assert_allclose(result(), whole, atol=1e-4)
+
+
+@pytest.mark.parametrize("keywords", [{"is_causal": True}, {"attn_mask": floats(9, 11)}, {"attn_mask": floats(11) > 0}])
+def test_large_attention_in_pieces(ctx, monkeypatch, keywords):
+    q, k, v = (ctx.tensor(floats(2, heads, tokens, 3, seed=heads)) for heads, tokens in ((4, 9), (2, 11), (2, 11)))
+    y = F.scaled_dot_product_attention(q, k, v.sin(), enable_gqa=True, **keywords)
+    whole = y.numpy()
+    monkeypatch.setattr(expansions, "_MOST_SCORES", 0)
+    assert calls_of(ctx.compile([], y))["mul_mat"] > 2
+    np.testing.assert_allclose(y.numpy(), whole, atol=1e-5)
+
+
+def test_windows_are_copied_once_before_they_are_cut_into_heads(ctx):
+    x = ctx.input(("b", 4, 6, 8))
+    windows = x.view(-1, 2, 2, 3, 2, 8).permute(0, 1, 3, 2, 4, 5).reshape(-1, 6, 4, 8)
+    q, k = (windows @ floats(8, 16)).unflatten(-1, (2, 2, 4)).permute(3, 0, 1, 4, 2, 5).unbind(0)
+    assert ctx.compile(x, q @ k.mT).copies == 1

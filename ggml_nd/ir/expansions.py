@@ -19,6 +19,7 @@ HIDDEN = -3e38  # a finite stand-in for minus infinity in a mask
 MOST_COLUMNS = 1 << 28
 _MOST_SCORES = 1 << 26
 _MOST_PIECES = 256
+_FRAME_PIECES = 3
 
 
 def expanded(outputs: Sequence[Value], target: Target) -> list[Value]:
@@ -90,15 +91,33 @@ def column_count(value: Value) -> Size:
 
 def _conv3d(value: Value, target: Target) -> Value:
     """As convolutions in two dims, with the frames as their batch."""
-    x, weight, *bias = value.inputs
-    groups, _, (kernel, stride, padding, dilation), *planar = value.attributes
-    windows, columns = [Window(*window) for window in planar], column_count(value)
-    (batch, channels, _, height, width), frames = x.shape, value.shape[2]
-    is_patch = kernel == stride and dilation == 1
-    is_small = is_patch or (isinstance(columns, int) and columns <= MOST_COLUMNS)
+    x, frames, columns = value.inputs[0], value.shape[2], column_count(value)
+    groups, _, (kernel, stride, padding, dilation), *_ = value.attributes
+    is_small = (kernel == stride and dilation == 1) or (isinstance(columns, int) and columns <= MOST_COLUMNS)
+    length = x.shape[2]
     if not is_small and target.has_conv_3d and groups == 1:
         return value
-    x = p.pad(x.swapaxes(1, 2), [(0, 0), (padding, padding), (0, 0), (0, 0), (0, 0)])
+    if is_small or not isinstance(frames, int) or not isinstance(length, int) or not isinstance(padding, int):
+        return _by_frames(value, x, (padding, padding), frames, is_small)
+    # In pieces, so that only a part of the input and of each partial sum is held at a time.
+    pieces, span, step = [], (kernel - 1) * dilation + 1, -(-frames // _FRAME_PIECES)
+    for start in range(0, frames, step):
+        count, first = min(step, frames - start), start * stride - padding
+        end = first + (count - 1) * stride + span
+        low, high = (min(max(place, 0), length) for place in (first, end))
+        before = min(max(-first, 0), end - first)
+        part = x.moved(Slice(2, low, high - low, 1))
+        pieces.append(_by_frames(value, part, (before, end - first - before - (high - low)), count, is_small))
+    return p.concat(pieces, 2)
+
+
+def _by_frames(value: Value, x: Value, padding: tuple[Size, Size], frames: Size, is_small: bool) -> Value:
+    """That many frames of the convolution, from these of its input."""
+    _, weight, *bias = value.inputs
+    groups, _, (kernel, stride, _, dilation), *planar = value.attributes
+    windows, is_patch = [Window(*window) for window in planar], kernel == stride and dilation == 1
+    batch, channels, _, height, width = x.shape
+    x = p.pad(x.swapaxes(1, 2), [(0, 0), padding, (0, 0), (0, 0), (0, 0)])
     taps = [x.moved(Slice(1, tap * dilation, frames, stride)) for tap in range(as_int(kernel, "a kernel's depth"))]
 
     def planar_conv(images: Value, kernels: Value, offset: Value | None) -> Value:

@@ -50,7 +50,12 @@ def matmul(space: Space, a: Placed, b: Placed) -> Placed:
 
 
 def _on_rows_as_they_lie(space: Space, a: Placed, weight: Placed) -> Placed | None:
-    """The product with one matrix treats each row by itself, so their order can stay."""
+    """The product with one matrix treats each row by itself, so their order can stay.
+
+    Not where axes were merged out of order, as windows are: each head of such a result would take several copies.
+    """
+    if any(len(axis) > 1 for axis in a.layout.axes):
+        return None
     width, length, source = a.shape[-1], weight.shape[-2], in_memory_order(a)
     steps = [[exact_divide(stride, width) for _, stride in axis] for axis in a.layout.axes[:-1]]
     if source is None or a.layout.axes[-1] != (Factor(width, 1),) or any(None in s or 0 in s for s in steps):

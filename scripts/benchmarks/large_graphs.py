@@ -25,7 +25,7 @@ _LARGE: dict[str, tuple[str, list[tuple[int, ...]], int, dict[str, Any]]] = {
     "attention": ("scaled_dot_product_attention", _TOKENS, 3, {}),
     "causal attention": ("scaled_dot_product_attention", _TOKENS, 3, {"is_causal": True}),
 }
-_BLOCKS = 50
+_BLOCKS = 20
 
 
 def _peak_bytes() -> int:

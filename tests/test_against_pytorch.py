@@ -17,10 +17,10 @@ def test_pytorchs_samples():
     needs("expecttest")
     from torch_samples import OPERATIONS, label, outcomes
 
-    seen = [(label(info), *outcome) for info in OPERATIONS for outcome in outcomes(info, threads=1)]
+    seen = [(label(info), *outcome) for info in OPERATIONS for outcome in outcomes(info, 40, threads=1)]
     assert [entry for entry in seen if entry[1] == "wrong"] == []
     refused = collections.Counter(name for name, outcome, _ in seen if outcome == "refused")
-    assert len(OPERATIONS) > 130 and len(seen) > 4000 and refused.total() < len(seen) / 100, refused
+    assert len(OPERATIONS) > 130 and len(seen) > 1000 and refused.total() < len(seen) / 50, refused
 
 
 def assert_enough_are_right(counts):

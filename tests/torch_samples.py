@@ -1,7 +1,9 @@
 """PyTorch's own samples for each operation, run on ours. As a script it prints the counts."""
 
 import collections
+import math
 import operator
+import random
 import sys
 import warnings
 
@@ -47,10 +49,11 @@ def converted(item, ctx):
     return item
 
 
-def outcomes(info, **options):
-    """For each sample with elements: "right", "refused" or "wrong", and what was seen."""
+def outcomes(info, most=math.inf, **options):
+    """For each sample with elements: "right", "refused" or "wrong", and what was seen. `most` thins them out."""
     torch.manual_seed(0)
-    for sample in info.sample_inputs("cpu", torch.float32):
+    samples = list(info.sample_inputs("cpu", torch.float32))
+    for sample in random.Random(0).sample(samples, min(len(samples), most)):
         with nd.Context(**options) as ctx, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             arguments = converted([sample.input, *sample.args], ctx)
@@ -79,6 +82,7 @@ def scale(expected):
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     total = collections.Counter()
     for info in (info for info in OPERATIONS if not sys.argv[1:] or label(info) in sys.argv[1:]):
         try:

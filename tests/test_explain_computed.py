@@ -135,6 +135,7 @@ def parameters(code):
         ("'x.masked_fill(m, -1.0)' --shape m=N x=B,N", "x m"),
         ("'x @ w.T + b' --shape x=B,2*C-1 w=O,2*C-1 b=O", "x w b"),
         ("'q = self.q(x); k = self.k(x); q @ k.mT' --shape B,T,C B,N,C", "q k"),
+        ("'np.sum(x, 1) / np.sqrt(x.shape[1])' --shape B,N", "x"),
         ("'x * s + torch.roll(x, n, 0)' s=0.5 --shape N", "x n"),
     ],
 )
@@ -157,6 +158,10 @@ def test_a_type_is_given_or_said(cli):
     assert "result: f16" in (output := cli(*line, "dtype=torch.float16")[1]) and "within 1e-2" in output
     assert "dtype is taken to be f32" in cli(*line)[1]
     assert "float64 is computed in f32" in cli(*line, "dtype=float64")[1]
+
+
+def test_a_renamed_parameter_is_explained(cli):
+    assert "// n2 stands for self.n" in cli("explain", "n = self.n + 1; x[:n]", "--shape", "N")[1]
 
 
 def test_the_oracle_finds_a_fault_in_the_lowering(cli, monkeypatch):
@@ -197,6 +202,8 @@ def test_without_pytorch_it_prints_and_says_so(cli, monkeypatch):
         ("'x * s' --shape N", "s could be a tensor or a number"),
         ("'x.masked_fill(m, 0)' --shape N", "the shape of m"),
         ("'y = x[1:]; y += 1; x * 2' --shape N", "has been written to"),
+        ("'np.sqrt(x.var(1))' --shape B,N", "NumPy's var is not supported"),
+        ("'torch.tensor([a, 2.0]) * x' --shape x=2", "a could be a tensor or a number"),
         ("'F.conv3d(x, w)'", "depth must be"),
         ("'x * math.log(x.size(0))' --shape N", "give N"),
         ("'x.to(\"complex64\") + 1' --shape N", "no type or device"),

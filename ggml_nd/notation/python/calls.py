@@ -17,10 +17,12 @@ from ggml_nd.notation.python.values import (
     Kind,
     Library,
     Placement,
+    Real,
     ShapeOf,
     Unknown,
     known,
 )
+from ggml_nd.shapes.size import Symbolic
 
 Call = Callable[[list[Any], dict[str, Any]], Any]
 FUNCTIONAL = "torch.nn.functional"
@@ -123,7 +125,14 @@ def library_function(state: State, path: str, node: ast.expr, target: str) -> Ca
     if (module == "torch" and name in computations.OF_TENSORS) or (module == "numpy" and name in computations.IN_NUMPY):
         state.tensors.need_engine(name)
         dialect: Dialect = "numpy" if module == "numpy" else "torch"
-        return lambda arguments, keywords: computing.call("tensor", name, arguments, keywords, dialect)
+
+        def call(arguments: list[Any], keywords: dict[str, Any]) -> Any:
+            is_number = len(arguments) == 1 and isinstance(known(arguments[0]), int | float | Symbolic | Real)
+            if module == "numpy" and name in builtins.OF_MATH and is_number:
+                return python_function(state, name, node, target)(arguments, keywords)
+            return computing.call("tensor", name, arguments, keywords, dialect)
+
+        return call
     raise unsupported(ast.unparse(node.func) if isinstance(node, ast.Call) else path)
 
 
@@ -194,7 +203,7 @@ def tensor_method(state: State, owner: Any, name: str, target: str) -> Call | No
         return None
     tensors.need_engine(name)
     tensors.unshaped(owner)
-    dialect: Dialect = "numpy" if known(owner).dialect == "numpy" else "torch"
+    dialect: Dialect = "torch" if known(owner).dialect == "torch" else "numpy"  # which allows only what both mean alike
 
     def call(arguments: list[Any], keywords: dict[str, Any]) -> Any:
         operands = [*arguments[:1], owner, *arguments[1:]] if name == "where" else [owner, *arguments]

@@ -22,7 +22,9 @@ OF_TENSORS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("cat", "concat", "concatenate", "stack"), ("tensors",)),
     **dict.fromkeys(("gather", "index_select"), ("input", "dim", "index")),
     **dict.fromkeys(("clamp", "clip"), ("input", "min", "max")),
-    **dict.fromkeys(("zeros", "ones", "arange", "linspace", "eye", "tensor"), ()),
+    **dict.fromkeys(("zeros", "ones", "arange", "eye"), ()),
+    "linspace": ("start_value", "end_value"),
+    "tensor": ("data",),
     "meshgrid": ("tensors",),
     "norm": ("input", "p"),
     "lerp": ("input", "input", "other"),
@@ -75,7 +77,7 @@ VIEWS = ("unfold",)
 
 TENSORS = ("input", "mat2", "weight", "bias", "query", "key", "attn_mask", "running_mean", "running_var")
 TYPED_TENSORS = {"mask": "bool", "condition": "bool", "index": "i32", "indices": "i32"}
-TENSORS_OR_NUMBERS = ("other", "exponent", "value", "min", "max")
+TENSORS_OR_NUMBERS = ("other", "exponent", "value", "min", "max", "start_value", "end_value", "data")
 # C would take an open name for a whole number, which these need not be.
 GIVEN_ONLY = (
     *("eps", "alpha", "beta", "threshold", "negative_slope", "min_val", "max_val", "fill_value", "scale", "p"),

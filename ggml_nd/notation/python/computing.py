@@ -54,6 +54,8 @@ class Computing:
         if isinstance(value, Unknown) and (is_number or not (tensors.is_tensor(value) or self._unknowns.shapes_left)):
             self._unknowns.take_default(value)
             value = known(value)
+        if role == "data" and isinstance(value, tuple | list):
+            return tuple(self._argument(role, item) for item in value)
         if role == "tensors" and isinstance(value, tuple | list):
             return tuple(map(tensors.held, value))
         if role == "tensors":
@@ -81,6 +83,7 @@ class Computing:
         sources = list(held_in((*arguments, *keywords.values()), 4))
         dialect = sources[0].dialect if sources else "torch"
         is_view = family == "tensor" and name in (*computations.VIEWS, "to", "__getitem__")
+        is_view |= name in ("einsum", "meshgrid") and len(sources) == 1
         return tensors.wrapped(result, sources, dialect, is_view)
 
     def call(

@@ -135,6 +135,10 @@ class Unknowns:
             self._check_may_be_size(unknown)
             is_users = unknown.is_users or unknown.text.isidentifier()
             unknown.value = self.new_size(unknown.name, is_users, is_extent)
+            if isinstance(unknown.value, Symbolic) and re.fullmatch(
+                rf"{re.escape(unknown.name)}_?\d+", str(unknown.value)
+            ):
+                self.note(f"{unknown.value} stands for {unknown.text}")
         return self._whole(unknown.text, unknown.value)
 
     def _check_may_be_size(self, unknown: Unknown) -> None:

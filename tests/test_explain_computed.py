@@ -204,7 +204,7 @@ def test_without_pytorch_it_prints_and_says_so(cli, monkeypatch):
         ("'y = x[1:]; y += 1; x * 2' --shape N", "has been written to"),
         ("'np.sqrt(x.var(1))' --shape B,N", "NumPy's var is not supported"),
         ("'torch.tensor([a, 2.0]) * x' --shape x=2", "a could be a tensor or a number"),
-        ("'F.conv3d(x, w)'", "depth must be"),
+        ("'F.conv3d(x, w)'", "as in --shape w=O,I,3,3,3"),
         ("'x * math.log(x.size(0))' --shape N", "give N"),
         ("'x.to(\"complex64\") + 1' --shape N", "no type or device"),
         ("'x + 1' --shape N --format python", "print these as C"),

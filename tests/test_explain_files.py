@@ -132,3 +132,21 @@ def test_the_file_is_not_run_however_it_was_saved(explain, tmp_path):
     assert "1 copy" in explain("--function", "É.f", file=path)
     assert "1 copy" in explain("--lines", "6", file=path)
     assert not made.exists()
+
+
+def test_helpers_are_followed_into_the_other_files_of_a_package(explain, tmp_path):
+    (package := tmp_path / "port" / "layers").mkdir(parents=True)
+    (package / "__init__.py").write_text("from .moves import turned, broken\nfrom . import circle")
+    (package / "moves.py").write_text(
+        "open('made', 'w')\nKEPT = 2\n\ndef _cut(x):\n    return x[:KEPT]\n\n"
+        "def turned(x):\n    try:\n        return _cut(x).t()\n    except TypeError:\n        return x\n\n"
+        "def broken(x):\n    return x.mystery()\n"
+    )
+    (file := tmp_path / "port" / "model.py").write_text(
+        "from port.layers import turned as other, circle\nfrom .layers import broken\nfrom elsewhere import far\n"
+        "KEPT = 1\ndef _cut(x): return x\n"
+        + "".join(f"def call_{name}(x): return {name}(x)\n" for name in ("other", "broken", "far", "circle"))
+    )
+    assert "out   shape (7, 2)" in explain("--function", "call_other", "--shape", "5,7", file=file)
+    for name, cause in (("broken", "line 14: in moves.py: mystery"), ("far", "cannot be found"), ("circle", "at most")):
+        assert cause in explain("--function", f"call_{name}", "--shape", "5,7", file=file, status=2)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
 
 from ggml_nd.cli.explain import Way, planned, print_plan, report
 from ggml_nd.emit import c, python
@@ -28,6 +31,7 @@ def _task(arguments: argparse.Namespace, text: str) -> Task:
     else:
         lines = None if arguments.lines is None else parse_lines(arguments.lines)
         selection = from_file(text.replace("\N{NO-BREAK SPACE}", " "), arguments.function, lines)
+        selection = replace(selection, path=Path(arguments.spec) if os.path.isfile(arguments.spec or "") else None)
     return Task(selection, parse_values(arguments.sizes), parse_given_shapes(arguments.shapes))
 
 

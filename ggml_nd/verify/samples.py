@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -104,8 +105,10 @@ def samples(request: Request, conditions: Sequence[Condition]) -> Iterator[dict[
 def _guessed(request: Request, conditions: Sequence[Condition]) -> Iterator[dict[str, int]]:
     """For conditions that no repair meets, as on a remainder."""
     rng = random.Random(0)
-    for _ in range(_GUESSES):
-        values = {name: rng.randint(2, 12 if len(request.names) < 6 else 7) for name in request.names}
+    for turn in range(_GUESSES):
+        pool = list(range(2, 13 if len(request.names) < 6 else 9))
+        pool = rng.sample(pool, len(pool)) if turn < _GUESSES // 2 else rng.choices(pool, k=len(pool))
+        values = dict(zip(request.names, itertools.cycle(pool)))
         with contextlib.suppress(GgmlNdError):  # a division by 0
             if all(c.substitute(values).truth() for c in conditions) and all(
                 _value(size, values) > 0 for size in (*request.shape, *request.out_shape)

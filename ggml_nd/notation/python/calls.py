@@ -56,7 +56,7 @@ _EAGER = (
     "torch.compiler.is_compiling",
     "torch.onnx.is_in_onnx_export",
 )
-TRACING_TESTS = ("is_exporting", "is_tracing", "is_scriptable", "is_exportable", "is_torchdynamo_compiling")
+_TRACING_TESTS = ("is_exporting", "is_tracing", "is_scriptable", "is_exportable", "is_torchdynamo_compiling")
 _LARGEST = {"f32": 3.4028234663852886e38, "f16": 65504.0, "bf16": 3.3895313892515355e38}
 _EPSILONS = {"f32": 2.0**-23, "f16": 2.0**-10, "bf16": 2.0**-7}
 
@@ -90,6 +90,15 @@ def python_function(state: State, name: str, node: ast.expr, target: str = "") -
     if name == "zip":  # lengths that `strict` would refuse make no difference to those that it takes
         return lambda arguments, keywords: call(arguments, {k: v for k, v in keywords.items() if k != "strict"})
     return call
+
+
+def usual_helper(state: State, name: str, node: ast.expr, target: str) -> Call | None:
+    """Those of transformers, diffusers and timm that only ask whether code is being traced, or on which device."""
+    if name == "maybe_adjust_dtype_for_device":
+        return _without_keywords(name, lambda values: values[0] if values else None)
+    if name in _TRACING_TESTS:
+        return lambda *_: False
+    return python_function(state, "int", node, target) if name == "torch_int" else None
 
 
 def library_function(state: State, path: str, node: ast.expr, target: str) -> Call:

@@ -127,6 +127,9 @@ class Computing:
     def _settle_rank(self, function: str, role: str, value: Any) -> None:
         names, value = computations.axis_names(function, role), known(value)
         if names and isinstance(value, Unknown) and value.default is not None and self._tensors.unshaped(value):
+            if role == "weight" and (function == "conv3d" or "transpose" in function):
+                example = ",".join([*names[:2], *"3" * (len(names) - 2)])
+                raise GgmlNdError(f"{function} needs its kernel's size; give it, as in --shape {value.name}={example}")
             self._unknowns.settle(value, names if value.rank in (None, len(names)) else [""] * value.rank)
 
     def kind(self, value: Any) -> Kind | None:

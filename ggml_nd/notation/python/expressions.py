@@ -302,14 +302,14 @@ class Evaluator(ABC):
         else:
             is_object = isinstance(owner, Unknown) and "." in owner.text
             raise calls.unsupported(ast.unparse(function) if is_object else function.attr)
+        while isinstance(callee, Unknown) and (callee.definition or callee.text == "torch_int"):
+            if (helper := calls.usual_helper(state, callee.name, node, target)) is not None:
+                return helper
+            name, callee = callee.name, callee.definition and callee.definition()
+            if callee is None or callee is NOT_GIVEN:
+                raise GgmlNdError(f"{name} is defined in a file that cannot be found; copy it here, or pick --lines")
         if isinstance(callee, Library):
             return calls.library_function(state, callee.path, node, target)
-        if isinstance(callee, Unknown) and callee.text == "torch_int":  # of transformers: int(), except in a trace
-            return calls.python_function(state, "int", node, target)
-        if isinstance(callee, Unknown) and callee.annotation == "imported":
-            if callee.text in calls.TRACING_TESTS:
-                return lambda *_: False
-            raise GgmlNdError(f"{callee.text} is defined in another file; copy it into this one, or pick --lines")
         if not isinstance(callee, Callee):
             raise calls.unsupported(ast.unparse(function)[:60])
         return callee.call

@@ -6,12 +6,14 @@ import ast
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.python import calls
 from ggml_nd.notation.python.computations import KINDS
-from ggml_nd.notation.python.selection import bindings, in_scope, is_overload, lineage
+from ggml_nd.notation.python.modules import imported_module
+from ggml_nd.notation.python.selection import Selection, bindings, in_scope, is_overload, lineage
 from ggml_nd.notation.python.state import Scope, State
 from ggml_nd.notation.python.statements import Statements
 from ggml_nd.notation.python.values import NOT_GIVEN, Callee, Kind, Library, Unknown
@@ -29,6 +31,7 @@ _ANNOTATIONS = {
     "int": "int",
     "float": "float",
 }
+_IMPORT_STEPS = 100
 _MODULES = ("Module", "Attention")
 
 
@@ -105,6 +108,20 @@ class Interpreter(Statements):
             unknowns.declare(unknown)
         return interpreter
 
+    @property
+    def _module(self) -> Selection:
+        return self.scope.outermost.module or self.state.selection
+
+    def _left_open(self, name: str) -> Unknown:
+        """A global name whose value we cannot tell. Another file's is not the one that the lines call so."""
+        other = self.scope.outermost.module
+        return self.state.unknowns.named(f"{other.path}:{name}" if other else name, name)
+
+    def _definition(self, node: ast.ImportFrom, name: str) -> Any:
+        self.state.budget.spend(_IMPORT_STEPS)  # which also ends a circle of imports
+        module = imported_module(self._module.path, node)
+        return module and Interpreter(self.state, Scope(module=module)).global_value(name)
+
     def check_function(self, node: ast.FunctionDef) -> None:
         for name, decorator in zip(_decorators(node), node.decorator_list):
             if name not in _HARMLESS_DECORATORS:
@@ -156,22 +173,22 @@ class Interpreter(Statements):
                 owner, _, last = library.path.rpartition(".")
                 found[name] = calls.library_attribute(Library(owner), last) if owner else library
             else:
-                found[name] = library or self.state.unknowns.named(name, name)
-                if library is None:
-                    found[name].annotation = "imported"
+                found[name] = library or self._left_open(name)
+                if library is None and isinstance(node, ast.ImportFrom):
+                    found[name].definition = partial(self._definition, node, alias.name)
         return found
 
     def global_value(self, name: str) -> Any:
-        state = self.state
-        binders = [node for node in state.selection.globals.get(name, ()) if not is_overload(node)]
+        state, module = self.state, self._module
+        binders = [node for node in module.globals.get(name, ()) if not is_overload(node)]
         if not binders:
-            if "*" in state.selection.globals and name in calls.USUAL_FUNCTIONS:
+            if "*" in module.globals and name in calls.USUAL_FUNCTIONS:
                 raise GgmlNdError(f"import * hides where {name} comes from; import it by name")
             return NOT_GIVEN
-        if name not in state.globals:
-            state.globals[name] = Unknown(name, name, change="it is defined in terms of itself")
-            state.globals[name] = Interpreter(state, Scope())._defined(name, binders)
-        return state.globals[name]
+        if (key := (module.path, name)) not in state.globals:
+            state.globals[key] = Unknown(name, name, change="it is defined in terms of itself")
+            state.globals[key] = Interpreter(state, Scope(module=self.scope.outermost.module))._defined(name, binders)
+        return state.globals[key]
 
     def _defined(self, name: str, binders: Sequence[ast.AST]) -> Any:
         """A name that is bound twice, or to what we cannot follow, is left to the caller."""
@@ -179,19 +196,21 @@ class Interpreter(Statements):
         if all(isinstance(node, ast.Import | ast.ImportFrom) for node in binders):
             meanings = [self.imported(node)[name] for node in binders if isinstance(node, ast.Import | ast.ImportFrom)]
             if all(meaning == meanings[0] for meaning in meanings):
+                if isinstance(meanings[0], Unknown) and binders[1:]:
+                    meanings[0].definition = lambda: None
                 return meanings[0]
         match binders:
             case [ast.FunctionDef() as node]:
                 return self.function(node)
-            case [ast.ClassDef() as node]:
+            case [ast.ClassDef() as node] if self._module is state.selection:
                 return Unknown(name, name, methods=node, annotation="class")
             case [ast.Name() as target] if name not in state.unknowns.given:
-                for statement in state.selection.module:
+                for statement in self._module.module:
                     targets = getattr(statement, "targets", [getattr(statement, "target", None)])
                     if target in targets and isinstance(statement, ast.Assign | ast.AnnAssign):
                         value = _literal(statement.value)
-                        return state.unknowns.named(name, name) if value is NOT_GIVEN else value
-        return state.unknowns.named(name, name)
+                        return self._left_open(name) if value is NOT_GIVEN else value
+        return self._left_open(name)
 
     def own_member(self, owner: Unknown, name: str) -> Any:
         classes = lineage(owner.methods, self.state.selection.module) if owner.methods else []

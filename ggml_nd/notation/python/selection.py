@@ -8,6 +8,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.python.source import PythonSource, parse_file, parse_pasted
@@ -28,6 +29,7 @@ class Selection:
     owner: ast.ClassDef | None = None
     is_pasted: bool = False
     is_whole: bool = False  # all of a function was asked for, so no call in it may be left out
+    path: Path | None = None  # from where imports are followed
 
     @cached_property
     def identifiers(self) -> set[str]:

@@ -24,6 +24,10 @@ class PythonSource:
         return sum(len(text) + 1 for text in lines[: line - 1]) + len(lines[line - 1].encode()[:column].decode())
 
     def error(self, problem: str, node: ast.expr | ast.stmt, advice: str = "") -> SourceError:
+        source, file = getattr(node, "origin", (self, ""))
+        if source is not self:
+            found: SourceError = source.error(f"in {file}: {problem}", node, advice)
+            return found
         start, end = (
             self._offset(node.lineno, node.col_offset),
             self._offset(node.end_lineno or 1, node.end_col_offset or 0),

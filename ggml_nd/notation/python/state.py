@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError, SourceError
@@ -48,6 +49,11 @@ class Scope:
     local_names: frozenset[str] = frozenset()  # those that hide the parent's, even before they are assigned
     is_open: bool = False  # a local name that has no value yet is an unknown, and no error
     variables: dict[str, Any] = field(default_factory=dict)
+    module: Selection | None = None  # of an outermost scope, if it is another file's
+
+    @property
+    def outermost(self) -> Scope:
+        return self.parent.outermost if self.parent else self
 
 
 class State:
@@ -60,7 +66,7 @@ class State:
         self.tensors = Tensors(self.unknowns, self.scalars, engine)
         self.computing = Computing(self.unknowns, self.scalars, self.tensors)
         self.decisions = Decisions(self.unknowns.assumptions, answers)
-        self.globals: dict[str, Any] = {}
+        self.globals: dict[tuple[Path | None, str], Any] = {}
         self.changes = 0  # to lists and objects, so far
         self._nesting = 0
 

@@ -101,6 +101,8 @@ class Statements(Evaluator):
                 return self._loop(target, sequences.iterated(state, self.value(items)), body)
             case ast.With(items, body) if all(re.fullmatch(_HARMLESS_CONTEXTS, ast.unparse(item)) for item in items):
                 return self.run(body)
+            case ast.Try(body, _, [], []):  # where the body would raise, the printed code asserts
+                return self.run(body)
             case ast.FunctionDef(name):
                 self.scope.variables[name] = self.function(statement)
             case ast.Import() | ast.ImportFrom():

@@ -115,7 +115,8 @@ class Tensors:
             value.value = value = self._input(value, dtype)
         if not isinstance(value, Held):
             self.reconsider(value)
-            raise GgmlNdError(f"this needs a tensor, not {described(value)}")
+            advice = f"; a shape of one axis needs a --shape of its own, as in --shape w={value}"
+            raise GgmlNdError(f"this needs a tensor, not {described(value)}{advice if type(value) is int else ''}")
         if value.writes != value.memory.writes:
             raise GgmlNdError("this may be a view of a tensor that has been written to since, which is not supported")
         owner = value.memory.owner

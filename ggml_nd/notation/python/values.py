@@ -30,6 +30,7 @@ class Unknown:
     members: dict[str | int, Any] = field(default_factory=dict)
     item_of: Unknown | None = None  # for `sizes[0]`
     methods: ast.ClassDef | None = None  # for `self`
+    definition: Callable[[], Any] | None = None  # of an imported name: looks it up in its own file
     change: str = ""  # what the lines did to it that we cannot follow
 
     # As a tensor

@@ -4,10 +4,16 @@ import ggml_nd as nd
 
 INTRODUCTION = """# Cookbook
 
-The ten rewrites that ports need most. `python scripts/cookbook.py` prints this page, and compares each function with
-NumPy on ggml first. Sizes are open here. With your own sizes, `ggml-nd explain` may find a faster plan.
+The ten rewrites that ports need most, ready to paste. Each works at every size. With your own sizes,
+[`ggml-nd explain`](explain.md) may find a faster plan. `python scripts/cookbook.py` prints this page, and compares each
+function with NumPy on ggml first.
 
-Patterns are in PyTorch's order, outermost axis first. Each function takes its input with the innermost axis in `ne[0]`.
+The comment above a function is its einops pattern, in PyTorch's order, outermost axis first. ggml lists the same sizes
+the other way round, so `b t c` is `ne = [c, t, b]`. A size that `ne` cannot tell, such as a patch size, is a parameter.
+The comment after a `ggml_cont` gives the order of the axes in memory after that copy.
+
+Some `if`s only matter when `x` is a view with gaps or reordered dims: those that test `ggml_is_contiguous` or mention
+CUDA. They cost nothing otherwise. A branch such as `if (p == 1)` saves a copy at that size.
 """
 RECIPES = (
     ("split_heads", "Attention: tokens into heads.", "b t (heads d) -> b heads t d"),

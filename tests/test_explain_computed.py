@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from compiled_c import RawGgml, compile_functions, stored
 from python_forms import damaged
+from support import ROOT
 
 import ggml_nd as nd
 from ggml_nd.lowering import arithmetic, joins
@@ -131,6 +132,7 @@ def parameters(code):
         ("'torch.einsum(\"bij,bjk->bik\", y, a)'", "y a"),
         ("'F.conv2d(x, w, b, stride=2)'", "x w b"),
         ("'F.linear(x, w) + y' --shape B,C O,C O", "x w y"),
+        ("'(q @ k.mT) @ v + a * b.T' --shape 2,3 4,3 4,5 2,5 5,2", "q k v a b"),
         ("'torch.gather(x, 1, i)' --shape B,N --shape B,K", "x i"),
         ("'x.masked_fill(m, -1.0)' --shape m=N x=B,N", "x m"),
         ("'x @ w.T + b' --shape x=B,2*C-1 w=O,2*C-1 b=O", "x w b"),
@@ -151,6 +153,13 @@ def test_each_call_has_a_purpose_and_a_cost(cli):
         r"for y.softmax\(-1\)\n +ggml_soft_max .*\nfor the result.*\n +ggml_cont ",
         output,
     )
+
+
+def test_the_manuals_example(cli):
+    page = (ROOT / "docs" / "explain.md").read_text(encoding="utf-8")
+    ((command, excerpt),) = re.findall(r"```sh\nggml-nd (.*)\n```\n\n```text\n([^`]*)```", page)
+    output = cli(*shlex.split(command))[1]
+    assert re.sub(r"PyTorch \S+", "PyTorch", excerpt) in re.sub(r"PyTorch \S+", "PyTorch", output)
 
 
 def test_a_type_is_given_or_said(cli):

@@ -67,11 +67,11 @@ def _annotated(node: ast.expr | None) -> list[str]:
     return [ast.unparse(node).strip("'").rpartition(".")[2]]
 
 
-def _literal(node: ast.expr | None) -> Any:
+def _literal(node: ast.expr | None, container: type = tuple) -> Any:
     if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "torch" and node.attr in KINDS:
         return Kind(KINDS[node.attr])
     with suppress(ValueError, TypeError):
-        if node is not None and isinstance(value := ast.literal_eval(node), int | float | str | tuple | type(None)):
+        if node and isinstance(value := ast.literal_eval(node), (int, float, str, tuple, container, type(None))):
             return value
     return NOT_GIVEN
 
@@ -98,7 +98,7 @@ class Interpreter(Statements):
                 kinds = {
                     _ANNOTATIONS.get(n, "module" if n.endswith(_MODULES) else "") for n in _annotated(arg.annotation)
                 }
-                unknown.default = _literal(default)
+                unknown.default = _literal(default, list)
                 unknown.annotation = kinds.pop() if len(kinds) == 1 else ""
                 if isinstance(unknown.default, float):
                     unknown.annotation = "float"

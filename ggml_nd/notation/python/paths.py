@@ -158,6 +158,7 @@ class _Explorer:
     def _explore(self, hints: Hints, answers: Sequence[bool] = ()) -> Tree:
         """A branch of which one side always raises is left out, and its other side is then asserted."""
         state = State(self._task, hints, answers, self._engines and self._engines(), self._budget)
+        self._latest = state
         tree: Tree | GgmlNdError
         try:
             tree = _read(state)
@@ -254,7 +255,10 @@ class _Explorer:
                 if isinstance(cause, NotAMoveError):
                     raise
                 if count != 1 or self._engines is not None:
-                    break
+                    if (by_use := self._latest.unknowns.served_in_order_of_use) in tried or len(by_use) < 2:
+                        break
+                    hints, first_error = Hints(order=by_use), None
+                    continue
                 # The first tensor may only have lent its sizes, so try another, or none.
                 hints = Hints(order=(cause.tensor.text if isinstance(cause, ShapeNeededError) else "",))
                 continue

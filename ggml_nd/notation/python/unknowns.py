@@ -175,6 +175,12 @@ class Unknowns:
     def shapes_left(self) -> int:
         return len(self._plain_shapes) - sum(isinstance(key, int) for key in self.shaped)
 
+    @property
+    def served_in_order_of_use(self) -> tuple[str, ...]:
+        """The tensors that got a shape without a name. In `q @ k.mT`, k asks for one before q does."""
+        served = [tensor for key, tensor in self.shaped.items() if isinstance(key, int)]
+        return tuple(unknown.text for unknown in self.every if unknown in served)
+
     def take_named_shape(self, tensor: Unknown) -> None:
         if tensor.shape is None and (given := self._named_shape(tensor)) is not None:
             self._give(tensor, given, given)
@@ -182,7 +188,8 @@ class Unknowns:
     def take_shape(self, tensor: Unknown) -> None:
         """From --shape, if it has one for this tensor."""
         self.take_named_shape(tensor)
-        order = self.hints.order or [*(u.text for key, u in self.shaped.items() if isinstance(key, int)), tensor.text]
+        served = (u.text for key, u in self.shaped.items() if isinstance(key, int))
+        order = list(dict.fromkeys([*self.hints.order, *served, tensor.text]))
         if tensor.shape is None and tensor.text in order[: len(self._plain_shapes)]:
             if tensor.item_of is not None:
                 raise TensorFoundError(tensor.item_of)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import ggml_nd.functional as F
 import ggml_nd.tensor as nd
-from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.activations import scaled_elu
 from ggml_nd.ir import primitives as p
 from ggml_nd.shapes.reals import as_number
@@ -45,17 +44,19 @@ def _cut(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any 
     return (*[slice(None)] * (dim % x.ndim), slice(start, None if is_whole else end, step))
 
 
-def _assigned(x: Tensor, index: Any, value: Any) -> Tensor:
+def assigned(x: Tensor, index: Any, value: Any) -> Tensor:
     x = x.clone()
     x[index] = value
     return x
 
 
+def squeezed_axes(rank: int, dims: Any = None) -> list[int]:
+    chosen = range(rank) if dims is None else [dims] if isinstance(dims, int) else dims
+    return [dim % rank for dim in chosen] if rank else []
+
+
 def _squeezed(x: Tensor, dims: Any = None) -> Tensor:
-    """Export took an open size for more than 1, as its graph's later shapes show."""
-    chosen = (
-        range(x.ndim) if dims is None else [dim % max(x.ndim, 1) for dim in ([dims] if isinstance(dims, int) else dims)]
-    )
+    chosen = squeezed_axes(x.ndim, dims)
     return x.reshape([size for axis, size in enumerate(x.shape) if size != 1 or axis not in chosen])
 
 
@@ -91,9 +92,9 @@ for _names, _function in _MOVES.items():
 
 _SAME_NAME = {
     nd: """abs add all amax amin any argmax argmin ceil clamp clamp_max clamp_min cos cosh cumsum div eq erf exp expm1
-        floor floor_divide fmod ge gt isfinite isinf isnan le lerp log log10 log1p log2 log_softmax logical_and
+        floor floor_divide fmod ge gt isfinite isinf isnan le lerp log log10 log1p log2 logical_and
         logical_not logical_or logical_xor logsumexp lt masked_fill matmul maximum minimum mul nan_to_num ne neg outer
-        pow reciprocal relu remainder round rsqrt sigmoid sign sin sinh softmax sqrt square sub tan tanh tril triu trunc
+        pow reciprocal relu remainder round rsqrt sigmoid sign sin sinh sqrt square sub tan tanh tril triu trunc
         unfold""",
     F: """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d celu conv1d conv2d conv3d conv_transpose1d
         conv_transpose2d conv_transpose3d gelu glu hardsigmoid hardswish hardtanh leaky_relu linear mish one_hot pad
@@ -122,8 +123,14 @@ def _spread(name: str) -> Handler:
     return function
 
 
-def _pool(name: str) -> Handler:
-    return lambda x, kernel, stride=(), *rest, **more: getattr(F, name)(x, kernel, stride or None, *rest, **more)
+def _pool(name: str, **more: Any) -> Handler:
+    return lambda x, kernel, stride=(), *rest: getattr(F, name)(x, kernel, stride or None, *rest, **more)
+
+
+def _adaptive_max(rank: int) -> Handler:
+    """The values alone take fewer calls, and the indices are seldom used."""
+    pool = getattr(F, f"adaptive_max_pool{rank}d")
+    return lambda x, size: (pool(x, size), pool(x, size, True)[1])
 
 
 def _resizing(mode: str) -> Handler:
@@ -139,13 +146,6 @@ def _convolution(x: Tensor, weight: Any, bias: Any, *numbers: Any) -> Any:
     if is_transposed:
         return getattr(F, f"conv_transpose{x.ndim - 2}d")(x, weight, bias, stride, padding, more, groups, dilation)
     return getattr(F, f"conv{x.ndim - 2}d")(x, weight, bias, stride, padding, dilation, groups)
-
-
-def _put(x: Tensor, places: Sequence[Any], values: Any, accumulate: bool = False) -> Tensor:
-    if accumulate:
-        raise GgmlNdError("ggml has no scatter that adds")
-    index = tuple(slice(None) if item is None else item for item in places)
-    return _assigned(x, index[0] if len(index) == 1 else index, values)
 
 
 def _diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
@@ -166,6 +166,10 @@ _OTHERS: dict[str, Handler] = {
     "bitwise_xor __xor__": lambda a, b: a ^ b,
     "bitwise_not": lambda x: ~x,
     "sgn": nd.sign,
+    "__lshift__.Scalar bitwise_left_shift.Tensor_Scalar": lambda x, bits: x * 2**bits,
+    "__rshift__.Scalar bitwise_right_shift.Tensor_Scalar": lambda x, bits: x // 2**bits,
+    "erfc": lambda x: 1 - x.erf(),
+    "hypot": lambda a, b: (a.square() + b.square()).sqrt(),
     "exp2": lambda x: 2.0**x,
     "sum": lambda x, dim=None, keepdim=False: x.sum(dim=dim or None, keepdim=keepdim),
     "mean": lambda x, dim=None, keepdim=False: x.mean(dim=dim or None, keepdim=keepdim),
@@ -175,8 +179,8 @@ _OTHERS: dict[str, Handler] = {
     "max.other": nd.maximum,
     "min.other": nd.minimum,
     **{f"{name}.correction": _spread(name) for name in ("var", "std", "var_mean", "std_mean")},
-    "_softmax": lambda x, dim, _: x.softmax(dim),
-    "_log_softmax": lambda x, dim, _: x.log_softmax(dim),
+    "_softmax softmax": lambda x, dim, _=None: x.softmax(dim),
+    "_log_softmax log_softmax": lambda x, dim, _=None: x.log_softmax(dim),
     "log_sigmoid": F.logsigmoid,
     "elu": lambda x, alpha=1.0, scale=1.0, input_scale=1.0: scaled_elu(x, alpha, scale, input_scale),
     "embedding": lambda weight, places, *_: F.embedding(places, weight),
@@ -194,25 +198,18 @@ _OTHERS: dict[str, Handler] = {
     "constant_pad_nd": lambda x, widths, value=0: F.pad(x, widths, "constant", value),
     "copy": lambda x, source, non_blocking=False: source.broadcast_to(x.shape),
     "fill": lambda x, value: value.broadcast_to(x.shape) if isinstance(value, Tensor) else nd.full_like(x, value),
-    "slice_scatter": lambda x, source, *cut: _assigned(x, _cut(x, *cut), source),
-    "select_scatter": lambda x, source, dim, index: _assigned(x, (*_cut(x, dim)[:-1], index), source),
-    "index_put": _put,
+    "slice_scatter": lambda x, source, *cut: assigned(x, _cut(x, *cut), source),
+    "select_scatter": lambda x, source, dim, index: assigned(x, (*_cut(x, dim)[:-1], index), source),
     "diagonal": _diagonal,
     "sym_size": lambda x, dim: x.shape[dim],
     "sym_numel": lambda x: product(x.shape),
     **{f"{kind}_pool{rank}d": _pool(f"{kind}_pool{rank}d") for kind in ("avg", "max") for rank in (1, 2, 3)},
-    **{
-        f"adaptive_max_pool{rank}d": lambda x, size, rank=rank: (getattr(F, f"adaptive_max_pool{rank}d")(x, size),)
-        for rank in (1, 2, 3)
-    },
+    **{f"max_pool{rank}d_with_indices": _pool(f"max_pool{rank}d", return_indices=True) for rank in (1, 2, 3)},
+    **{f"adaptive_max_pool{rank}d": _adaptive_max(rank) for rank in (1, 2, 3)},
     **{f"upsample_nearest{rank}d.vec": _resizing("nearest") for rank in (1, 2, 3)},
     **{f"_upsample_nearest_exact{rank}d.vec": _resizing("nearest-exact") for rank in (1, 2, 3)},
     **{f"upsample_{name}.vec": _resizing(name[:-2]) for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")},
     **{f"_upsample_{name}2d_aa.vec": _resizing(f"{name}_aa") for name in ("bilinear", "bicubic")},
-    "view_as_complex": lambda x: Complex(x[..., 0], x[..., 1]),
-    "view_as_real": lambda z: nd.stack(list(z), -1),
-    "polar": lambda length, angle: Complex(length * angle.cos(), length * angle.sin()),
-    "complex": Complex,
 }
 for _names, _function in _OTHERS.items():
     handles(_names)(_function)
@@ -243,34 +240,3 @@ for _names, _function in _MAKERS.items():
 def _arange(ctx: Context, *numbers: Any) -> Tensor:
     whole = [int(number) if isinstance(number, float) and number.is_integer() else number for number in numbers]
     return ctx.arange(*whole)
-
-
-@handles("sort.default", takes_context=True)
-def _sorted(ctx: Context, x: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
-    rows = x.astype("f32").swapaxes(dim, -1)
-    order = ctx.call("ggml_argsort", rows, "GGML_SORT_ORDER_DESC" if descending else "GGML_SORT_ORDER_ASC")
-    return rows.gather(-1, order).swapaxes(dim, -1), order.swapaxes(dim, -1)
-
-
-@handles("topk", takes_context=True)
-def _top(
-    ctx: Context, x: Tensor, count: Any, dim: int = -1, largest: bool = True, _: bool = True
-) -> tuple[Tensor, ...]:
-    return tuple(part.narrow(dim, 0, count) for part in _sorted(ctx, x, dim, largest))
-
-
-def on_complex(name: str, ctx: Context, handler: Handler, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """As much as rotary embeddings need."""
-    if name == "view_as_real":
-        return handler(ctx, *arguments)
-    if name in MOVES:
-        first, *rest = arguments
-        parts = first if isinstance(first, Complex) else zip(*first)
-        real, imag = (handler(ctx, part, *rest, **keywords) for part in parts)
-        return Complex(real, imag) if isinstance(real, Tensor) else list(map(Complex, real, imag))
-    if name != "mul" or any(isinstance(x, complex) for x in arguments):
-        raise GgmlNdError("ggml has no complex numbers; only their products and moves are written out")
-    (a, b), other = sorted(arguments, key=lambda x: not isinstance(x, Complex))
-    if not isinstance(other, Complex):
-        return Complex(a * other, b * other)
-    return Complex(a * other.real - b * other.imag, a * other.imag + b * other.real)

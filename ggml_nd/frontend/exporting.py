@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import io
 import itertools
+import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontend.arguments import Example, example_of
@@ -18,9 +22,10 @@ from ggml_nd.frontend.comparing import error_of
 from ggml_nd.frontend.importing import Importer, handler_for
 from ggml_nd.frontend.inputs import Declared
 from ggml_nd.frontend.modules import numbers_of
+from ggml_nd.ir.value import facts_of
 from ggml_nd.program.compiled import Origin, Program
 from ggml_nd.shapes.conditions import Condition
-from ggml_nd.shapes.size import Shape, Size, symbol
+from ggml_nd.shapes.size import Shape, Size, names_in, symbol
 from ggml_nd.tensor import Context
 
 _MOST_LINES, _MOST_FREED = 6, 3
@@ -40,11 +45,16 @@ def _tracing() -> Iterator[None]:
             torch.fx.experimental._config.patch(backed_size_oblivious=True),
             torch.no_grad(),
             warnings.catch_warnings(),
+            contextlib.redirect_stderr(io.StringIO()),  # a failure prints the whole graph so far
         ):
             warnings.simplefilter("ignore")
             yield
     except Exception as error:
         lines = [line for line in str(error).splitlines() if line.strip()][:_MOST_LINES]
+        if isinstance(error, GuardOnDataDependentSymNode):
+            lines = ["a tensor's values steer the model's Python, or give a size, and a graph cannot follow that"]
+        frames = [x for x in traceback.extract_tb(error.__traceback__)[2:] if "torch" not in Path(x.filename).parts]
+        lines += [f"at {x.filename}:{x.lineno}: {x.line}" for x in frames if x.line][-1:]
         raise GgmlNdError("\n  ".join([f"torch.export failed with {type(error).__name__}:", *lines])) from error
 
 
@@ -113,6 +123,12 @@ def imported(
     return Imported(program(conditions), importer)
 
 
+def _from_the_end(example: Example, shapes: Sequence[Shape], names: Sequence[str]) -> Example:
+    """A batch's first row seldom has padding, and some models skip the mask where there is one row only."""
+    axes = ([axis for axis, size in enumerate(shape) if set(names_in([size])) & set(names)] for shape in shapes)
+    return example.with_tensors([x.flip(own) for x, own in zip(example.tensors, axes)])
+
+
 def _with_ones(
     conditions: list[Condition],
     sizes: Mapping[str, int],
@@ -124,21 +140,30 @@ def _with_ones(
 
     Such a condition is dropped if the program gives the model's results at 1 too, with every set of such sizes at 1.
     """
-    tests = {name: (Condition(symbol(name), "!=", 1), Condition(2, "<=", symbol(name))) for name in sizes}
-    freed: list[str] = []
-    for name in [name for name in sizes if any(test in conditions for test in tests[name])][:_MOST_FREED]:
-        trial = program(kept := [condition for condition in conditions if condition not in tests[name]])
+    known = [*conditions, *facts_of(program(conditions)._values).conditions]
+    groups = {name: frozenset([name]) for name in sizes}  # sizes that must be equal are 1 together
+    for a, b in itertools.permutations(sizes, 2):
+        if Condition(symbol(a), "==", symbol(b)) in known:
+            groups |= dict.fromkeys(both := groups[a] | groups[b], both)
+    tests = {
+        group: [test for n in map(symbol, group) for test in (Condition(n, "!=", 1), Condition(2, "<=", n))]
+        for group in groups.values()
+    }
+    freed: list[frozenset[str]] = []
+    for group in [group for group in tests if any(test in conditions for test in tests[group])][:_MOST_FREED]:
+        trial = program(kept := [condition for condition in conditions if condition not in tests[group]])
         shapes = [value.shape for value in trial._inputs]
 
         def is_right(ones: Sequence[str], trial: Program = trial, shapes: Sequence[Shape] = shapes) -> bool:
-            inputs = example.at(shapes, {**sizes, **dict.fromkeys(ones, 1)})
+            small = {**sizes, **dict.fromkeys(ones, 1)}
+            samples = [x.at(shapes, small) for x in (example, _from_the_end(example, shapes, ones))]
             try:
-                found, wanted = trial(*inputs.tensors), inputs.results_of(module)
+                pairs = [(trial(*inputs.tensors), inputs.results_of(module)) for inputs in samples]
             except Exception:  # whichever refuses, 1 stays excluded
                 return False
-            return error_of(found if isinstance(found, tuple) else [found], wanted) <= _SAME
+            return all(error_of(x if isinstance(x, tuple) else [x], wanted) <= _SAME for x, wanted in pairs)
 
-        others = (group for count in range(len(freed) + 1) for group in itertools.combinations(freed, count))
-        if all(is_right([name, *group]) for group in others):
-            conditions, freed = kept, [*freed, name]
+        others = (some for count in range(len(freed) + 1) for some in itertools.combinations(freed, count))
+        if all(is_right(sorted(group.union(*some))) for some in others):
+            conditions, freed = kept, [*freed, group]
     return conditions

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate, map_arg
 
+import ggml_nd.tensor as nd
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.frontend import tables
-from ggml_nd.frontend.aten import HANDLERS, Complex, Handler, on_complex
+from ggml_nd.frontend import ordering, tables  # noqa: F401 (the first registers handlers)
+from ggml_nd.frontend.aten import HANDLERS, Complex, Handler, squeezed_axes
+from ggml_nd.frontend.complex import as_complex, on_complex
 from ggml_nd.frontend.inputs import Declared, input_shapes
 from ggml_nd.frontend.modules import scope_of, variable_of
 from ggml_nd.frontend.ramps import Ramp, Ramps
@@ -19,9 +21,11 @@ from ggml_nd.frontend.refusals import Refusals
 from ggml_nd.frontend.scalars import Scalars
 from ggml_nd.frontend.strided import as_strided
 from ggml_nd.ir.value import within
+from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.reals import Real
-from ggml_nd.shapes.size import Symbolic, is_known
+from ggml_nd.shapes.size import Size, Symbolic, is_known
 from ggml_nd.tensor import Context, Tensor
+from ggml_nd.tensor.operands import floats
 
 _WITHOUT_MEANING = ("dtype", "device", "layout", "pin_memory", "memory_format", "non_blocking")
 _TAKE_NUMBERS = frozenset(
@@ -46,6 +50,8 @@ _TAKE_NUMBERS = frozenset(
     ]
 )
 _TAKE_ARRAYS = ("index", "_unsafe_index", "index_put")
+# What is not finite becomes the least integer in PyTorch. Models convert log(0), and then do not choose it.
+_NO_NUMBER = -(2.0**20)
 _FAILED = object()  # in place of a result whose shape is unknown too
 
 
@@ -55,9 +61,13 @@ def name_of(op: Any) -> str:
 
 
 def handler_for(op: Any, supplied: Mapping[str, Handler]) -> Handler | None:
-    names = (str(op), name_of(op))
-    own = (HANDLERS.get(name.removeprefix("aten.")) for name in names if name.startswith("aten."))
+    names = (str(op), name_of(op)) if isinstance(op, torch._ops.OperatorBase) else ()
+    own = (HANDLERS.get(name.removeprefix("aten.")) for name in names)
     return next(filter(None, (*map(supplied.get, names), *own)), None)
+
+
+def _truncates(node: Any) -> bool:
+    return node.args[0].meta["val"].is_floating_point() and node.meta["val"].dtype in (torch.int64, torch.int32)
 
 
 def _leaves(item: Any) -> list[Any]:
@@ -167,9 +177,26 @@ class Importer:
                 found = op(torch.empty(first.shape, dtype=node.args[0].meta["val"].dtype), *arguments[1:], **keywords)
                 self._in_torch[node] = found.zero_() if "empty" in name else found
                 return found
+        if name == "squeeze":  # export takes an open size for more than 1, and does not say so
+            x, *dims = arguments
+            shape = (x.real if isinstance(x, Complex) else x).shape
+            for size in (shape[axis] for axis in squeezed_axes(len(shape), *dims)):
+                self.scalars.conditions |= {} if isinstance(size, int) else {Condition(size, "!=", 1): None}
+        if name == "split" and isinstance(arguments[0], Tensor) and "aten.split" not in self._supplied:
+            return self._conformed(self._parts(len(node.meta["val"]), *arguments, **keywords), node.meta["val"])
+        is_lookup = name == "index" and isinstance(arguments[0], Tensor) and "aten.index" not in self._supplied
+        if is_lookup and (sliced := Ramps(self.scalars).as_slices(*arguments)) is not None:
+            return self._conformed(sliced, node.meta["val"])
         is_counted = all(isinstance(x, Ramp | torch.Tensor | int | Symbolic) for x in given) or name.startswith("new_")
         ramp = Ramps(self.scalars).result(name, arguments, keywords, node.meta["val"]) if is_counted else None
         return ramp or self._called(node, name)
+
+    def _parts(self, count: int, x: Tensor, size: Size, dim: int = 0) -> Any:
+        """Along an open axis too, their number stays the example's."""
+        last = x.shape[dim] - size * (count - 1)
+        if isinstance(last, Symbolic):
+            self.scalars.conditions |= dict.fromkeys([Condition(1, "<=", last), Condition(last, "<=", size)])
+        return x.split([*[size] * (count - 1), last], dim)
 
     def _called(self, node: Any, name: str) -> Any:
         handler = handler_for(node.target, self._supplied)
@@ -203,6 +230,10 @@ class Importer:
             return self._conformed(on_complex(name, self._ctx, handler, arguments, keywords), node.meta["val"])
         if not is_supplied and node.kwargs.get("dtype") and name in ("sum", "mean", "cumsum"):
             arguments = (self._conformed_type(arguments[0], node.kwargs["dtype"]), *arguments[1:])
+        if not is_supplied and name == "_to_copy" and _truncates(node):
+            arguments = (nd.where(arguments[0].isfinite(), arguments[0], _NO_NUMBER),)
+        if not is_supplied and name == "_to_copy" and node.meta["val"].is_complex():
+            return as_complex(arguments[0].astype("f32"))
         if str(node.target) == "aten.view.dtype":
             raise GgmlNdError("ggml cannot read the bits of one type as another")
         return self._conformed(handler(self._ctx, *arguments, **keywords), node.meta["val"])
@@ -231,6 +262,8 @@ class Importer:
 
     def _conformed_type(self, x: Tensor, dtype: Any) -> Tensor:
         carrier = tables.carrier_of(dtype)
+        if dtype == torch.uint8 and x._kind.is_bool:  # as older code holds masks
+            return x._made(floats(x), carrier)
         is_right = x._carrier == carrier and (carrier.kind != "f" or x.dtype == "f32")
         return x if is_right else x.astype(carrier.name)
 

@@ -133,6 +133,23 @@ class Ramps:
             found = self._applied(name, x, arguments[1:])
         return found if found and found.is_test == (expected.dtype == torch.bool) else None
 
+    def as_slices(self, x: Any, places: Sequence[Any]) -> Any:
+        """`x[places]`, if they count up along an axis each, and in order. Masks are read that way."""
+        ramps = list(map(ramp_of, places))
+        if len(places) != x.ndim or None in ramps or not (indices := _aligned(list(filter(None, ramps)))):
+            return None
+        shape, cuts, used = indices[0].shape, [], []
+        for index, size in zip(indices, x.shape):
+            axes = [axis for axis, step in enumerate(index.steps) if step != 0]
+            end = index.start + (shape[axes[0]] if axes else 1)
+            is_inside = self._holds(0, index.start) and self._holds(end, size)
+            if index.is_test or [index.steps[axis] for axis in axes] not in ([], [1]) or not is_inside:
+                return None
+            cuts, used = [*cuts, slice(index.start, end)], used + axes
+        if used != sorted(set(used)):
+            return None
+        return x[tuple(cuts)].reshape([size if axis in used else 1 for axis, size in enumerate(shape)]).expand(shape)
+
     def _holds(self, a: Size, b: Size) -> bool:
         """Whether a <= b, for all the sizes that the program takes."""
         known = tuple(c.right - c.left for c in self._scalars.conditions if c.relation == "<=")

@@ -66,7 +66,7 @@ class Scalars:
     def is_equal(self, a: Any, b: Any) -> bool:
         (p, q), (r, s) = _ratio(a), _ratio(b)
         holds: bool = self.at_example(p * s) == self.at_example(r * q)
-        left, right = p * s, r * q
+        left, right = sorted((p * s, r * q), key=lambda side: isinstance(side, int))
         if not holds and isinstance(right, int) and right and exact_divide(left, right) is not None:
             left, right = left // right, 1
         self.conditions[Condition(left, "==" if holds else "!=", right)] = None
@@ -81,8 +81,10 @@ class Scalars:
 
     def _rounded(self, name: str, number: Any) -> Size:
         if not isinstance(number, Real):
-            return number if _is_open(number) else getattr(math, name)(number)  # type: ignore[no-any-return]
+            return number if _is_open(number) else getattr(math, name, round)(number)  # type: ignore[no-any-return]
         a, b = _ratio(number)
+        if name == "round":  # a tie that would go up to an odd number goes down
+            return (2 * a + b) // (2 * b) - (2 * a + 3 * b) // (4 * b) + (2 * a + 3 * b - 1) // (4 * b)
         is_up = name == "ceil" or (name == "trunc" and self.is_less(number, 0))
         return -(-a // b) if is_up else a // b
 
@@ -95,8 +97,8 @@ class Scalars:
             return as_number(whole) if name == "floordiv" else values[0] - whole * values[1]
         if name in _ARITHMETIC:
             return values[0] if name == "pos" else getattr(operator, name)(*values)
-        if name in ("floor", "ceil", "trunc", "int"):
-            return self._rounded("trunc" if name == "int" else name, *values)
+        if name in ("floor", "ceil", "trunc", "int", "round") and values[1:] in ((), (None,)):
+            return self._rounded("trunc" if name == "int" else name, values[0])
         if name in ("max", "min"):
             result = values[0]
             for value in values[1:]:

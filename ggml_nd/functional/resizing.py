@@ -82,14 +82,21 @@ def _smooth(x: Value, axis: _Axis, is_cubic: bool, align_corners: bool) -> Value
 
 def _antialiased(x: Value, axis: _Axis, is_cubic: bool, align_corners: bool) -> Value:
     """The kernel widens with the step, and what lies outside has no weight."""
-    if not isinstance(step := axis.step(align_corners), float):
-        raise GgmlNdError("antialias needs known sizes")
-    width = max(step, 1.0)
-    reach = math.ceil(width * (2 if is_cubic else 1))
+    step, radius = axis.step(align_corners), 2 if is_cubic else 1
+    if isinstance(step, float):
+        reach: Size = math.ceil(max(step, 1.0) * radius)
+    else:
+        length, count = (axis.size - 1, maximum(axis.count - 1, 1)) if align_corners else (axis.size, axis.count)
+        reach = radius * (length // count + 1)
     centres = p.affine(p.arange(axis.count), step, step / 2 - 0.5)[:, None]
     places = p.binary("add", p.each("floor", centres), counted(2 * reach, 1, 1 - reach))
     is_outside = p.each("step", p.each("abs", p.binary("sub", places, axis.inside(places))))
-    weights = _kernel(p.affine(p.binary("sub", places, centres), 1 / width), is_cubic, -0.5)
+    distances = p.binary("sub", places, centres)
+    if isinstance(step, float):
+        distances = p.affine(distances, 1 / max(step, 1.0))
+    else:
+        distances = p.binary("div", distances, p.each("clamp", p.full(step), 1.0, math.inf))
+    weights = _kernel(distances, is_cubic, -0.5)
     weights = p.binary("mul", weights, p.affine(is_outside, -1.0, 1.0))
     return _weighted(x, axis, places, p.binary("div", weights, p.reduce("sum_rows", weights, [1])[:, None]))
 

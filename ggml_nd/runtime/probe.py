@@ -18,7 +18,7 @@ from ggml_nd.runtime.abi import head
 from ggml_nd.runtime.building import add_node, byte_count, context_bytes, describe, most_nodes, new_context, new_tensor
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.library import bundled
-from ggml_nd.shapes.dtypes import F32, DType
+from ggml_nd.shapes.dtypes import F32, I32, DType
 from ggml_nd.shapes.size import Shape
 
 _VIEWS = (b"RESHAPE", b"VIEW", b"PERMUTE", b"TRANSPOSE")
@@ -33,6 +33,8 @@ class Outcome(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def tried(function: str, types: tuple[str, ...], values: tuple[Any, ...], operands: Operands) -> Outcome:
+    if function == "ggml_argsort" and operands[0][0] == F32:  # ports sort often, and it takes any sizes
+        return Outcome(I32, operands[0][1], False)
     done = subprocess.run(
         [sys.executable, "-c", f"import {__name__} as probe; probe.serve()"],
         input=pickle.dumps((function, types, values, operands)),

@@ -34,7 +34,8 @@ def _matrices(routine: Routine) -> set[Node]:
     for node in routine.nodes:
         for place, source in enumerate(node.sources):
             keeps_rows = node.op == "reshape" and exact_divide(node.ne[0], source.ne[0]) is not None
-            if not keeps_rows and not (place == 0 and node.op in ("mul_mat", "get_rows", "im2col")):
+            op = node.args[0].removeprefix("ggml_") if node.op == "foreign" else node.op
+            if not keeps_rows and not (place == 0 and op in ("mul_mat", "mul_mat_id", "get_rows", "im2col")):
                 others.add(source.owner)
     return {node for node in routine.fields if node not in others and node.dtype == F32}
 

@@ -150,6 +150,7 @@ CASES = {
         lambda x: [(z := torch.fft.rfft(x, norm="ortho") + x[:, :1]).conj().imag * 1, z[:, 1].angle()],
         ROWS,
     ),
+    "the first of an open axis": (lambda x: x - x[:, :1] * x[-1:], ROWS),
     "erfc and hypot": (lambda x: [x.erfc(), x.hypot(x + 1)], ROWS),
     "halves of an open axis": (lambda x: x.chunk(2, 1), ROWS),
     "shifts": (lambda x: [places(x, 9) >> 1, places(x, 9) << 1], ROWS),

@@ -22,7 +22,7 @@ _FEW_ROWS = 25
 def _inside(places: Tensor, size: Size, padding: int, align_corners: bool) -> Tensor:
     if padding == _REFLECTION and size != 1:
         edge, span = (0.0, size - 1) if align_corners else (-0.5, size)
-        places = edge + span - (nd.remainder(places - edge, 2 * span) - span).abs()
+        places = span - (nd.remainder(places - edge, 2 * span) - span).abs() + edge
     return places if padding == _ZEROS else places.clamp(0, size - 1)
 
 
@@ -81,12 +81,12 @@ def _running_product(x: Tensor, dim: int) -> Tensor:
 @handles("prod")
 def _product(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
     rows = x.flatten() if dim is None else x
-    found = _running_product(rows, dim or 0).select(dim or 0, -1)
+    found: Tensor = _running_product(rows, dim or 0).select(dim or 0, -1)
     return found.unsqueeze(dim or 0) if keepdim else found
 
 
 @handles("atan2")
-def angle(y: Tensor, x: Tensor) -> Tensor:
+def angle(y: Tensor, x: Tensor) -> Any:
     """In the first octant by the series, after halving the angle twice."""
     high, low = nd.maximum(y.abs(), x.abs()), nd.minimum(y.abs(), x.abs())
     ratio = nd.where(high == 0, 0.0, low / high)

@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate, map_arg
 import ggml_nd.tensor as nd
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontend import ordering, tables  # noqa: F401 (the first registers handlers)
-from ggml_nd.frontend.aten import HANDLERS, Complex, Handler, squeezed_axes
+from ggml_nd.frontend.aten import HANDLERS, Complex, Handler, filled, squeezed_axes
 from ggml_nd.frontend.complex import as_complex, on_complex
 from ggml_nd.frontend.inputs import Declared, input_shapes
 from ggml_nd.frontend.modules import scope_of, variable_of
@@ -52,6 +52,7 @@ _TAKE_NUMBERS = frozenset(
 _TAKE_ARRAYS = ("index", "_unsafe_index", "index_put")
 # What is not finite becomes the least integer in PyTorch. Models convert log(0), and then do not choose it.
 _NO_NUMBER = -(2.0**20)
+_MOST_STEPS = 8
 _FAILED = object()  # in place of a result whose shape is unknown too
 
 
@@ -68,6 +69,15 @@ def handler_for(op: Any, supplied: Mapping[str, Handler]) -> Handler | None:
 
 def _truncates(node: Any) -> bool:
     return node.args[0].meta["val"].is_floating_point() and node.meta["val"].dtype in (torch.int64, torch.int32)
+
+
+def _is_rounded(node: Any, steps: int = _MOST_STEPS) -> bool:
+    """Whether its last bit may decide between two whole numbers, as between the buckets of relative positions."""
+    name = name_of(node.target).removeprefix("aten.")
+    if name in ("floor", "ceil", "round", "trunc") or (name == "_to_copy" and _truncates(node)):
+        return True
+    is_passed = name in _TAKE_NUMBERS or name in ("log", "log2", "_to_copy")
+    return is_passed and steps > 0 and any(_is_rounded(user, steps - 1) for user in node.users)
 
 
 def _leaves(item: Any) -> list[Any]:
@@ -230,6 +240,8 @@ class Importer:
             return self._conformed(on_complex(name, self._ctx, handler, arguments, keywords), node.meta["val"])
         if not is_supplied and node.kwargs.get("dtype") and name in ("sum", "mean", "cumsum"):
             arguments = (self._conformed_type(arguments[0], node.kwargs["dtype"]), *arguments[1:])
+        if not is_supplied and name == "div" and not isinstance(arguments[1], Tensor) and _is_rounded(node):
+            arguments = (arguments[0], filled(self._ctx, arguments[1], ()))  # a number would be inverted
         if not is_supplied and name == "_to_copy" and _truncates(node):
             arguments = (nd.where(arguments[0].isfinite(), arguments[0], _NO_NUMBER),)
         if not is_supplied and name == "_to_copy" and node.meta["val"].is_complex():
@@ -279,7 +291,12 @@ class Importer:
         shape = tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in expected.shape)
         if len(own) != len(shape) or any(size not in (None, ours) for size, ours in zip(shape, own)):
             raise GgmlNdError(f"it gave the shape {own}, where PyTorch gives {shape}")
-        return found if isinstance(found, Complex) else self._conformed_type(found, expected.dtype)
+        if isinstance(found, Complex):
+            return found
+        for axis, size in enumerate(expected.shape):  # such as min(n, 1), which has to broadcast
+            if (isinstance(size, int) or size.node.expr.is_number) and shape[axis] == 1 != found.shape[axis]:
+                found = found.narrow(axis, 0, 1)
+        return self._conformed_type(found, expected.dtype)
 
     def _stand_in(self, expected: Any) -> Any:
         """For the result of a refused op, so that those after it are tried too."""

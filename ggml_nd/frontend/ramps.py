@@ -138,7 +138,7 @@ class Ramps:
         ramps = list(map(ramp_of, places))
         if len(places) != x.ndim or None in ramps or not (indices := _aligned(list(filter(None, ramps)))):
             return None
-        shape, cuts, used = indices[0].shape, [], []
+        shape, cuts, used = indices[0].shape, list[slice](), list[int]()
         for index, size in zip(indices, x.shape):
             axes = [axis for axis, step in enumerate(index.steps) if step != 0]
             end = index.start + (shape[axes[0]] if axes else 1)

@@ -143,3 +143,9 @@ def test_f64_moves_or_is_refused_and_never_aborts(device, make):
             assert_same_bytes(run(), expected)
         except nd.GgmlNdError as error:
             assert backend_of(device) != "CPU" and backend_of(device) in str(error)
+
+
+def test_explain_checks_arithmetic_there(cli, device):
+    pytest.importorskip("torch")
+    status, output, _ = cli("explain", "(x @ y).softmax(-1)", "--shape", "B,N", "N,K", "--device", device)
+    assert status == 0 and ("within 1e-4" if backend_of(device) == "CPU" else "within 1e-2") in output

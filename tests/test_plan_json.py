@@ -118,6 +118,12 @@ def test_as_windows_saves_it(encoding):
     assert nd.Plan.from_json(plan.to_json().replace("\n", "\r\n").encode(encoding)) == plan
 
 
+def test_a_plan_that_starts_with_a_plain_copy_is_explained():
+    document = json.loads(nd.plan((2, 3), (1, 0)).to_json())
+    document["steps"].insert(0, {"op": "cont"})
+    assert "one plain memcpy" in nd.Plan.from_json(json.dumps(document)).explain()
+
+
 def places(value):
     for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
         yield value, key

@@ -48,6 +48,8 @@ def as_read(text, shape, given, values):
     while isinstance(tree, Branch):
         tree = tree.yes if answer_at(tree.question, values) is True else tree.no
     request, decisions = request_of(tree).substitute(values), tree.state.decisions
+    if len(tree.results) > 1:  # the request is then for the tensor that they are cut from, which Python does not give
+        return None
     if request.names:  # one that stands for a number which the caller computes
         return None
     if any(values.get(name, 0) < 0 for name in tree.state.unknowns.assumptions.facts.extents):

@@ -86,7 +86,7 @@ class _Explainer:
         shown = [node for node in self.nodes if node.op in COPIES]
         shown += [self.rewrite.result] * (not self.rewrite.result.is_contiguous)
         for number, node in enumerate(shown, 1):
-            view = node.sources[0] if node.op == "cont" else node
+            view = node.sources[0] if node.op == "cont" and node.sources[0].op != "leaf" else node
             before = view.sources[0] if view.op != "view" else view
             call = f"ggml_{view.op}" + (f"{view.args[0]}" if view.op == "permute" else "")
             pictures = ["", ""]

@@ -49,11 +49,12 @@ class Computation:
     names: Sequence[str]  # of every open size that the recorded calls use
 
 
-def _tolerance(recorder: Recorder) -> float:
+def _tolerance(recorder: Recorder, backend: Backend) -> float:
     if all(done.step.family == "move" or done.step.name in _ONLY_PICK for done in recorder.steps):
         return 0.0
     tensors = [*recorder.inputs, *tensors_in([done.result for done in recorder.steps])]
-    return max(_TOLERANCES.get(tensor.dtype, _TOLERANCES["f32"]) for tensor in tensors)
+    least = _TOLERANCES["f32" if backend.device.is_cpu else "f16"]  # GPUs multiply matrices in f16
+    return max(least, *(_TOLERANCES.get(tensor.dtype, least) for tensor in tensors))
 
 
 def _is_close(actual: Array, expected: Array, tolerance: float) -> bool:
@@ -189,7 +190,7 @@ def _shown(sizes: Mapping[str, int]) -> str:
 
 def prove_computed(computation: Computation, backend: Backend, said: Sequence[Question] = ()) -> str:
     """How it was checked. A difference raises MismatchError, and whatever prevents a comparison GgmlNdError."""
-    tolerance, samples = _tolerance(computation.recorder), _sizes(computation, said)
+    tolerance, samples = _tolerance(computation.recorder, backend), _sizes(computation, said)
     (oracle,) = {_compare(computation, sizes, backend, tolerance) for sizes in samples}
     device = "" if backend.device.is_cpu else f" ({backend.device.name})"
     exponent = math.floor(math.log10(tolerance or 1))

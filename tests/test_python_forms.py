@@ -134,3 +134,9 @@ def test_damaged_patterns_are_read_as_by_einops_or_refused(seed):
         assert_same(actual, expected, text)
         compared += 1
     assert compared
+
+
+@pytest.mark.parametrize("statement", ["n: s.pop()", "n: s.pop() = 1", "def f(n: s.pop()): pass"])
+def test_an_annotation_with_an_effect_is_refused(statement):
+    with pytest.raises(nd.GgmlNdError, match="annotation"):
+        from_spec(f"s = [4, -1, 2]\n{statement}\nx.reshape(s)", SHAPE, {})

@@ -53,6 +53,14 @@ def _only_raises(block: Sequence[ast.stmt]) -> bool:
     return bool(block) and is_straight and isinstance(block[-1], ast.Raise)
 
 
+def _annotations(statement: ast.AnnAssign | ast.FunctionDef) -> list[ast.expr]:
+    """Whether Python evaluates these depends on its version, and on where they stand."""
+    if isinstance(statement, ast.AnnAssign):
+        return [statement.annotation]
+    found = [statement.returns, *(getattr(node, "annotation", None) for node in ast.walk(statement.args))]
+    return [node for node in found if node]
+
+
 class Statements(Evaluator):
     def __init__(self, state: State, scope: Scope) -> None:
         super().__init__(state, scope)
@@ -72,6 +80,8 @@ class Statements(Evaluator):
     def _statement(self, statement: ast.stmt) -> Exit | None:
         state = self.state
         match statement:
+            case ast.AnnAssign() | ast.FunctionDef() if not all(map(has_no_effect, _annotations(statement))):
+                raise GgmlNdError("an annotation may not call anything")
             case ast.Pass() | ast.Expr(ast.Constant()) | ast.AnnAssign(value=None):
                 pass
             case ast.Return(value):

@@ -11,6 +11,7 @@ from random_programs import ARITHMETIC, MOVES, Walk, assert_close
 from support import assert_same_bytes, each_case, numbered, small_shape
 
 import ggml_nd as nd
+import ggml_nd.functional as F
 from ggml_nd.runtime import library
 from ggml_nd.runtime.devices import find_device
 
@@ -149,3 +150,30 @@ def test_explain_checks_arithmetic_there(cli, device):
     pytest.importorskip("torch")
     status, output, _ = cli("explain", "(x @ y).softmax(-1)", "--shape", "B,N", "N,K", "--device", device)
     assert status == 0 and ("within 1e-4" if backend_of(device) == "CPU" else "within 1e-2") in output
+
+
+LONG_AXES = {
+    "where": (lambda x: nd.where(x > 0, x, -x), abs),
+    "flip": (lambda x: x.flip(0).flip(1), lambda a: a[::-1, ::-1]),
+    "extremes": (lambda x: x.amax(1, True) - x.amin(0), lambda a: a.max(1, keepdims=True) - a.min(0)),
+    "sums": (
+        lambda x: x.cumsum(1) + x.cumsum(0) + x.sum(1, True),
+        lambda a: a.cumsum(1) + a.cumsum(0) + a.sum(1)[:, None],
+    ),
+    "softmax": (lambda x: (x[:, None] * 0).softmax(-1), lambda a: np.full_like(a[:, None], 0.5)),
+    "pad": (lambda x: x.pad(1), lambda a: np.pad(a, 1)),
+    "roll": (lambda x: x.roll(33_000, 0).roll(-5, 0), lambda a: np.roll(a, 32_995, 0)),
+    "convolution": (lambda x: F.conv1d(x.T, np.ones((1, 2, 2), "f4"))[0], lambda a: (a[1:] + a[:-1]).sum(1)),
+    "batch of convolutions": (
+        lambda x: F.conv1d(x[:, None], np.ones((1, 1, 2), "f4"), padding=1)[:, 0, 1],
+        lambda a: a.sum(1),
+    ),
+    "pool": (lambda x: F.max_pool1d(x.T, 2), lambda a: np.maximum(a[::2], a[1::2]).T),
+}
+
+
+@pytest.mark.parametrize("name", LONG_AXES)
+def test_an_axis_past_the_limits_of_a_grid(device, name):
+    a, (ours, numpys) = np.random.default_rng(0).integers(-9, 10, (70_000, 2)).astype("f4"), LONG_AXES[name]
+    with nd.Context(device) as ctx:
+        np.testing.assert_allclose(ours(ctx.tensor(a)).numpy(), numpys(a), atol=1e-4)

@@ -3,6 +3,7 @@
 import ast
 import collections
 import os
+import re
 import sys
 
 import pytest
@@ -19,8 +20,9 @@ def test_pytorchs_samples():
 
     seen = [(label(info), *outcome) for info in OPERATIONS for outcome in outcomes(info, 40, threads=1)]
     assert [entry for entry in seen if entry[1] == "wrong"] == []
-    refused = collections.Counter(name for name, outcome, _ in seen if outcome == "refused")
-    assert len(OPERATIONS) > 130 and len(seen) > 1000 and refused.total() < len(seen) / 50, refused
+    refusals = [text for _, outcome, text in seen if outcome == "refused"]
+    assert [text for text in refusals if not re.search("f32 to f64|eps must be|dropout_p", text)] == []
+    assert len(OPERATIONS) >= 164 and len(seen) > 1400 and len(refusals) <= 36
 
 
 def assert_enough_are_right(counts):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import gc
 import math
-import resource
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,8 @@ _BLOCKS = 20
 
 
 def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    """From Linux. getrusage would count the parent's peak too."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def _once(name: str, target: str | None, threads: int) -> tuple[float, float, np.ndarray]:

@@ -138,10 +138,11 @@ class Port:
         """The calls that were printed, on the weights that were written."""
         file = read_model(folder / f"{self.name}.gguf")
         data = {entry.name: np.frombuffer(part.bytes_of(entry), np.uint8) for part, entry in file.tensors()}
-        stored = {
-            weight.leaf: (leaf(dtype, weight.leaf.ne), data[shortened(self.weights.names[weight])])
-            for weight, dtype in self.types.items()
-        }
+        stored = {}
+        for weight, dtype in self.types.items():  # one that was written as it lies is not mapped a second time
+            is_as_given = dtype == weight.leaf.dtype and weight.recipe.owner.op == "leaf" and weight.recipe.op != "view"
+            array = self._space.data(weight) if is_as_given else data[shortened(self.weights.names[weight])]
+            stored[weight.leaf] = (leaf(dtype, weight.leaf.ne), array)
         return Runner(self._space, self._program._inputs, self._program._outputs, model=self.model, stored=stored)
 
 

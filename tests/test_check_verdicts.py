@@ -87,6 +87,8 @@ NOT_RIGHT = {
     "ggml_log": function("auto y = GOOD; return ggml_log(ctx, y);"),
     "in place": function("auto y = GOOD; ggml_build_forward_expand(gf, ggml_scale_inplace(ctx, y, 2)); return y;"),
     "log_softmax": "x = GOOD; x = log_softmax(ctx, x);",
+    "apply_log": function("auto y = GOOD; apply_log(ctx, &y); return y;"),
+    "to_log_space": function("auto y = GOOD; to_log_space(y); return y;"),
     "logger writes": SET_K + function("log_step(); return k ? BAD : GOOD;"),
     "logged helper": SET_K + function('int n = 0; LOG_INFO("%d", bump(n)); return n ? BAD : GOOD;'),
     "logged unknown": function("int n = 0; std::cout << change(n); return n ? BAD : GOOD;"),
@@ -106,6 +108,7 @@ NOT_RIGHT = {
     "rounding": "x = GOOD; x = ggml_reshape_4d(ctx, x, c, (int) (1.0 / w * w * w), h, b);",
 }
 REFUSED = ["ggml_log", "in place", "log_softmax", "logged unknown", "naming writes", "out is unset", "destructor"]
+REFUSED += ["apply_log", "to_log_space"]
 
 
 @pytest.mark.parametrize("name", NOT_RIGHT)

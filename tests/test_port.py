@@ -7,6 +7,7 @@ from support import ROOT, run
 from test_docs import blocks
 
 import ggml_nd as nd
+from ggml_nd.program.port import Port
 
 torch = pytest.importorskip("torch")
 nn, Dim = torch.nn, torch.export.Dim
@@ -189,3 +190,92 @@ def test_the_docs_show_what_is_printed(cli, tmp_path):
     printed = "\n".join(lines_of(tmp_path / "tiny", "tiny")) + "\n"
     for part in blocks(ROOT / "docs" / "port.md", "c")[0].split("\n\n"):
         assert part in printed
+
+
+def compiled(model, example, dynamic_shapes, folder, **options):
+    nd.from_torch(model.requires_grad_(False), example, dynamic_shapes).save(folder, **options)
+    return build(folder), folder / "model.gguf"
+
+
+def test_a_product_of_open_sizes_as_a_divisor(tmp_path):
+    def gram(_, x):
+        flat = x.flatten(2)
+        return flat @ flat.mT / (x.shape[1] * x.shape[2] * x.shape[3]), (x / (2 * x.shape[2])).softmax(-1)
+
+    model = Lambda(gram)
+    port = compiled(model, torch.randn(2, 3, 4, 5), (({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},),), tmp_path / "port")
+    assert_close(outputs_of(*port, [x := torch.randn(2, 3, 7, 9)]), model(x))
+
+
+def test_no_number_is_divided_by_one_that_another_module_has_as_0(tmp_path):
+    class Block(nn.Module):
+        def __init__(self, dim, reduction):
+            super().__init__()
+            self.first = nn.Linear(dim, dim)
+            self.gate = (
+                nn.Sequential(nn.Linear(dim, dim // reduction), nn.Linear(dim // reduction, dim)) if reduction else None
+            )
+
+        def forward(self, x):
+            return self.first(x) * self.gate(x) if self.gate else self.first(x)
+
+    class Stage(nn.Module):
+        def __init__(self, dim, reduction):
+            super().__init__()
+            self.dim, self.reduction = dim, reduction
+            self.up, self.block, self.down = nn.Linear(4, dim), Block(dim, reduction), nn.Linear(dim, 4)
+
+        def forward(self, x):
+            return self.down(self.block(self.up(x)))
+
+    model, x = nn.Sequential(*(Stage(*pair) for pair in ((16, 0), (48, 4), (80, 16), (88, 8)))), torch.randn(2, 4)
+    assert_close(outputs_of(*compiled(model, x, None, tmp_path / "port"), [x]), [model(x)])
+
+
+def test_positions_past_their_table_do_not_fit():
+    model = Lambda(
+        lambda m, x: x + m.places(torch.arange(x.shape[0]) + 2), places=nn.Embedding(16, 3).requires_grad_(False)
+    )
+    program = nd.from_torch(model, torch.randn(4, 3), (({0: Dim.DYNAMIC},),))
+    assert_close([program(x := torch.randn(14, 3))], [model(x)])
+    with pytest.raises(nd.GgmlNdError, match="<= 16 does not hold"):
+        program(torch.randn(15, 3))
+
+
+def test_a_changed_weight_never_keeps_the_checkpoints_name(tmp_path):
+    model = Lambda(lambda m, x: x @ torch.linalg.inv(m.weight), weight=nn.Parameter(torch.randn(3, 3)))
+    nd.from_torch(model, torch.randn(2, 3)).save(tmp_path, keep_weights=True)
+    assert list(nd.load_gguf(tmp_path / "model.gguf")) == ["weight_table"]
+
+
+def test_a_module_that_is_called_in_a_loop_gets_one(tmp_path):
+    def forward(m, x):
+        for _ in range(5):
+            x = m.layer(x).tanh()
+        return x
+
+    model, x = Lambda(forward, layer=nn.Linear(3, 3)), torch.randn(2, 3)
+    assert_close(outputs_of(*compiled(model, x, None, tmp_path / "port"), [x]), [model(x)])
+    assert (tmp_path / "port/model.c").read_text().count("= linear(") == 1
+
+
+def test_port_runs_the_c_and_f32_weights_too(cli, net, tmp_path, monkeypatch):
+    words = ["port", f"{net}:net", "-o", tmp_path / "port", "--weights", "q4_0"]
+    assert cli(*words)[1].endswith("the compiled C gives the same\n")
+    texts = Port.texts
+    monkeypatch.setattr(
+        Port, "texts", lambda port: {k: v.replace("ggml_relu", "ggml_silu") for k, v in texts(port).items()}
+    )
+    status, output, _ = cli(*words)
+    assert status == 1 and "The compiled C differs" in output
+    monkeypatch.undo()
+    net.write_text(NET + 'OPS = {"aten.relu": lambda ctx, x: x.relu() * 1.1}')
+    status, output, _ = cli(*words)
+    assert status == 1 and "differs is body.2 (ReLU)" in output
+
+
+def test_no_fill_and_no_large_index_hides_an_error():
+    from ggml_nd.frontend.comparing import error_of
+
+    assert error_of([np.float32([-1e9, 1, -2])], [np.float32([-1e9, -1, 2])]) == 2
+    assert error_of([np.float32([1999, 1500])], [np.int64([1998, 1500])]) == 0.5

@@ -157,7 +157,8 @@ def test_edits_are_replaced_only_by_force(saved, tmp_path):
     (folder / "notes.txt").write_text("mine")
     (folder / "model.h").write_bytes((folder / "model.h").read_bytes().replace(b"\n", b"\r\n"))
     program.save(folder, "net")
-    assert {"net.c", "notes.txt"} <= (names := {path.name for path in folder.iterdir()}) and "model.c" not in names
+    assert {"net.c", "notes.txt", *FILES} <= {path.name for path in folder.iterdir()}
+    program.save(folder)
     (folder / "net.c").write_text("edited")
     with pytest.raises(nd.GgmlNdError, match=r"has net\.c, with edits"):
         program.save(folder, "net")
@@ -316,3 +317,12 @@ int main(void) {{
     run([tool("cc"), *STRICT, "main.c", "net.c", *ggml_flags(), "-o", "caller"], cwd=tmp_path)
     found = np.array(run([tmp_path / "caller"], cwd=tmp_path).split(), "f4").reshape(3, 5, 40)
     assert_close([found], [saved[0](np.arange(15, dtype="i4").reshape(5, 3).T)])
+
+
+def test_main_does_not_write_over_the_weights(saved, tmp_path):
+    weights, given = (
+        shutil.copy(saved[1] / "model.gguf", tmp_path),
+        write_tensors(tmp_path / "in.gguf", {"input.0": IDS}),
+    )
+    done = subprocess.run([saved[2], weights, given, "./model.gguf"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and "would replace" in done.stderr and "embed.weight" in nd.load_gguf(weights)

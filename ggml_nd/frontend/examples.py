@@ -69,7 +69,9 @@ def _made_up(source: Source, given: _Given, shape: Sequence[int]) -> Any:
         return torch.randn(shape)
     if "position" in given.name:
         return torch.arange(shape[-1]).expand(shape).clone()
-    count = getattr(getattr(source.module, "config", None), "vocab_size", 2) if "input_ids" in given.name else 1
+    tables = [module.num_embeddings for module in source.module.modules() if isinstance(module, torch.nn.Embedding)]
+    count = min(tables, default=2)  # which every table has
+    count = getattr(getattr(source.module, "config", None), "vocab_size", count) if "input_ids" in given.name else count
     return torch.randint(count, shape)
 
 
@@ -123,6 +125,10 @@ def described(source: Source, texts: Sequence[str], values: Mapping[str, int]) -
         old: Any = tensors[place]
         if old is not None and old.ndim != len(given.shape):
             raise GgmlNdError(f"the example has the shape {tuple(old.shape)}, with other axes than {given.shape}")
+        if old is not None and given.dtype is not None and given.dtype.is_floating_point != old.is_floating_point():
+            raise GgmlNdError(
+                f"the example of shape {tuple(old.shape)} has the type {old.dtype}; change it in the file"
+            )
         for axis, size in enumerate(given.shape):
             if (place, axis) in declared:  # at 1, export would not tell it from an axis that broadcasts
                 sizes.setdefault(str(size), _usual_size(source, given.shape, axis) if old is None else old.shape[axis])

@@ -229,6 +229,11 @@ class Importer:
             return self._lazy(source)
 
         given = node.args
+        if name in ("embedding", "index_select") and isinstance(
+            places := self.values[given[1 if name == "embedding" else 2]], Ramp
+        ):
+            rows = self._lazy(given[0]).shape[0 if name == "embedding" else given[1]]
+            self.scalars.conditions |= dict.fromkeys(places.within(rows))
         if name == "scaled_dot_product_attention" and len(given) > 3 and not is_supplied:
             mask = self.values.get(given[3])
             if isinstance(mask, Ramp) and mask.is_causal and 1 not in mask.shape[-2:]:
@@ -261,7 +266,9 @@ class Importer:
         if node not in self._tables:
             scope = scope_of(next(iter(node.users)))
             name = self._names.get(node) or ".".join([*(frame.path for frame in scope[-1:]), self._table_name(node)])
-            self._tables[node] = tables.table(self._ctx, value, name)
+            # Under a checkpoint's name, a converter would put that one's data in its place.
+            is_misleading = node not in self._names and name in self.exported.state_dict
+            self._tables[node] = tables.table(self._ctx, value, f"{name}_table" if is_misleading else name)
         return self._tables[node]
 
     def _table_name(self, node: Any) -> str:

@@ -45,6 +45,14 @@ class Ramp:
             return None
         return replace(self, shape=shape, steps=tuple(0 if size == 1 else step for size, step in own))
 
+    def within(self, count: Size) -> list[Condition]:
+        """That each of its numbers is the place of one of so many rows."""
+        reaches = [step * (size - 1) for size, step in zip(self.shape, self.steps)]
+        forward = [is_nonnegative(step) for step in self.steps]
+        least = self.start + sum(0 if is_up else minimum(reach, 0) for reach, is_up in zip(reaches, forward))
+        most = self.start + sum(reach if is_up else -minimum(-reach, 0) for reach, is_up in zip(reaches, forward))
+        return [Condition(0, "<=", least), Condition(most + 1, "<=", count)]
+
     def value(self) -> Value:
         terms = [
             counted(size, step).reshape(size, *[1] * (len(self.shape) - 1 - axis))

@@ -48,7 +48,9 @@ def allow_torchvision() -> None:
         importlib.import_module("torchvision")
     except ImportError:
         pass
-    except RuntimeError:
+    except RuntimeError as error:
+        if "torchvision::nms" not in str(error):
+            raise
         for op in ("nms", "qnms"):
             torch.library.define(f"torchvision::{op}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
         for name in [name for name in sys.modules if name.startswith("torchvision")]:

@@ -19,8 +19,9 @@ from ggml_nd.shapes.reals import deeply
 from ggml_nd.shapes.size import is_known, numbers
 
 _ONLY_MOVED = ("i8", "i16", "i64")
-_SMALL = 1 << 16
-_MOST_GROWTH = 16
+# What follows from constants is stored if it is small, or not much larger than they are.
+SMALL_CONSTANT = 1 << 16
+MOST_GROWTH = 16
 _TINY = 1e-30
 
 
@@ -76,12 +77,12 @@ def with_constants_stored(outputs: Sequence[Value]) -> list[Value]:
             continue
         count = math.prod(numbers(value.shape))
         if value.op == "constant":
-            is_narrow = value.dtype not in (F32, I32) and count > _SMALL  # it would be stored as f32
+            is_narrow = value.dtype not in (F32, I32) and count > SMALL_CONSTANT  # it would be stored as f32
             needs |= {} if is_narrow else {value: (count, value if value.source.name else None)}
         elif all(x in needs for x in value.inputs):
             total = sum(needs[x][0] for x in value.inputs)
             named = [x for x in (needs[x][1] for x in value.inputs) if x is not None]
-            if value.op == "move" or count <= max(_SMALL, total * _MOST_GROWTH):
+            if value.op == "move" or count <= max(SMALL_CONSTANT, total * MOST_GROWTH):
                 needs[value] = total, max(named, key=lambda x: math.prod(numbers(x.shape)), default=None)
     stored: dict[Value, Value] = {}
 

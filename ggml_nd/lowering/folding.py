@@ -8,11 +8,9 @@ from dataclasses import replace
 from ggml_nd.graph.node import VIEWS, Node, in_order, leaf
 from ggml_nd.graph.op import exceeds
 from ggml_nd.graph.spelling import sizes_used, spell
+from ggml_nd.ir.preparing import MOST_GROWTH, SMALL_CONSTANT
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.size import Size, is_known
-
-_SMALL = 1 << 16
-_MOST_GROWTH = 16
 
 
 def _foldable(nodes: Sequence[Node], constants: Collection[Node], only_moves: bool) -> dict[Node, Size]:
@@ -24,12 +22,12 @@ def _foldable(nodes: Sequence[Node], constants: Collection[Node], only_moves: bo
             continue
         is_move = node.op in VIEWS or node.op in ("cont", "nd_permute")
         is_widening = node.op == "cast" and node.sources[0].dtype.block_bytes / node.sources[0].dtype.block < 4
-        is_widening = is_widening and node.dtype == F32 and exceeds(node.count, _SMALL)
+        is_widening = is_widening and node.dtype == F32 and exceeds(node.count, SMALL_CONSTANT)
         if node.op in ("call", "result", "choose", "repeat", "foreign") or is_widening or (only_moves and not is_move):
             continue
         if node.is_known and all(source in needs for source in node.sources) and is_known(sizes_used(node)):
             count = sum(needs[source] for source in node.sources)
-            if not exceeds(node.count, _SMALL) or not exceeds(node.count, count * _MOST_GROWTH):
+            if not exceeds(node.count, SMALL_CONSTANT) or not exceeds(node.count, count * MOST_GROWTH):
                 needs[node] = count
     # Through ggml 0.21 a clamp overwrites its operand, which therefore has to be made anew in each run.
     for node in (node for node in nodes if node not in needs and spell(node)[0] == "ggml_clamp"):

@@ -46,27 +46,24 @@ def _saved_digests(folder: Path) -> dict[str, str]:
         return {}
     if version > FORMAT_VERSION:
         raise GgmlNdError(f"{folder} holds a port of version {version}, from a later ggml-nd; choose another folder")
-    return {name: digest for name, digest in digests.items() if Path(name).name == name}
+    return digests
 
 
-def require_replaceable(folder: Path, names: Iterable[str], force: bool) -> list[Path]:
-    """Gives the files of an earlier port that the new one will not have. Others' files stay as they are."""
+def require_replaceable(folder: Path, names: Iterable[str], force: bool) -> None:
     if os.path.lexists(folder) and not folder.is_dir():
         raise GgmlNdError(f"{folder} is not a folder")
-    saved, new = _saved_digests(folder), set(names)
-    present = [name for name in sorted(new | set(saved)) if os.path.lexists(folder / name)]
-    edited = [
-        name for name in present if not (force and name in new) and not _is_as_saved(folder / name, saved.get(name))
-    ]
-    if edited and not force:
+    saved = _saved_digests(folder)
+    present = (name for name in names if os.path.lexists(folder / name))
+    if not force and (edited := [name for name in present if not _is_as_saved(folder / name, saved.get(name))]):
         raise GgmlNdError(
             f"{folder} has {', '.join(edited)}, with edits or of your own; --force (force=True) replaces them"
         )
-    return [folder / name for name in present if name not in new and name not in edited]
 
 
 def write_folder(folder: Path, writers: Mapping[str, Callable[[BinaryIO], Any]], force: bool) -> None:
-    outdated, digests = require_replaceable(folder, writers, force), dict[str, str]()
+    """Files of other names stay, such as another port's."""
+    require_replaceable(folder, writers, force)
+    digests = _saved_digests(folder)
 
     def write(name: str, file: BinaryIO) -> None:
         if name == MANIFEST:
@@ -78,5 +75,3 @@ def write_folder(folder: Path, writers: Mapping[str, Callable[[BinaryIO], Any]],
     write_together(
         {folder / name: partial(write, name) for name in (*writers, MANIFEST)}, may_mix=False, makes_folders=True
     )
-    for path in outdated:
-        path.unlink()

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from ggml_nd.emit.model.files import FORMAT_VERSION, Description, port_files
+from ggml_nd.emit.model.files import FORMAT_VERSION, port_files
+from ggml_nd.emit.model.functions import Description
 from ggml_nd.emit.model.weights import Weights, shortened
 from ggml_nd.emit.names import is_free_function_name
 from ggml_nd.errors import GgmlNdError
@@ -94,8 +95,8 @@ class Port:
             raise GgmlNdError(f"native code runs on the CPU only, not on {settings.target.name}")
         if settings.options.native:
             settings = program._settings(space.settings_for("cpu"))
-        self._settings = replace(settings, folds_constants=not keeps_weights, stores_tables=False)
-        self.model = lowered(program._inputs, program._values, self._settings)
+        self.settings = replace(settings, folds_constants=not keeps_weights, stores_tables=False)
+        self.model = lowered(program._inputs, program._values, self.settings)
         self.weights = Weights(self.model.root)
         self.types = {weight: self._type_of(weight) for weight in self.weights.names}
         self.tolerance = TOLERANCES[self.type]
@@ -119,10 +120,10 @@ class Port:
         return Pending(shortened(self.weights.names[weight]), self.types[weight], shape, partial(self._pieces, weight))
 
     def texts(self) -> dict[str, str]:
-        origin, is_native = self._program._origin, self._settings.options.native
+        origin, is_native = self._program._origin, self.settings.options.native
         inputs = [(value.source.name or "x", value.shape) for value in self._program._inputs]
         about = Description(
-            self.name, origin.kind, self._settings.target.name, inputs, origin.numbers, self.tolerance, is_native
+            self.name, origin.kind, self.settings.target.name, inputs, origin.numbers, self.tolerance, is_native
         )
         return {**port_files(self.model, self.weights, about), **({"ggml_nd.h": header_text()} if is_native else {})}
 
@@ -134,8 +135,10 @@ class Port:
         writers[f"{self.name}.gguf"] = lambda file: write_gguf(file, keys, list(map(self._pending, self.types)))
         write_folder(folder, {**writers, **more}, force)
 
-    def runner(self, folder: Path) -> Runner:
-        """The calls that were printed, on the weights that were written."""
+    def runner(self, folder: Path | None) -> Runner:
+        """The calls that were printed: on the weights in this folder, or else on those before they were narrowed."""
+        if folder is None:
+            return Runner(self._space, self._program._inputs, self._program._outputs, self.model)
         file = read_model(folder / f"{self.name}.gguf")
         data = {entry.name: np.frombuffer(part.bytes_of(entry), np.uint8) for part, entry in file.tensors()}
         stored = {}

@@ -13,9 +13,10 @@ from ggml_nd.check.cpp.values import Lambda, Unknown
 
 ABORTS = ("GGML_ABORT", "ggml_abort", "abort", "exit", "std::abort", "std::exit", "GGML_UNREACHABLE")
 _LOGS = re.compile(
-    r"cb|(std::)?(f?printf|f?puts|fflush)|(\w+_)?UNUSED|(\w+_)?LOG(_\w+)?|(?!ggml_)\w*_log(_\w+)?|log_\w+"
+    r"cb|(std::)?(f?printf|f?puts|fflush)|(\w+_)?UNUSED|(\w+_)?LOG(_\w+)?"
     r"|print_\w*tensor\w*|ggml_(set_name|format_name|set_input|set_output|build_forward_expand)"
 )
+_MAY_LOG = re.compile(r"(?!ggml_)\w*_log(_\w+)?|log_\w+")  # or take a logarithm
 _DESCRIBES = re.compile(r"std::(to_)?string|\w*(format|name|_cast)|u?int\w*|size_t|float|double")
 _WRITES_TENSOR = re.compile(r"ggml_(\w+_inplace|cpy|set_(?!name|input|output)\w+|backend_tensor_set\w*)")
 _MAX_DEPTH = 8
@@ -79,7 +80,9 @@ def _must_run(m: Machine, call: Syntax) -> bool:
 def passed_over(m: Machine, node: Syntax) -> list[Syntax] | None:
     """If this expression only logs once its value is dropped, the calls within it that have to run all the same."""
     if node.type == "call_expression":
-        if not _LOGS.fullmatch(called_name(node)) or any(_has_effect(m, callee) for callee in _callees(m, node)):
+        has_message = any(part.type in ("string_literal", "concatenated_string") for part in node["arguments"].parts)
+        is_log = _LOGS.fullmatch(called_name(node)) or (has_message and _MAY_LOG.fullmatch(called_name(node)))
+        if not is_log or any(_has_effect(m, callee) for callee in _callees(m, node)):
             return None
     elif node.type != "binary_expression" or not re.match(r"std::(cout|cerr|clog)\b", node.text):
         return None

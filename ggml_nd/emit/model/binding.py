@@ -49,7 +49,7 @@ class Binding:
         return self.parameters[-1].text
 
     def _hole(self, values: Mapping[Instance, Any], role: str) -> Hole:
-        self._holes.append(Hole(values, role))
+        self._holes.append(Hole(values, role, is_partial=len(values) < len(self._struct.instances)))
         return self._holes[-1]
 
     def _where(self, present: Mapping[Instance, Any], name: str, lines: list[Line]) -> list[Line]:
@@ -88,18 +88,16 @@ class Binding:
                 return name
 
             arguments.append(numbers.by_turn(rows, lambda values, term=term: self._hole(values, term.text), array))  # type: ignore[misc]
+        place = f"child({'root(b)' if label.is_absolute else 'b'}, {quoted(label.before)})"
         if label.first is None:
-            place = f"child({'root(b)' if label.is_absolute else 'b'}, {quoted(label.before)})"
-            return self._where(
-                child.items,
-                child.name,
-                [[f"{callee.name}(", *listed([[place], [f"&m->{child.name}"], *arguments]), ");"]],
-            )
+            call: Line = [f"{callee.name}(", *listed([[place], [f"&m->{child.name}"], *arguments]), ");"]
+            return self._where(child.items, child.name, [call])
         is_single = all(len(child.items.get(x, ())) == 1 for x in self._struct.instances)
         turn = "0" if is_single else "i"
-        place = f"item(b, {quoted(label.before)}, {turn}{f' + {label.first}' * bool(label.first)})"
-        place = f"child({place}, {quoted(label.after)})" if label.after else place
-        call: Line = [f"{callee.name}(", *listed([[place], [f"&m->{child.name}[{turn}]"], *arguments]), ");"]
+        if not label.is_repeated:
+            place = f"item(b, {quoted(label.before)}, {f'{turn} + {label.first}' if label.first else turn})"
+            place = f"child({place}, {quoted(label.after)})" if label.after else place
+        call = [f"{callee.name}(", *listed([[place], [f"&m->{child.name}[{turn}]"], *arguments]), ");"]
         if is_single:
             return [call]
         count = self._hole({x: len(child.items.get(x, ())) for x in self._struct.instances}, f"n_{child.name}")

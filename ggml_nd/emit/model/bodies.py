@@ -23,7 +23,10 @@ from ggml_nd.graph.spelling import used_dims
 from ggml_nd.shapes.size import Symbolic, names_in, product
 
 Hints = Mapping[str, Mapping[str, float]]  # by a module's path
-_BUDGET, _OPEN_BUDGET = 3.9, 6.0
+# What reading each costs. The cheapest exact expression is printed, and past the budget a member or a parameter is.
+_FIRST_INPUT, _OPERAND, _OTHER_INPUT, _HINT, _WEIGHT, _EARLIER, _GUARDED_EARLIER = 1.0, 1.05, 1.06, 1.08, 1.1, 2.3, 3.0
+_BUDGET, _OPEN_BUDGET, _LOOP_BUDGET, _ROOT_BUDGET = 3.9, 6.0, 2.0, 1.2
+_LOOSE = {FACTOR: " */", "stride": " /"}
 _RESULT_EXTENTS = {"im2col": ("n_window", "out_w", "out_h", "n_images")}
 
 
@@ -64,13 +67,14 @@ class Body:
         self._certain: set[Hole] = set()  # those that every module's call evaluates
         self._earlier: list[Term] = []  # extents of earlier results
         self._integers: list[str] = []  # declared at the top
+        self._makers = 0  # how many modules make the step that is being written
         written = {name for block in variant.blocks for step in block.steps for name in sample(step).targets}
         self._models = {  # the inputs that keep their names
             name: {x: x.routine.inputs[place].node for x in variant.instances}
             for place, name in enumerate(self._own.inputs)
             if input_name(place) not in written
         }
-        self._terms = [*self._fixed_terms(), *hint_terms(variant.instances, hints, 1.08, self._setting)]
+        self._terms = [*self._fixed_terms(), *hint_terms(variant.instances, hints, _HINT, self._setting)]
         self._hints = hints
         self._lines = self._guarded()
 
@@ -80,10 +84,10 @@ class Body:
     def _fixed_terms(self) -> Iterator[Term]:
         variant = self._variant
         for place, (name, nodes) in enumerate(self._models.items()):
-            yield from _extent_terms(name, nodes, 1.0 if place == 0 else 1.06, True)[: 4 if place else None]
+            yield from _extent_terms(name, nodes, _OTHER_INPUT if place else _FIRST_INPUT, True)[: 4 if place else None]
         for tensor in variant.struct.tensors.values():
             leaves = {x: tensor.weights[x].leaf for x in variant.instances if x in tensor.weights}
-            yield from _extent_terms(f"m->{tensor.name}", leaves, 1.1, len(leaves) == len(variant.instances))[:4]
+            yield from _extent_terms(f"m->{tensor.name}", leaves, _WEIGHT, len(leaves) == len(variant.instances))[:4]
 
     def _variable(self, variable: str | Tensor) -> str:
         if isinstance(variable, Tensor):
@@ -93,14 +97,14 @@ class Body:
         return self._variables[variable]
 
     def _hole(self, values: Mapping[Any, Any], role: str, nearby: Sequence[Term] = ()) -> Hole:
-        self.holes.append(Hole(values, role, nearby, is_factor=role in (FACTOR, "stride")))
+        self.holes.append(Hole(values, role, nearby, loose=_LOOSE.get(role, ""), is_partial=len(values) < self._makers))
         return self.holes[-1]
 
     def _guarded(self) -> list[Line]:
         everyone, before = frozenset(self._variant.instances), frozenset[Instance]()
         lines: list[Line] = []
         for makers, run in itertools.groupby(self._variant.blocks, lambda block: frozenset(block.ranges)):
-            count, is_plain = len(self.holes), makers == everyone
+            count, is_plain, self._makers = len(self.holes), makers == everyone, len(makers)
             inner = [line for part in self._stretches(list(run), is_plain) for line in part]
             if is_plain:
                 self._certain.update(self.holes[count:])
@@ -161,7 +165,9 @@ class Body:
 
         for dim in range(4):
             values = {key: s.node.ne[dim] for key, s in step.items() if s.node}
-            self._earlier.append(Term("", values, 2.3 if is_plain else 3.0, partial(claim, dim), False, dim))
+            self._earlier.append(
+                Term("", values, _EARLIER if is_plain else _GUARDED_EARLIER, partial(claim, dim), False, dim)
+            )
         return [[slot]]
 
     def _loop(self, block: Block) -> list[Line]:
@@ -180,7 +186,7 @@ class Body:
         """In a loop, `arrays` takes what is declared before it."""
         if arrays is None:
             return [self._hole(values, role, nearby)]
-        if numbers.fill(hole := Hole(values, role, nearby, is_factor=role in (FACTOR, "stride")), [], 2.0):
+        if numbers.fill(hole := Hole(values, role, nearby, loose=_LOOSE.get(role, "")), [], _LOOP_BUDGET):
             return [hole]
         rows = defaultdict[Instance, dict[int, Any]](dict)
         for (instance, turn), value in values.items():
@@ -194,7 +200,7 @@ class Body:
             return name
 
         line = numbers.by_turn(rows, lambda own: self._hole(own, role), array)
-        return ["(", *line, ")"] if hole.is_factor and len(line) > 1 else line
+        return ["(", *line, ")"] if hole.loose and len(line) > 1 else line
 
     def _statement(self, step: Mapping[Any, Statement], arrays: list[Line] | None) -> list[Line]:
         statement = next(iter(step.values()))
@@ -202,7 +208,7 @@ class Body:
         for place, use in enumerate(statement.uses):
             if isinstance(use.variable, str):
                 nodes = {key: s.uses[place].node for key, s in step.items()}
-                nearby += _extent_terms(self._variable(use.variable), nodes, 1.05, False)
+                nearby += _extent_terms(self._variable(use.variable), nodes, _OPERAND, False)
 
         def spelled(parts: Mapping[Any, Any]) -> Line:
             part = next(iter(parts.values()))
@@ -267,7 +273,12 @@ class Body:
         if arrays is None:
             index = self._hole({key: call.index for key, call in calls.items()}, f"{call.child.name}_index")
             return [f"&m->{call.child.name}[", index, "]"]
-        return [f"&m->{call.child.name}[i{f' + {call.index - key[1]}'.replace('+ -', '- ') * (call.index != key[1])}]"]
+        ahead = call.index - key[1]
+        return [
+            f"&m->{call.child.name}[i {'+' if ahead > 0 else '-'} {abs(ahead)}]"
+            if ahead
+            else f"&m->{call.child.name}[i]"
+        ]
 
     def _stride(self, parts: Mapping[Any, Number], number: Callable[[Mapping[Any, Any]], Line]) -> Line:
         sources = {key: part.stride_of[0] for key, part in parts.items() if part.stride_of}
@@ -291,7 +302,7 @@ class Body:
         """`spelled` writes out an open size, in the function that knows them all."""
         for hole in sorted(self.holes, key=lambda hole: hole.complexity):
             is_open = any(isinstance(value, Symbolic) for value in hole.values.values())
-            budget = (1.2 if spelled else _OPEN_BUDGET) if is_open else _BUDGET
+            budget = (_ROOT_BUDGET if spelled else _OPEN_BUDGET) if is_open else _BUDGET
             if numbers.fill(hole, self._terms, budget if hole.budget is None else hole.budget):
                 continue
             if is_open and spelled:

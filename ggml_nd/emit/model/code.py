@@ -18,9 +18,7 @@ Line: TypeAlias = list[str | Hole]
 
 
 def text_of(line: Line) -> str:
-    return "".join(
-        part if isinstance(part, str) else bracketed(part.text, " /" if part.is_factor else "") for part in line
-    )
+    return "".join(part if isinstance(part, str) else bracketed(part.text, part.loose) for part in line)
 
 
 def listed(items: Iterable[Line]) -> Line:

@@ -46,7 +46,9 @@ class Hole:
     budget: float | None = None  # for its expression, if that is not the usual one
     text: str = ""
     is_stable: bool = field(default=False, init=False)
-    is_factor: bool = False  # so a sum needs brackets
+    loose: str = ""  # the operators that bind less tightly than those around it
+    is_partial: bool = False  # its line also runs for modules to which it means nothing
+    divisors: list[Size] = field(default_factory=list, init=False)  # the open sizes that it divides by
 
     @property
     def complexity(self) -> tuple[int, float]:
@@ -94,7 +96,7 @@ def _probed(value: Any, probe: int) -> float:
 
 
 def _fingerprint(values: Sequence[Size]) -> float:
-    """That of a product is the sum of its factors', and a constant's is 0."""
+    """That of a product is the sum of its factors', and a constant's is 0. `_scaled` proves what it finds."""
     logs = [math.log(abs(_probed(value, probe)) or math.pi) for value in values for probe in (0, 1)]
     return sum(math.sin(place + 1) * (log - logs[0]) for place, log in enumerate(logs))
 
@@ -122,7 +124,7 @@ def _scaled(values: Mapping[Any, Size], above: Sequence[Term], below: Sequence[T
     return _Formula(cost + _constant_cost(times) + _constant_cost(over), above, below, times, over) if times else None
 
 
-def _formulas(values: Mapping[Any, Size], terms: Sequence[Term], budget: float) -> list[_Formula]:
+def _formulas(values: Mapping[Any, Size], terms: Sequence[Term], budget: float, most_divisors: int) -> list[_Formula]:
     found: list[_Formula] = []
     for term in terms:
         found += filter(None, [_scaled(values, [term], [])])
@@ -138,7 +140,7 @@ def _formulas(values: Mapping[Any, Size], terms: Sequence[Term], budget: float) 
         for above in itertools.combinations_with_replacement(usable, count):
             products[round(sum(map(marks.__getitem__, above)), 6)].append(above)
     mark, candidates = _fingerprint([values[key] for key in keys]), []
-    for below in itertools.chain(*(itertools.combinations(usable, count) for count in range(_MOST_DIVISORS + 1))):
+    for below in itertools.chain(*(itertools.combinations(usable, count) for count in range(most_divisors + 1))):
         for above in products.get(round(mark + sum(map(marks.__getitem__, below)), 6), ()):
             if set(above).isdisjoint(below):
                 candidates.append((sum(term.cost for term in (*above, *below)), above, below))
@@ -158,19 +160,30 @@ def fill(hole: Hole, terms: Sequence[Term], budget: float) -> bool:
     is_size = type(values[0]) in (int, Symbolic)
     equals = defaultdict[tuple[Any, ...], list[Term]](list)
     dim = EXTENTS.index(hole.role) if hole.role in EXTENTS else 0
-    for term in sorted([*hole.nearby, *terms], key=lambda term: (term.cost, abs(term.dim - dim))):
+    # For those other modules a weight may be NULL, and any number 0.
+    readable, most_divisors = (
+        ([term for term in terms if term.is_stable], 0) if hole.is_partial else (terms, _MOST_DIVISORS)
+    )
+    for term in sorted([*hole.nearby, *readable], key=lambda term: (term.cost, abs(term.dim - dim))):
         own = tuple(term.values.get(key) for key in hole.values)
         if all(type(value) in (int, Symbolic) for value in own) if is_size else all(map(is_same, own, values)):
             equals[own].append(term)
     others = {group[0]: group for group in equals.values()}
     usable = list(others)
-    formulas = _formulas(hole.values, usable, budget) if is_size else [_Formula(term.cost, [term]) for term in usable]
+    formulas = (
+        _formulas(hole.values, usable, budget, most_divisors)
+        if is_size
+        else [_Formula(term.cost, [term]) for term in usable]
+    )
     if (best := min(formulas, key=lambda formula: formula.cost, default=None)) is None or best.cost > budget:
         return False
     above: list[Term] = []
     for term in best.above:  # a square image's area is still its width times its height
         above.append(next((x for x in others[term] if x not in above and x.cost == term.cost), term))
     best = best._replace(above=above)
+    hole.divisors = [
+        size for term in best.below for key in hole.values if isinstance(size := term.values[key], Symbolic)
+    ]
     hole.text, hole.is_stable = best.text(), all(term.is_stable for term in (*best.above, *best.below))
     return True
 

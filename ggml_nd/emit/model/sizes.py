@@ -2,23 +2,39 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 
 from ggml_nd.emit.model.code import INDENT, mentions
 from ggml_nd.emit.prelude import prelude_of
 from ggml_nd.graph.model import Model
+from ggml_nd.graph.node import COPIES, in_order
 from ggml_nd.graph.program import Program
+from ggml_nd.graph.rules import MAX_ELEMENTS
 from ggml_nd.shapes.conditions import NO_FACTS, Condition, not_implied, sides_of
 from ggml_nd.shapes.rendering import C_DIVISION
-from ggml_nd.shapes.size import Atom, Quotient, Shape, Size, atoms_in, names_in, render, symbol
+from ggml_nd.shapes.size import Atom, Quotient, Shape, Size, atoms_in, names_in, render, symbol, terms_of
+
+
+def _within_ggml(model: Model) -> list[Condition]:
+    """ggml's copies go wrong past its limit. Of counts that differ by a factor, the largest stands for all."""
+    largest: dict[Size, int] = {}
+    for node in in_order(model.outputs):
+        if node.op in COPIES and not isinstance(node.count, int):
+            factor = math.gcd(*terms_of(node.count).values())
+            largest[node.count // factor] = max(factor, largest.get(node.count // factor, 0))
+    return [Condition(size, "<=", MAX_ELEMENTS // factor) for size, factor in largest.items()]
 
 
 class OpenSizes:
-    def __init__(self, model: Model, shapes: Sequence[Shape], used: Sequence[Size], taken: set[str]) -> None:
+    def __init__(
+        self, model: Model, shapes: Sequence[Shape], used: Sequence[Size], divisors: Sequence[Size], taken: set[str]
+    ) -> None:
         """`shapes` are the inputs', and `used` all the sizes that will be spelled."""
         given = [size for shape in shapes for size in shape]
-        filled = [Condition(1, "<=", size) for size in given if not isinstance(size, int)]
+        filled = [Condition(1, "<=", size) for size in (*given, *divisors) if not isinstance(size, int)]
+        filled += _within_ggml(model)
         bounds = not_implied([c for c in dict.fromkeys([*filled, *model.conditions]) if c.relation != "=="], NO_FACTS)
         conditions = (*(c for c in model.conditions if c.relation == "=="), *bounds)
         inputs = tuple(port.node for port in model.root.routine.inputs)

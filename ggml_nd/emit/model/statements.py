@@ -20,7 +20,7 @@ from ggml_nd.shapes.rendering import sides
 from ggml_nd.shapes.size import Shape, Size
 
 CURRENT = "cur"
-FACTOR = "count"  # the role of a size that is turned into a float
+FACTOR = "count"  # the role of a size that is an operand of C's operators
 _WINDOW = "stride_w stride_h padding_w padding_h dilation_w dilation_h"
 # What an op's numbers are called, where they become members of a struct.
 _ROLES = {
@@ -157,7 +157,7 @@ class _Spelling:
         if node.op == "reshape" and isinstance(use := sources[0][0], Use):
             return [replace(use, ne=node.ne)]
         if node.op == "choose":
-            left, right = (Number(side, "n") for side in sides(node.args[0]))
+            left, right = (Number(side, FACTOR) for side in sides(node.args[0]))
             return [left, " < ", right, " ? ", *sources[0], " : ", *sources[1]]
         if node.op == "arange":
             return ["ggml_arange(ctx, ", Number(node.args[0], "first"), ", ", Number(node.args[1], "end"), ", 1)"]

@@ -28,6 +28,7 @@ class Label(NamedTuple):
     after: str = ""
     first: int | None = None  # of an array
     is_absolute: bool = False
+    is_repeated: bool = False  # an array of the calls of one module
 
 
 @dataclass(eq=False)
@@ -120,11 +121,17 @@ class Structs:
             self.slots |= {item: (struct.children[key], index) for index, item in enumerate(items)}
 
     def _grouped(self, parent: Instance) -> list[tuple[Label, list[Instance]]]:
-        """Neighbours in a list that are of one class form an array."""
+        """Neighbours in a list that are of one class form an array, and so do the calls of one module."""
         prefix, found = f"{parent.path}." if parent.path else "", {}
         lists = defaultdict[tuple[str, str], dict[int, Instance]](dict)
+        calls = defaultdict[tuple[str, Struct], list[Instance]](list)
+        for child in parent.children.values():
+            calls[child.path, self.of[child]].append(child)
         for child in parent.children.values():
             label = Label(child.path.removeprefix(prefix), is_absolute=not child.path.startswith(prefix))
+            if len(same := calls[child.path, self.of[child]]) > 1:
+                found[same[0]] = (label._replace(first=0, is_repeated=True), same)
+                continue
             found[child] = (label, [child])
             if not label.is_absolute and (
                 match := re.fullmatch(r"(?:(.*?)\.)??(0|[1-9][0-9]*)(?:\.(.*))?", label.before)

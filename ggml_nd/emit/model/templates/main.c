@@ -80,6 +80,20 @@ static int64_t key_of(struct tensor_file file, const char * key, enum gguf_type 
     return id >= 0 && gguf_get_kv_type(file.keys, id) == type ? id : -1;
 }
 
+static bool holds_weights(const char * path) {
+    FILE * stream = ggml_fopen(path, "rb");
+    if (!stream) {
+        return false;
+    }
+    const bool is_gguf = fgetc(stream) == 'G';
+    fclose(stream);
+    const struct gguf_init_params params = { true, NULL };
+    struct gguf_context * keys = is_gguf ? gguf_init_from_file(path, params) : NULL;
+    const bool is_model = keys && gguf_find_key(keys, "ggml_nd.port.version") >= 0;
+    gguf_free(keys);
+    return is_model;
+}
+
 // Whatever the case, so that "vulkan" finds Vulkan0.
 static bool starts_with(const char * text, const char * start) {
     while (*start && tolower((unsigned char) *text) == tolower((unsigned char) *start)) {
@@ -139,15 +153,17 @@ static bool is_close(const struct ggml_tensor * found, const void * data, const 
         return false;
     }
     void * expected = fetch(wanted);
-    double largest = 0, worst = 0;
+    double largest = 0, worst = 0, unequal = 0;
     for (int64_t i = 0; i < ggml_nelements(wanted); i++) {
         const double a = element(found->type, data, i), b = element(type, expected, i);
         const double gap = a == b || (isnan(a) && isnan(b)) ? 0 : isfinite(a - b) ? fabs(a - b) : INFINITY;
-        largest = fabs(b) < 1e30 && fabs(b) > largest ? fabs(b) : largest; // a mask's fill sets no scale
+        const bool is_fill = !isfinite(b) || (a == b && fabs(b) >= 1e4); // as of a mask: it sets no scale
+        largest = !is_fill && fabs(b) > largest ? fabs(b) : largest;
         worst = gap > worst ? gap : worst;
+        unequal += gap != 0;
     }
     free(expected);
-    const bool is_within = worst <= tolerance * largest;
+    const bool is_within = type == GGML_TYPE_I32 ? unequal <= tolerance * ggml_nelements(wanted) : worst <= tolerance * largest;
     printf("%s: differs by %.2g where the largest is %.3g: %s\n", wanted->name, worst, largest, is_within ? "ok" : "too much");
     return is_within;
 }
@@ -155,6 +171,9 @@ static bool is_close(const struct ggml_tensor * found, const void * data, const 
 int main(int argc, char ** argv) {
     if (argc < 4 || argc > 5) {
         FAIL("usage: %s $name.gguf IN.gguf OUT.gguf [DEVICE]", argv[0]);
+    }
+    if (strcmp(argv[3], argv[1]) == 0 || strcmp(argv[3], argv[2]) == 0 || holds_weights(argv[3])) {
+        FAIL("the outputs would replace %s", argv[3]);
     }
     if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)) {
         ggml_backend_load_all();

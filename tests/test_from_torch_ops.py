@@ -151,6 +151,7 @@ CASES = {
         ROWS,
     ),
     "the first of an open axis": (lambda x: x - x[:, :1] * x[-1:], ROWS),
+    "pixels as bytes": (lambda x: (x.sigmoid() * 255).round().byte() / 255, ROWS),
     "erfc and hypot": (lambda x: [x.erfc(), x.hypot(x + 1)], ROWS),
     "halves of an open axis": (lambda x: x.chunk(2, 1), ROWS),
     "shifts": (lambda x: [places(x, 9) >> 1, places(x, 9) << 1], ROWS),
@@ -201,6 +202,23 @@ def test_distances_fall_into_the_same_logarithmic_buckets():
         return [((distances / near).log() / math.log(far / near) * near).long() for near, far in scales]
 
     assert_same(ported(Module(buckets), [("n",)]), Module(buckets), [torch.zeros(2000)])
+
+
+def test_sizes_of_one_name_are_equal_and_inputs_may_go_to_kwargs(cli, tmp_path):
+    (tmp_path / "masked.py").write_text(
+        """
+import torch
+class Masked(torch.nn.Module):
+    def forward(self, x, **more):
+        return x + more["bias"].view(x.shape[0], -1, 3)
+def make():
+    return Masked(), {"x": torch.randn(2, 5, 3), "bias": torch.randn(2, 3)}
+"""
+    )
+    shapes = ["--shape", "x=b,n,3", "--shape", "bias=b,3"]
+    status, output, errors = cli("port", f"{tmp_path}/masked.py:make", "-o", tmp_path / "port", *shapes)
+    assert status == 0, errors
+    assert "error at b=3, n=6" in output and "error at b=1, n=1" in output
 
 
 def test_a_batch_of_1_stays_allowed_where_a_weight_is_expanded_to_it():

@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     wanted = expected(example)
     progress("exporting it with torch.export")
-    exported = source.exported or exporting.exported_from(model, example, examples.dynamic_shapes(example, declared))
+    exported = source.exported or exporting.exported_as_declared(model, example, declared)
     progress("reading its graph")
     imported = exporting.imported(
         exported, Context(native=arguments.native), declared, source.ops, source.module, example

@@ -142,14 +142,6 @@ def described(source: Source, texts: Sequence[str], values: Mapping[str, int]) -
     return Example((), {**{given.name: x for given, x in zip(shapes, tensors)}, **source.keywords}), declared
 
 
-def dynamic_shapes(example: Example, declared: Declared) -> Any:
-    collection = torch.export.ShapesCollection()
-    for place, tensor in enumerate(example.tensors):
-        if axes := {axis: torch.export.Dim.DYNAMIC for at, axis in declared if at == place}:
-            collection[tensor] = axes
-    return collection if declared else None
-
-
 def other_sizes(calls: Calls, example: Mapping[str, int]) -> Iterator[dict[str, int]]:
     """Sizes that the program accepts: all changed at once and unequal where they can be, and then each at its least."""
 

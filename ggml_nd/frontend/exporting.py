@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
@@ -63,6 +64,28 @@ def exported_from(module: Any, example: Example, dynamic_shapes: Any) -> Any:
         raise GgmlNdError(f"expected a torch.nn.Module, not {type(module).__name__}")
     with _tracing():
         return torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
+
+
+def exported_as_declared(module: Any, example: Example, declared: Declared) -> Any:
+    """Export is told which sizes have one name, and the keywords that go to **kwargs, on which it would fail."""
+    if not declared:
+        return exported_from(module, example, None)
+    forward, collection = module.forward, torch.export.ShapesCollection()
+    for place, tensor in enumerate(example.tensors):
+        if axes := {axis: torch.export.Dim.DYNAMIC for at, axis in declared if at == place}:
+            collection[tensor] = axes
+
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        tensors, first = Example(arguments, {key: keywords[key] for key in example.keywords}).tensors, dict[Size, Any]()
+        for (place, axis), name in declared.items():
+            torch._check(tensors[place].shape[axis] == first.setdefault(name, tensors[place].shape[axis]))
+        return forward(*arguments, **keywords)
+
+    named = {key: x for key, x in inspect.signature(forward).parameters.items() if x.kind != x.VAR_KEYWORD}
+    more = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in example.keywords if key not in named]
+    checked.__signature__ = inspect.Signature([*named.values(), *more])  # type: ignore[attr-defined]
+    with mock.patch.object(module, "forward", checked):
+        return exported_from(module, example, collection)
 
 
 def _declared_in(dynamic_shapes: Any, module: Any, example: Example) -> Declared:

@@ -281,8 +281,8 @@ class Importer:
 
     def _conformed_type(self, x: Tensor, dtype: Any) -> Tensor:
         carrier = tables.carrier_of(dtype)
-        if dtype == torch.uint8 and x._kind.is_bool:  # as older code holds masks
-            return x._made(floats(x), carrier)
+        if dtype == torch.uint8 and x._carrier != carrier:  # masks in older code, and pixels
+            return x._made(floats(x if x._kind.is_bool else x.astype("i64") % 256), carrier)
         is_right = x._carrier == carrier and (carrier.kind != "f" or x.dtype == "f32")
         return x if is_right else x.astype(carrier.name)
 

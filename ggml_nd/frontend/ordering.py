@@ -7,7 +7,7 @@ from typing import Any
 
 import ggml_nd.tensor as nd
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.frontend.aten import assigned, handles
+from ggml_nd.frontend.aten import assigned, filled, handles
 from ggml_nd.shapes.size import Size, is_known, product
 from ggml_nd.tensor import Context, Tensor
 from ggml_nd.tensor.lookups import require_countable
@@ -146,7 +146,7 @@ def _histogram(ctx: Context, x: Tensor, bins: int = 100, min: float = 0, max: fl
     if min == max:
         raise GgmlNdError("it needs a min and a max")
     x = x.flatten()
-    places = ((x - min) * bins / (max - min)).floor().clamp(None, bins - 1)
+    places = ((x - min) * bins / filled(ctx, max - min, ())).floor().clamp(None, bins - 1)
     return (_hits(ctx, places, bins) & (x <= max)).sum(-1)
 
 

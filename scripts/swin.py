@@ -137,6 +137,10 @@ def classify(swin: Swin, image: Path) -> None:
 
 def compare(swin: Swin, model: str) -> bool:
     import torch
+
+    from ggml_nd.frontend.sources import allow_torchvision
+
+    allow_torchvision()
     from transformers import SwinForImageClassification
 
     reference, program, errors = SwinForImageClassification.from_pretrained(model).eval(), swin.compile(), []

@@ -18,7 +18,7 @@ HIDDEN = -3e38  # a finite stand-in for minus infinity in a mask
 # Above these many elements, an intermediate result is avoided or cut into pieces.
 MOST_COLUMNS = 1 << 28
 _MOST_SCORES = 1 << 26
-_MOST_PIECES = 256
+_MOST_PIECES, _KEY_LENGTHS = 256, 8
 _FRAME_PIECES = 3
 
 
@@ -58,11 +58,11 @@ def _attention(value: Value) -> Value:
     q, k, v, *masks = value.inputs
     scale, is_causal = value.attributes
     batch, (heads, tokens, size), (shared, keys) = q.shape[:-3], q.shape[-3:], k.shape[-3:-1]
-    values = v.mT.unsqueeze(-3)
 
-    def attended(start: Size, count: Size) -> Value:
+    def attended(start: Size, count: Size, keys: Size) -> Value:
+        near, values = (x.moved(Slice(x.ndim - 2, 0, keys, 1)).unsqueeze(-3) for x in (k, v))
         queries = q.moved(Slice(q.ndim - 2, start, count, 1), Reshape((*batch, shared, heads // shared, count, size)))
-        scores = p.matmul(queries, k.unsqueeze(-3)).moved(Reshape((*batch, heads, count, keys)))
+        scores = p.matmul(queries, near).moved(Reshape((*batch, heads, count, keys)))
         mask = None
         if masks:
             has_rows = masks[0].ndim > 1 and masks[0].shape[-2] != 1
@@ -73,14 +73,19 @@ def _attention(value: Value) -> Value:
             hidden = p.affine(p.each("step", ahead), HIDDEN)
             mask = hidden if mask is None else p.binary("add", mask, hidden)
         weights = p.softmax(scores, scale, mask).moved(Reshape((*queries.shape[:-1], keys)))
-        return p.matmul(weights, values).moved(Reshape((*batch, heads, count, v.shape[-1])))
+        return p.matmul(weights, values.mT).moved(Reshape((*batch, heads, count, v.shape[-1])))
 
     per_query = product((*batch, heads, keys))
     if not isinstance(tokens, int) or not isinstance(per_query, int) or tokens * per_query <= _MOST_SCORES:
-        return attended(0, tokens)
+        return attended(0, tokens, keys)
     width, length = numbers([size if isinstance(size, int) else 1, keys])
     rows = max(tokens * width // length, math.ceil(tokens / _MOST_PIECES))
-    return p.concat([attended(start, min(rows, tokens - start)) for start in range(0, tokens, rows)], q.ndim - 2)
+    # A causal piece sees no key past its last query. It takes them in a few lengths, so that pieces share their copies.
+    step = math.ceil(length / _KEY_LENGTHS) if is_causal and not masks else length
+    pieces = [(start, min(rows, tokens - start)) for start in range(0, tokens, rows)]
+    return p.concat(
+        [attended(at, count, min(-(-(at + count) // step) * step, length)) for at, count in pieces], q.ndim - 2
+    )
 
 
 def column_count(value: Value) -> Size:

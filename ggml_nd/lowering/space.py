@@ -32,11 +32,12 @@ class Settings:
     is_flat: bool = False  # scopes are no functions
     is_printed: bool = False  # so a wrapped tensor stands for any of its shape
     conditions: tuple[Condition, ...] = ()  # beside those of the values
+    is_port: bool = False  # for the least time; a program that is written by hand gets the fewest copies
 
     @property
     def tunes_stock_calls(self) -> bool:
         """Whether more calls may stand for a slow one. Our own kernels are fast on the plain form."""
-        return self.has_passes and not self.options.native
+        return self.has_passes and self.is_port and not self.options.native
 
 
 def _copying_call(target: Target, op: str, sources: Sequence[Node], arguments: Any) -> Node:

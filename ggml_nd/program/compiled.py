@@ -55,7 +55,7 @@ class Program:
         return Runner(self._space, self._inputs, self._outputs, model)
 
     def _settings(self, settings: Settings) -> Settings:
-        return replace(settings, conditions=self._origin.conditions)
+        return replace(settings, conditions=self._origin.conditions, is_port=self._origin.checkpoint is not None)
 
     @property
     def copies(self) -> int:

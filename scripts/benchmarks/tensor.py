@@ -34,6 +34,9 @@ def _moves_alone(graph: Graph) -> Callable[[], object]:
 
 
 def _pytorch(torch: ModuleType, pixels: np.ndarray, threads: int) -> Callable[[], object]:
+    from ggml_nd.frontend.sources import allow_torchvision
+
+    allow_torchvision()
     from transformers import SwinForImageClassification
 
     torch.set_num_threads(threads)

@@ -133,19 +133,7 @@ def test_a_rule_is_met_and_changes_no_value(rule, names, breaks, make, shapes):
     np.testing.assert_allclose(result("any"), result("cpu"), atol=1e-5)
 
 
-# What only saves time on the CPU: the op that shows it, and a program large enough to get it.
-TUNINGS = {"product_tile": ("pad_ext", lambda x: x @ x.sin().mT), "has_slow_erf": ("silu", F.gelu)}
-
-
-@pytest.mark.parametrize("name", TUNINGS)
-def test_a_tuning_changes_no_value(name):
-    (op, make), array, results = TUNINGS[name], floats(192, 49, 32), []
-    for target in ("cpu", "metal"):
-        assert any(map(is_op(op), calls_for(target, make, array.shape))) == (target == "cpu")
-        ctx = nd.Context(target=target)
-        x = ctx.input(array.shape)
-        results.append(ctx.compile(x, make(x))(array))
-    np.testing.assert_allclose(*results, atol=2e-5)
+TUNINGS = ("product_tile", "has_slow_erf")  # which only save time, and are tested in test_stock_speed.py
 
 
 def test_every_rule_has_a_test():

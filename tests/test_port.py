@@ -279,3 +279,17 @@ def test_no_fill_and_no_large_index_hides_an_error():
 
     assert error_of([np.float32([-1e9, 1, -2])], [np.float32([-1e9, -1, 2])]) == 2
     assert error_of([np.float32([1999, 1500])], [np.int64([1998, 1500])]) == 0.5
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda _, x: x * (3 if x.shape[0] == 1 and x.shape[1] > 20 else 2),
+        lambda _, x: x.clamp(max=50) if x.shape[0] == 1 else x + 0,
+    ],
+    ids=["on another size", "on large values"],
+)
+def test_a_branch_at_1_that_the_example_does_not_show(function):
+    program = nd.from_torch(Lambda(function), torch.randn(2, 5), (({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},),))
+    with pytest.raises(nd.GgmlNdError, match="does not hold"):
+        program(torch.full((1, 30), 99.0))

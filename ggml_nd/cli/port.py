@@ -53,9 +53,7 @@ def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None) -> lis
     found = [f"{folder}: {lines} lines in {port.name}.h and {port.name}.c", f"weights: {kinds or 'none'}"]
     if port.type != "f32" and set(counts) - {port.type}:
         rows = f" whose rows divide by {block}" if (block := dtype_of(port.type).block) > 1 else ""
-        found.append(
-            f"  only operands of ggml_mul_mat and ggml_get_rows{rows} become {port.type}; the rest stay floats"
-        )
+        found.append(f"  only the matrices of products and lookups{rows} become {port.type}; the rest stay floats")
     if checkpoint is not None and (tables := [name for name in port.weights.names.values() if name not in checkpoint]):
         found.append(f"  not in the checkpoint, so copy them from {port.name}.gguf: {_some(tables)}")
     if counts_in_floats(port.model):

@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import inspect
 import io
-import itertools
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -19,18 +18,16 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontend.arguments import Example, example_of
 from ggml_nd.frontend.aten import Handler
-from ggml_nd.frontend.comparing import error_of
 from ggml_nd.frontend.importing import Importer, handler_for
 from ggml_nd.frontend.inputs import Declared
 from ggml_nd.frontend.modules import numbers_of
-from ggml_nd.ir.value import facts_of
+from ggml_nd.frontend.ones import BRANCHES, recorded_branches, with_ones
 from ggml_nd.program.compiled import Origin, Program
 from ggml_nd.shapes.conditions import Condition
-from ggml_nd.shapes.size import Shape, Size, names_in, symbol
+from ggml_nd.shapes.size import Size, symbol
 from ggml_nd.tensor import Context
 
-_MOST_LINES, _MOST_FREED = 6, 3
-_SAME = 1e-4  # of the largest output
+_MOST_LINES = 6
 
 
 class Imported(NamedTuple):
@@ -62,8 +59,10 @@ def _tracing() -> Iterator[None]:
 def exported_from(module: Any, example: Example, dynamic_shapes: Any) -> Any:
     if not isinstance(module, torch.nn.Module):
         raise GgmlNdError(f"expected a torch.nn.Module, not {type(module).__name__}")
-    with _tracing():
-        return torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
+    with _tracing(), recorded_branches() as branches:
+        exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
+    exported.graph_module.meta[BRANCHES] = branches
+    return exported
 
 
 def exported_as_declared(module: Any, example: Example, declared: Declared) -> Any:
@@ -142,51 +141,7 @@ def imported(
 
     conditions = list(importer.scalars.conditions)
     if module is not None and example is not None:
-        conditions = _with_ones(conditions, importer.scalars.example, program, module, example)
+        conditions = with_ones(
+            conditions, importer.scalars.example, program, module, example, exported, exported_as_declared
+        )
     return Imported(program(conditions), importer)
-
-
-def _from_the_end(example: Example, shapes: Sequence[Shape], names: Sequence[str]) -> Example:
-    """A batch's first row seldom has padding, and some models skip the mask where there is one row only."""
-    axes = ([axis for axis, size in enumerate(shape) if set(names_in([size])) & set(names)] for shape in shapes)
-    return example.with_tensors([x.flip(own) for x, own in zip(example.tensors, axes)])
-
-
-def _with_ones(
-    conditions: list[Condition],
-    sizes: Mapping[str, int],
-    program: Callable[[Iterable[Condition]], Program],
-    module: Any,
-    example: Example,
-) -> list[Condition]:
-    """PyTorch asks whether a size is 1 to choose strides and kernels, and export records that like a model's `if`.
-
-    Such a condition is dropped if the program gives the model's results at 1 too, with every set of such sizes at 1.
-    """
-    known = [*conditions, *facts_of(program(conditions)._values).conditions]
-    groups = {name: frozenset([name]) for name in sizes}  # sizes that must be equal are 1 together
-    for a, b in itertools.permutations(sizes, 2):
-        if Condition(symbol(a), "==", symbol(b)) in known:
-            groups |= dict.fromkeys(both := groups[a] | groups[b], both)
-    tests = {
-        group: [test for n in map(symbol, group) for test in (Condition(n, "!=", 1), Condition(2, "<=", n))]
-        for group in groups.values()
-    }
-    freed: list[frozenset[str]] = []
-    for group in [group for group in tests if any(test in conditions for test in tests[group])][:_MOST_FREED]:
-        trial = program(kept := [condition for condition in conditions if condition not in tests[group]])
-        shapes = [value.shape for value in trial._inputs]
-
-        def is_right(ones: Sequence[str], trial: Program = trial, shapes: Sequence[Shape] = shapes) -> bool:
-            small = {**sizes, **dict.fromkeys(ones, 1)}
-            samples = [x.at(shapes, small) for x in (example, _from_the_end(example, shapes, ones))]
-            try:
-                pairs = [(trial(*inputs.tensors), inputs.results_of(module)) for inputs in samples]
-            except Exception:  # whichever refuses, 1 stays excluded
-                return False
-            return all(error_of(x if isinstance(x, tuple) else [x], wanted) <= _SAME for x, wanted in pairs)
-
-        others = (some for count in range(len(freed) + 1) for some in itertools.combinations(freed, count))
-        if all(is_right(sorted(group.union(*some))) for some in others):
-            conditions, freed = kept, [*freed, group]
-    return conditions

@@ -116,7 +116,7 @@ def run(arguments: argparse.Namespace) -> int:
     print("\n".join(_summary(port, folder, program._origin.checkpoint if arguments.keep_weights else None)))
 
     try:
-        for line in checking.checked(port, folder, imported, example, expected, limit):
+        for line in checking.checked(port, folder, imported, example, wanted, expected, limit):
             print(line, flush=True)
     except checking.Difference as difference:
         print(f"{difference}\n{folder} holds this port, so that you can look into it. Do not use it as it is.")

@@ -17,7 +17,7 @@ from ggml_nd.tensor.operands import FLOAT, LONG
 Handler = Callable[..., Any]
 HANDLERS: dict[str, Handler] = {}  # by "name", or by "name.overload"
 MOVES: set[str] = set()  # these apply to each part of a complex tensor
-_END = 2**62
+OPEN_END = 2**62  # from here up, a slice's end means that of its axis
 
 
 class Complex(NamedTuple):
@@ -40,7 +40,7 @@ def _unchanged(x: Any, *_: Any, **__: Any) -> Any:
 
 
 def _cut(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> tuple[slice, ...]:
-    is_whole = isinstance(end, int) and end >= _END
+    is_whole = isinstance(end, int) and end >= OPEN_END
     return (*[slice(None)] * (dim % x.ndim), slice(start, None if is_whole else end, step))
 
 

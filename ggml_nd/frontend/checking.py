@@ -31,10 +31,11 @@ def checked(
     folder: Path,
     imported: Imported,
     example: Example,
+    results: list[Array],
     expected: Callable[[Example], list[Array]],
     limit: float,
 ) -> Iterator[str]:
-    """What it finds, line by line. `limit` is the tolerance with f32 weights."""
+    """What it finds, line by line. `results` are the example's, and `limit` is the tolerance with f32 weights."""
     program, known = imported.program, imported.importer.scalars.example
     shapes, is_native = [value.shape for value in program._inputs], port.settings.options.native
     exact = port.runner(folder if port.type == "f32" else None)
@@ -50,19 +51,20 @@ def checked(
             inputs = example.at(shapes, sizes)
             label = ", ".join(f"{name}={value}" for name, value in sizes.items()) or "the example"
             try:
-                wanted = expected(inputs)
+                wanted = results if sizes is own else expected(inputs)
             except GgmlNdError:
                 yield f"not compared at {label}, which PyTorch refuses"
                 continue
             arrays = program._fitted(inputs.tensors)
             in_f32 = exact(arrays, None)
             found = in_f32 if stored is exact else stored(arrays, None)
-            yield f"error at {label}: {error_of(found, wanted):.1e} of the largest output"
-            if (share := error_of(in_f32, wanted)) > limit:
+            gap = error_of(found, wanted)
+            yield f"error at {label}: {gap:.1e} of the largest output"
+            if (share := gap if stored is exact else error_of(in_f32, wanted)) > limit:
                 where = first_difference(*imported, port.settings, inputs, limit)
                 cause = f"The first module that differs is {where}" if where else _UNRECORDED
                 raise Difference(f"With f32 weights it is {share:.1e}, above {limit:g}. {cause}")
-            if error_of(found, wanted) > port.tolerance:
+            if gap > port.tolerance:
                 raise Difference(
                     f"That is above {port.tolerance:g}. With f32 weights it is right, so {port.type} loses too much."
                 )

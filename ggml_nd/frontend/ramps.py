@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ggml_nd.frontend.aten import OPEN_END
 from ggml_nd.frontend.scalars import Scalars
 from ggml_nd.ir import primitives as p
 from ggml_nd.ir.value import Value
@@ -16,7 +17,6 @@ from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Shape, Size, Symbolic, is_nonnegative, minimum
 from ggml_nd.tensor.lookups import counted, require_countable
 
-_END = 2**62
 _UNCHANGED = ("clone", "alias", "detach", "_to_copy")
 # Each as a sign and a bias, with which it holds where sign * (a - b) + bias > 0.
 _ORDERS = {"gt": (1, 0), "ge": (1, 1), "lt": (-1, 0), "le": (-1, 1)}
@@ -197,7 +197,7 @@ class Ramps:
 
     def _sliced(self, x: Ramp, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Ramp | None:
         axis, start = dim % len(x.shape), start or 0
-        end = x.shape[axis] if end is None or (isinstance(end, int) and end >= _END) else end
+        end = x.shape[axis] if end is None or (isinstance(end, int) and end >= OPEN_END) else end
         if step != 1 or not all(map(self._holds, (0, start, end), (start, end, x.shape[axis]))):
             return None
         return replace(x, shape=p.replaced(x.shape, axis, end - start), start=x.start + start * x.steps[axis])

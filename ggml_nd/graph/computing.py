@@ -17,11 +17,10 @@ from ggml_nd.graph.op import (
     refuse_if,
     uneven,
 )
-from ggml_nd.shapes.dtypes import F16, F32, FLOATS, I32, DType
+from ggml_nd.shapes.dtypes import EXACT_LIMIT, F16, F32, FLOATS, I32, DType
 from ggml_nd.shapes.reals import Number
 from ggml_nd.shapes.size import Shape, Size, product
 
-_EXACT_FLOATS = 2**24
 # Neither a vector kernel nor a converter exists for these.
 _STORAGE_ONLY = ("q8_1", "q8_k", "f8_e4m3")
 
@@ -112,7 +111,7 @@ def _get_rows(op: str, table: Node, index: Node) -> Result:
 @define("arange", "float*3")
 def _arange(op: str, start: int, stop: Size, step: int) -> Result:
     refuse_if(step != 1 or exceeds(start + 1, stop), op, "needs a step of 1, and at least one element")
-    refuse_if(exceeds(stop, _EXACT_FLOATS), op, "counts in f32, which is exact only up to 2^24")
+    refuse_if(exceeds(stop, EXACT_LIMIT), op, "counts in f32, which is exact only up to 2^24")
     return F32, (stop - start, 1, 1, 1)
 
 
@@ -177,7 +176,7 @@ def _conv_3d(op: str, kernel: Node, x: Node, numbers: Shape, channels: Size, bat
 def _pool(op: str, x: Node, _: Any, kernel: Shape, strides: Shape, paddings: Shape) -> Result:
     _need_dense_f32(op, x)
     need_elements(op, x)
-    refuse_if(any(exceeds(size, _EXACT_FLOATS) for size in x.ne[:2]), op, "counts in f32, which is exact up to 2^24")
+    refuse_if(any(exceeds(size, EXACT_LIMIT) for size in x.ne[:2]), op, "counts in f32, which is exact up to 2^24")
     return F32, (*_slid(op, x.ne[:2], kernel, (*strides, *paddings, 1, 1)), *x.ne[2:])
 
 

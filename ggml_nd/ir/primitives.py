@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.ir.value import Source, Value, assume
 from ggml_nd.shapes.conditions import NO_FACTS, Assumptions
+from ggml_nd.shapes.dtypes import EXACT_LIMIT as EXACT_LIMIT
 from ggml_nd.shapes.dtypes import F32, DType
 from ggml_nd.shapes.moves import Broadcast, Reshape
 from ggml_nd.shapes.orders import checked_shape
 from ggml_nd.shapes.reals import Number
 from ggml_nd.shapes.size import Shape, Size, product
-
-EXACT_LIMIT = 2**24  # f32 holds every whole number up to here
 
 
 class Window(NamedTuple):

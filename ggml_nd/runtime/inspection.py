@@ -8,9 +8,8 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import CHECKED_INDEX, EXACT, LOOKUPS, Node
 from ggml_nd.graph.spelling import spell
 from ggml_nd.runtime.memory import Array
+from ggml_nd.shapes.dtypes import EXACT_LIMIT
 from ggml_nd.shapes.size import numbers
-
-_EXACT_LIMIT = 2**24
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Inspection:
         least, most = values.min(), values.max()
         if self.rows is not None and not 0 <= least <= most < self.rows:
             raise GgmlNdError(f"an index is out of range: {least if least < 0 else most} in an axis of {self.rows}")
-        if self.rows is None and not -_EXACT_LIMIT < least <= most < _EXACT_LIMIT:
+        if self.rows is None and not -EXACT_LIMIT < least <= most < EXACT_LIMIT:
             raise GgmlNdError("an integer grew too large: ggml computes on integers in f32, which is exact below 2^24")
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from ggml_nd.errors import GgmlNdError
 
+EXACT_LIMIT = 2**24  # f32 holds every whole number up to here
+
 
 @dataclass(frozen=True)
 class DType:

@@ -137,7 +137,7 @@ def test_a_decoder_keeps_its_bytes_and_leaks_nothing(build):
 
 def test_what_is_unsafe_or_no_faster_is_left_alone(build):
     program = build("left_alone_test.c", "cc", "-std=c99", ggml=[*conda_flags(), "-lggml"])
-    assert re.findall(r": (\d \d)", run([program], env=os.environ | conda_variables())) == ["2 0"] + ["1 0"] * 5
+    assert re.findall(r": (\d \d)", run([program], env=os.environ | conda_variables())) == ["2 0"] + ["1 0"] * 6
 
 
 def test_a_backend_accelerates_a_graph_once():

@@ -65,19 +65,16 @@ def assert_as_pytorch(lines, **arrays):
         "x.nan_to_num(1, 2, 3)", "x.bool() ^ y.bool()", "xp.logical_and(x, y)", "x.round()", "x.sign()",
         "x.view(12, 12).tril()", "xp.stack([x, y]).amax(0)", "xp.stack([x, y]).amin(0)", "xp.stack([x, y]).argmax(0)",
         "xp.stack([x, y]).min(0).indices", "xp.stack([x, y]).any(0)", "x.half() > 0.4999", "x * 1e-60", "x < 1e60",
-        "F.pad(x, (1, 1), value=-inf)", "x.flip(0)",
+        "F.pad(x, (1, 1), value=-inf)", "x.flip(0)", "x.relu()", "x.clamp(-1, 1)", "x.clamp(2, 1)",
+        "F.leaky_relu(x, 0.5)", "F.hardsigmoid(x)", "F.relu6(x)", "F.selu(x.clamp(max=9))", "F.prelu(x, y[36:37])",
+        "F.max_pool1d(xp.stack([x, y], 1)[None], 2)", "F.max_pool1d(xp.stack([x, y], 1)[None], 3, ceil_mode=True)",
+        "F.max_pool1d(xp.stack([x, y, y], 1)[None], 2, dilation=2)", "F.adaptive_max_pool1d(xp.stack([x, y], 1), 1)",
+        "F.max_pool1d(xp.stack([x, y], 1)[None], 2, return_indices=True)[0]", "F.gelu(x, approximate='tanh')",
+        "xp.stack([x * 0, y, y], 1).masked_fill(arange(3) == 0, -inf).softmax(1)",
     ],
 )  # fmt: skip
 def test_infinities_and_nan(line):
     assert_as_pytorch(line, x=PAIRS[0], y=PAIRS[1])
-
-
-def test_where_nan_and_infinity_differ_from_pytorch(ctx):
-    """As docs/tensor.md lists them."""
-    x = ctx.tensor([[[math.nan, 1, -math.inf, -math.inf]]], "f32")
-    assert x.relu().numpy().ravel().tolist() == [0, 1, 0, 0]
-    assert not np.isnan(x.clamp(-1, 1).numpy()).any()
-    assert F.max_pool1d(x, 2).numpy().ravel().tolist() == [1, np.finfo("f4").min]
 
 
 def test_the_largest_of_tiny_numbers_is_found():

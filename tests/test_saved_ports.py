@@ -101,7 +101,7 @@ def test_main_refuses_inputs(saved, tensors, problem):
     ("change", "problem"),
     [
         (None, "is missing"),
-        (lambda x: x[:40], "must be contiguous, with ne = [48, 1"),
+        (lambda x: x[:40], "must be contiguous, with ne = [48, 1, 1, 1], but has [40, 1, 1, 1]"),
         (np.float16, "cannot have the type f16"),
     ],
 )
@@ -196,7 +196,9 @@ def test_a_users_text_stays_text(tmp_path):
         assert_close(
             outputs_of(build(tmp_path / "port", language), tmp_path / "port/model.gguf", [given]), [program(given)]
         )
-    assert set(nd.load_gguf(tmp_path / "port/model.gguf")) == {shortened(f"{scope}.{scope}") for scope in scopes}
+    assert set(nd.load_gguf(tmp_path / "port/model.gguf")) == {
+        shortened(f"{scope}.{scope}.changed") for scope in scopes
+    }
 
 
 def test_sizes_that_no_input_shows_and_high_ranks(tmp_path):

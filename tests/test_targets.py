@@ -33,7 +33,7 @@ def calls_for(target, make, *shapes, dtype="f32"):
 
 
 def test_every_op_has_the_signature_that_ggml_h_declares():
-    ours = {"nd_permute", "foreign", "choose"}
+    ours = {"nd_permute", "foreign", "choose", "mark"}
     assert {name: signatures().get(op.function) for name, op in OPS.items() if name not in ours} == {
         name: op.parameters for name, op in OPS.items() if name not in ours
     }
@@ -60,6 +60,10 @@ def is_op(*names):
 
 def has_many(*ops, dims=(2, 3)):
     return lambda node: node.op in ops and any(node.ne[dim] >= MANY for dim in dims)
+
+
+def follows_norm(op):
+    return lambda node: node.op == op and any(x.op == "norm" for x in node.sources)
 
 
 def attention(x):
@@ -91,7 +95,7 @@ RULES = [
         lambda x: F.layer_norm(x, 5), [(3, 5)],
     ),
     ("steps_at_zero", "vulkan", is_op("step"), lambda x: (x.round() > 0).float(), [(3, 5)]),
-    ("has_expm1", "vulkan", is_op("expm1"), lambda x: x.expm1(), [(3, 5)]),
+    ("has_expm1", "vulkan", is_op("expm1"), lambda x: F.selu(x), [(3, 5)]),
     (
         "pads_in_front", "metal", lambda node: node.op == "pad_ext" and any(node.args[0][::2]),
         lambda x: F.conv2d(F.pad(x, (1, 2, 0, 1)).permute(0, 3, 1, 2), floats(2, 16, 3, 3), padding=1), [(2, 3, 4, 13)],
@@ -112,6 +116,26 @@ RULES = [
     ),
     ("image_limit", "cuda", has_many("pad_ext", dims=(1,)), lambda x: F.pad(x, (0, 1)), [(MANY, 2)]),
     ("image_limit", "cuda", has_many("im2col", dims=(1,)), lambda x: F.conv1d(x, floats(2, 1, 2)), [(1, 1, MANY + 1)]),
+    ("product_batch", "metal", lambda n: n.op == "mul_mat" and max(n.ne[2:]) > 32_767, lambda x: x @ x.mT, [(40_000, 3, 3)]),
+    (
+        "flash_queries", "metal", lambda node: node.op == "flash_attn_ext" and node.sources[0].ne[1] >= MANY,
+        lambda q, k: F.scaled_dot_product_attention(q, k, k), [(1, MANY, 40), (1, 2, 40)],
+    ),
+    (
+        "flash_batch", "cuda", lambda node: node.op == "flash_attn_ext" and product(node.sources[0].ne[2:]) >= MANY,
+        lambda q, k: F.scaled_dot_product_attention(q, k, k, enable_gqa=True), [(1, MANY + 2, 1, 40), (1, 3, 2, 40)],
+    ),
+    (
+        "im2col_taps", "metal", lambda node: node.op == "im2col" and product(node.sources[0].ne[:2]) > 1024,
+        lambda x: F.conv1d(x, floats(2, 1, 1025) / 32), [(1, 1, 1030)],
+    ),
+    ("drops_from_norms", "metal", is_op("norm"), lambda x: F.group_norm(x, 2), [(1, 16, 14, 14)]),
+    ("drops_from_norms", "metal", is_op("rms_norm"), lambda x: F.rms_norm(x, 33), [(2, 33)]),
+    ("misfuses_norms", "metal", follows_norm("scale_bias"), lambda x: F.layer_norm(x, 64) + 1, [(2, 64)]),
+    (
+        "misfuses_norms", "metal", follows_norm("mul"), lambda x: (h := x.tanh()) + F.layer_norm(h * 2, 64, floats(64)),
+        [(2, 64)],
+    ),
     ("has_conv_3d", "vulkan", is_op("conv_3d_direct"), lambda x: F.conv3d(x, floats(2, 2, 3, 2, 2)), [VIDEO]),
     ("flash_heads", "cuda", is_op("flash_attn_ext"), attention, [(2, 3, 32)]),
     ("flash_heads", "cuda metal vulkan", is_op("flash_attn_ext"), attention, [(2, 3, 12)]),
@@ -137,8 +161,42 @@ TUNINGS = ("product_tile", "has_slow_erf")  # which only save time, and are test
 
 
 def test_every_rule_has_a_test():
-    tested = {"name", *TUNINGS, *(entry[0] for entry in RULES)}
+    tested = {"name", "sums_in_f16", *TUNINGS, *(entry[0] for entry in RULES)}
     assert tested == {field.name for field in dataclasses.fields(targets.Target)}
+
+
+def test_gpus_are_asked_for_f32_sums():
+    ctx = nd.Context()
+    x = ctx.input((2, 3, 64))
+    program = ctx.compile(x, attention(x @ floats(64, 64)))
+    for target in ("cuda", "vulkan", "any"):
+        assert re.findall(r"op_params\[(\d)\] = GGML_PREC_F32", program.to_c(target=target)) == ["0", "3"]
+    assert "GGML_PREC_F32" not in program.to_c(target="cpu")
+
+
+def test_a_norm_with_its_own_weights_stays_fused():
+    nodes = calls_for("metal", lambda x: x + F.layer_norm(x, 64, floats(64), floats(64) + 1), (2, 64))
+    assert any(map(follows_norm("mul"), nodes))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "backend", "fixed_in"),
+    [
+        (lambda x: F.layer_norm(x, x.shape[1]), (2, 1568), "Metal", (0, 20, 0)),
+        (lambda x: x.softmax(-1), (2, 33), "CUDA", (0, 18, 1)),
+        (lambda x: x @ x.T, (2, 147), "Metal", (0, 21, 0)),
+    ],
+)
+def test_a_fault_of_an_old_backend_is_refused_by_name(make, shape, backend, fixed_in):
+    ctx = nd.Context(target="any")
+    x = ctx.input(("m", "n"))
+    outputs = ctx.compile(x, make(x))._runner.calls.outputs
+
+    def is_refused(width, version):
+        found = (hazards(node) for node in in_order(bound(outputs, {"m": shape[0], "n": width}, {})))
+        return any(hazard.affects(backend, version, "Apple M5") for hazard in itertools.chain(*found))
+
+    assert is_refused(shape[1], (0, 12, 0)) and not is_refused(shape[1], fixed_in) and not is_refused(32, (0, 12, 0))
 
 
 def test_no_copy_of_a_slice_misleads_cuda_at_any_size():

@@ -71,4 +71,4 @@ def test_a_pretrained_model_from_timm(cli, tmp_path):
     if "loading timm:resnet18.a1_in1k failed" in errors:
         pytest.skip("the model cannot be downloaded")
     assert status == 0 and "error at batch=1" in output, errors
-    assert nd.load_gguf(tmp_path / "model.gguf")["layer4.1.conv2.weight"].dtype == "f2"
+    assert nd.load_gguf(tmp_path / "model.gguf")["layer4.1.conv2.weight.changed"].dtype == "f2"

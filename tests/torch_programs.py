@@ -220,7 +220,7 @@ class Case:
         return np.random.default_rng(rng.randrange(99)).normal(size=shape).astype("f4")
 
     def _try_a_line(self, rng, ctx):
-        shapes = [x.shape for x in by_us(ctx, self.lines, ctx.input(self.shape))]
+        shapes = [x._value.shape for x in by_us(ctx, self.lines, ctx.input(self.shape))]  # compared as expressions
         line = "x = " + getattr(Writer(rng, shapes), rng.choice(KINDS))()
         try:
             by_us(ctx, [*self.lines, line], ctx.input(self.shape))

@@ -74,7 +74,8 @@ def _parser() -> argparse.ArgumentParser:
         check.add_argument(flag, dest=name, action="append", default=[], metavar=value, help=purpose)
 
     port = commands.add_parser("port", help="turn a PyTorch model into C and a GGUF file")
-    port.add_argument("source", metavar="SOURCE", help="FILE.py:FUNCTION, FILE.pt2, hf:NAME or timm:NAME")
+    source = "FILE.py:FUNCTION, FILE.pt2, hf:NAME or timm:NAME; both kinds of file are run as code"
+    port.add_argument("source", metavar="SOURCE", help=source)
     port.add_argument("-o", "--output", required=True, metavar="FOLDER")
     shape = "one for each input, as in batch,3,224,224 or input_ids=batch,seq:i32; a name stays open"
     port.add_argument("--shape", dest="shapes", action="append", default=[], metavar="SHAPE", help=shape)

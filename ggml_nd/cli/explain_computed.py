@@ -14,7 +14,7 @@ from ggml_nd.emit import purposes
 from ggml_nd.emit.names import identifier
 from ggml_nd.emit.text import table
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.node import CHECKED_INDEX, EXACT, Node, in_order
+from ggml_nd.graph.node import CHECKED_INDEX, Node, in_order
 from ggml_nd.graph.program import Program
 from ggml_nd.ir.value import Value, needed
 from ggml_nd.lowering.functions import lowered
@@ -126,8 +126,7 @@ def computing(arguments: argparse.Namespace, case: Case, cases: Sequence[Case]) 
     notes += [f"{name} is a mask of 0 and 1" for name in masks]
     if any(node.note == CHECKED_INDEX for node in program.nodes):
         notes.append("indices must be in range: ggml aborts on others, or reads past the tensor")
-    if any(node.note == EXACT for node in program.nodes):
-        notes.append("whole numbers are computed in f32, which is exact below 2^24")
+    notes += function.demands
     tensors = purposes.tensors_of(program, function.input_names, [value.shape for value in values])
     title = [title_of(case), *(f"{name}: {dtype} {shape}" for name, dtype, shape, _ in tensors), *notes]
 

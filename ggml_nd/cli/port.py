@@ -6,6 +6,7 @@ import argparse
 import importlib.util
 import math
 import sys
+import textwrap
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -13,13 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ggml_nd.emit.model.files import counts_in_floats
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.notation.sizes import parse_assignments
 from ggml_nd.program.executable import numbered_tensors
 from ggml_nd.program.folder import require_replaceable
-from ggml_nd.program.port import TOLERANCES, Port, checked_name, checked_type
+from ggml_nd.program.port import Port, checked_name, checked_type
 from ggml_nd.runtime.memory import Array
+from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import dtype_of
 from ggml_nd.shapes.size import numbers
 from ggml_nd.tensor import Context
@@ -28,7 +29,7 @@ from ggml_nd.weights.streaming import write_gguf
 if TYPE_CHECKING:
     from ggml_nd.frontend.arguments import Example
 
-_MOST_NAMED = 3
+_FAR_LIMIT = 1 << 18
 
 
 class _Progress:
@@ -39,12 +40,22 @@ class _Progress:
         print(f"[{time.monotonic() - self._start:5.1f} s] {step}", file=sys.stderr, flush=True)
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
+def _some(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
-def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None) -> list[str]:
-    lines = sum(len((folder / f"{port.name}.{end}").read_bytes().splitlines()) for end in "hc")
+def _sizes_that_fit(conditions: Sequence[Condition], name: str) -> list[str]:
+    """The limits that only keep a tensor within ggml's are many, and seldom met, so they are left to the C."""
+    shown = [c for c in conditions if not (c.relation == "<=" and isinstance(c.right, int) and c.right >= _FAR_LIMIT)]
+    texts = [condition.render().replace(" ", "\0") for condition in shown] or ["all"]
+    text = f"sizes that fit: {', '.join(texts)}" + f", up to the limits in {name}_check" * (
+        len(shown) < len(conditions)
+    )
+    return [line.replace("\0", " ") for line in textwrap.wrap(text, 120, subsequent_indent="  ")]
+
+
+def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None, has_open_sizes: bool) -> list[str]:
+    lines = sum(len(port.texts()[f"{port.name}.{end}"].splitlines()) for end in "hc")
     counts, sizes = Counter[str](), Counter[str]()
     for weight, dtype in port.types.items():
         counts[dtype.name] += 1
@@ -55,10 +66,8 @@ def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None) -> lis
         rows = f" whose rows divide by {block}" if (block := dtype_of(port.type).block) > 1 else ""
         found.append(f"  only the matrices of products and lookups{rows} become {port.type}; the rest stay floats")
     if checkpoint is not None and (tables := [name for name in port.weights.names.values() if name not in checkpoint]):
-        found.append(f"  not in the checkpoint, so copy them from {port.name}.gguf: {_some(tables)}")
-    if counts_in_floats(port.model):
-        found.append("it computes on whole numbers in f32, and the C does not notice if one passes 2^24")
-    return found
+        found.append(f"  not in the checkpoint, so copy them from {port.name}.gguf: {_some(tables, 3)}")
+    return found + _sizes_that_fit(port.files.conditions, port.name) * has_open_sizes
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -72,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
     progress(f"loading {arguments.source}")
     import torch
 
-    from ggml_nd.frontend import checking, examples, exporting, sources
+    from ggml_nd.frontend import checking, examples, exporting, sources, state
     from ggml_nd.frontend.arguments import as_numpy
 
     torch.manual_seed(0)
@@ -89,36 +98,44 @@ def run(arguments: argparse.Namespace) -> int:
     model: Any = source.exported.module() if source.module is None else source.module
 
     def expected(inputs: Example) -> list[Array]:
-        with sources.blaming(f"the model, on inputs of shape {[tuple(x.shape) for x in inputs.tensors]},"):
+        shapes = [tuple(x.shape) for x in inputs.tensors]
+        with state.left_as_found(model), sources.blaming(f"the model, on inputs of shape {shapes},"):
             return inputs.results_of(model)
 
     wanted = expected(example)
+    state.require_stateless(model, example)
     progress("exporting it with torch.export")
     exported = source.exported or exporting.exported_as_declared(model, example, declared)
     progress("reading its graph")
     imported = exporting.imported(
         exported, Context(native=arguments.native), declared, source.ops, source.module, example
     )
-    program = imported.program
+    if random := [name for name in imported.importer.used_weights if name in source.missing]:
+        raise GgmlNdError(
+            f"the checkpoint lacks weights that the model reads, which would be random: {_some(random, 20)}"
+        )
     progress(f"lowering it for the target {arguments.target}")
-    port = Port(program, name, arguments.target, arguments.weights, arguments.keep_weights)
-    is_rounded = any(x.element_size() == 2 and x.is_floating_point() for x in exported.state_dict.values())
-    limit = TOLERANCES["bf16" if is_rounded else "f32"]  # as PyTorch's own results are
-    port.tolerance = max(port.tolerance, limit)
-    sample = [*numbered_tensors("input", list(map(as_numpy, example.tensors))), *numbered_tensors("output", wanted)]
-    progress(f"writing {folder}")
-    port.save(
-        folder,
-        arguments.force,
-        {"sample.gguf": partial(write_gguf, keys={"ggml_nd.tolerance": port.tolerance}, tensors=sample)},
-    )
-    progress("running it on ggml, against PyTorch")
-    print("\n".join(_summary(port, folder, program._origin.checkpoint if arguments.keep_weights else None)))
-
+    port = Port(imported.program, name, arguments.target, arguments.weights, arguments.keep_weights)
+    checkpoint = imported.program._origin.checkpoint if arguments.keep_weights else None
+    check, problem = checking.Check(port, imported, example, expected), None
+    lines = _summary(port, folder, checkpoint, bool(imported.importer.scalars.example))
+    progress("running it on ggml, against PyTorch")  # before it is written, so that an error leaves no folder
     try:
-        for line in checking.checked(port, folder, imported, example, wanted, expected, limit):
-            print(line, flush=True)
+        for line in check.of_graph(wanted):
+            lines.append(line)
     except checking.Difference as difference:
-        print(f"{difference}\n{folder} holds this port, so that you can look into it. Do not use it as it is.")
-        return 1
-    return 0
+        problem = difference
+
+    progress(f"writing {folder}")
+    keys = {"ggml_nd.tolerance": port.tolerances.cpu, "ggml_nd.gpu_tolerance": port.tolerances.gpu}
+    sample = [*numbered_tensors("input", list(map(as_numpy, example.tensors))), *numbered_tensors("output", wanted)]
+    port.save(folder, arguments.force, {"sample.gguf": partial(write_gguf, keys=keys, tensors=sample)})
+    print("\n".join(lines), flush=True)
+    try:
+        if problem is None:
+            print("\n".join(check.of_c(folder)))
+            return 0
+    except checking.Difference as difference:
+        problem = difference
+    print(f"{problem}\n{folder} holds this port, so that you can look into it. Do not use it as it is.")
+    return 1

@@ -12,6 +12,7 @@ from ggml_nd.emit.axes import copy_comments
 from ggml_nd.emit.names import checked_function_name, comment_lines, identifier
 from ggml_nd.emit.prelude import Parameter, Prelude, prelude_of
 from ggml_nd.graph import concat_copies
+from ggml_nd.graph.marks import WHOLE_NUMBERS, WHOLE_NUMBERS_DEMAND
 from ggml_nd.graph.node import Node, needs_contiguous, needs_unit_stride
 from ggml_nd.graph.program import Program
 from ggml_nd.graph.spelling import Array, Bytes, Int, Named, Operand, whole_call
@@ -44,6 +45,14 @@ class Function:
     shortcuts: Mapping[tuple[str, ...], Program] = field(default_factory=dict)  # by the sizes that must be 1
     parameters: Sequence[Parameter] | None = None  # if the user fixed them
     otherwise: Function | None = None  # for when the flag among them is false
+    finite_inputs: frozenset[int] = frozenset()  # as in a Model
+
+    @property
+    def demands(self) -> list[str]:
+        """What its caller has to test, as the calls cannot."""
+        names = " and ".join(self.input_names[place] for place in sorted(self.finite_inputs))
+        is_marked = any(node.args == (WHOLE_NUMBERS,) for node in self.program.nodes if node.op == "mark")
+        return [f"{names} must hold no NaN or infinity"] * bool(names) + [WHOLE_NUMBERS_DEMAND] * is_marked
 
 
 def _real_program(rewrite: Rewrite, comments: dict[Node, str]) -> Program:
@@ -198,6 +207,10 @@ class _Writer:
         inlined -= guarded
         text = dict(zip(program.inputs, self.inputs))
         for number, node in enumerate(calls):
+            if node.op == "mark":
+                text[node] = text[node.sources[0]]
+                self.lines += [statement.format(x=text[node]) for statement in node.args[0].statements]
+                continue
             expression = self._call(node, [text[source] for source in node.sources])
             remark = "".join(
                 f" {language.comment} {line}" for line in comment_lines(self.function.comments.get(node, ""))

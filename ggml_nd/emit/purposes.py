@@ -62,7 +62,9 @@ def verdict(program: Program) -> str:
 
 
 def warnings_of(program: Program) -> list[str]:
-    return list(dict.fromkeys(f"warning: {hazard}" for node in program.nodes for hazard in hazards(node)))
+    """Without the faults of single chips, which nearly every product would meet."""
+    found = (hazard for node in program.nodes for hazard in hazards(node) if not hazard.devices)
+    return list(dict.fromkeys(f"warning: {hazard}" for hazard in found))
 
 
 class _Teller:

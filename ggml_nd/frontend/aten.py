@@ -12,7 +12,8 @@ from ggml_nd.ir import primitives as p
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Symbolic, product
 from ggml_nd.tensor import Context, Tensor
-from ggml_nd.tensor.operands import FLOAT, LONG
+from ggml_nd.tensor.lookups import counted, overlap_added, require_countable
+from ggml_nd.tensor.operands import FLOAT, LONG, floats, result
 
 Handler = Callable[..., Any]
 HANDLERS: dict[str, Handler] = {}  # by "name", or by "name.overload"
@@ -153,6 +154,13 @@ def _diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Te
     return x.flatten(-2)[..., :: x.shape[-1] + 1][..., : x.shape[-1]]
 
 
+def _overlap_added(windows: Tensor, shape: Sequence[Any], dim: int, size: int, step: int) -> Tensor:
+    """The reverse of `unfold`, as an inverse short-time Fourier transform needs."""
+    axis = dim % len(shape)
+    found = overlap_added(floats(windows).movedim(-1, axis + 1), axis, p.Window(size, step))
+    return result(windows, p.pad(found, [(0, wanted - own) for wanted, own in zip(shape, found.shape)]))
+
+
 _OTHERS: dict[str, Handler] = {
     "mm bmm mv dot": nd.matmul,
     "addmm baddbmm": lambda c, a, b, beta=1, alpha=1: (
@@ -166,9 +174,8 @@ _OTHERS: dict[str, Handler] = {
     "bitwise_xor __xor__": lambda a, b: a ^ b,
     "bitwise_not": lambda x: ~x,
     "sgn": nd.sign,
-    "__lshift__.Scalar bitwise_left_shift.Tensor_Scalar": lambda x, bits: x * 2**bits,
-    "__rshift__.Scalar bitwise_right_shift.Tensor_Scalar": lambda x, bits: x // 2**bits,
-    "erfc": lambda x: 1 - x.erf(),
+    "__lshift__ bitwise_left_shift": lambda x, bits: x << bits,
+    "__rshift__ bitwise_right_shift": lambda x, bits: x >> bits,
     "hypot": lambda a, b: (a.square() + b.square()).sqrt(),
     "exp2": lambda x: 2.0**x,
     "sum": lambda x, dim=None, keepdim=False: x.sum(dim=dim or None, keepdim=keepdim),
@@ -186,6 +193,10 @@ _OTHERS: dict[str, Handler] = {
     "embedding": lambda weight, places, *_: F.embedding(places, weight),
     "layer_norm": lambda x, shape, weight=None, bias=None, eps=1e-5, *_: F.layer_norm(x, shape, weight, bias, eps),
     "group_norm": lambda x, groups, weight=None, bias=None, eps=1e-5, *_: F.group_norm(x, groups, weight, bias, eps),
+    "native_layer_norm": lambda x, shape, weight, bias, eps: (F.layer_norm(x, shape, weight, bias, eps),),
+    "native_group_norm": lambda x, weight, bias, _n, _c, _hw, groups, eps: (
+        F.group_norm(x, groups, weight, bias, eps),
+    ),
     "_native_batch_norm_legit_no_training": lambda x, weight, bias, mean, variance, _, eps: (
         F.batch_norm(x, mean, variance, weight, bias, eps=eps),
     ),
@@ -201,6 +212,11 @@ _OTHERS: dict[str, Handler] = {
     "slice_scatter": lambda x, source, *cut: assigned(x, _cut(x, *cut), source),
     "select_scatter": lambda x, source, dim, index: assigned(x, (*_cut(x, dim)[:-1], index), source),
     "diagonal": _diagonal,
+    "unfold_backward": _overlap_added,
+    "var.dim": lambda x, dim, unbiased=True, keepdim=False: x.var(dim or None, unbiased, keepdim),
+    **{f"_adaptive_avg_pool{rank}d": getattr(F, f"adaptive_avg_pool{rank}d") for rank in (2, 3)},
+    **{f"reflection_pad{rank}d": lambda x, widths: F.pad(x, widths, "reflect") for rank in (1, 2, 3)},
+    **{f"replication_pad{rank}d": lambda x, widths: F.pad(x, widths, "replicate") for rank in (1, 2, 3)},
     "sym_size": lambda x, dim: x.shape[dim],
     "sym_numel": lambda x: product(x.shape),
     **{f"{kind}_pool{rank}d": _pool(f"{kind}_pool{rank}d") for kind in ("avg", "max") for rank in (1, 2, 3)},
@@ -239,4 +255,7 @@ for _names, _function in _MAKERS.items():
 @handles("arange", takes_context=True)
 def _arange(ctx: Context, *numbers: Any) -> Tensor:
     whole = [int(number) if isinstance(number, float) and number.is_integer() else number for number in numbers]
+    if isinstance(step := whole[-1], Symbolic) and len(whole) == 3:  # as for the offsets of rows of an open length
+        count = (whole[1] - whole[0] + step - 1) // step
+        return Tensor(ctx._space, require_countable(counted(count, step, whole[0]), whole[1]), LONG.carrier)
     return ctx.arange(*whole)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from ggml_nd.frontend.arguments import Example, as_numpy
+from ggml_nd.frontend.arguments import Example, as_numpy, tensors_in
+from ggml_nd.frontend.branches import placeholder_values
 from ggml_nd.frontend.importing import Importer
 from ggml_nd.frontend.modules import module_of, source_line
 from ggml_nd.lowering.functions import lowered
@@ -19,6 +21,9 @@ from ggml_nd.runtime.memory import Array
 from ggml_nd.tensor import Tensor
 
 _FILL = 1e4  # a number from here up that is met exactly, such as a mask's fill, sets no scale
+_ALWAYS_ROUNDING = 5e-5  # an error up to here needs no second opinion
+_NOISE_FACTOR = 16  # two right results in f32 lie at most so many times as far apart as PyTorch's does from that in f64
+_UNKNOWN_NOISE = 3e-4  # for a graph with an op that has no kernel in f64
 
 
 def error_of(found: Sequence[Array], wanted: Sequence[Array]) -> float:
@@ -38,18 +43,45 @@ def error_of(found: Sequence[Array], wanted: Sequence[Array]) -> float:
     return worst
 
 
+class _InDoubles(torch.fx.Interpreter):  # type: ignore[misc]
+    """Runs each op in f64. A weight is widened only while an op reads it."""
+
+    def call_function(self, target: Any, arguments: Any, keywords: Any) -> Any:
+        def widened(item: Any) -> Any:
+            kind = item if isinstance(item, torch.dtype) else getattr(item, "dtype", torch.bool)
+            wide = torch.complex128 if kind.is_complex else torch.float64 if kind.is_floating_point else kind
+            return wide if item is kind else item.to(wide) if isinstance(item, torch.Tensor) else item
+
+        arguments, keywords = pytree.tree_map(widened, (tuple(arguments), dict(keywords)))
+        return None if "_assert" in str(target) else target(*arguments, **keywords)
+
+
+def allowed_error(exported: Any, example: Example) -> float:
+    """The most that rounding explains, going by how far PyTorch's own results lie from those in f64."""
+    try:
+        with torch.no_grad():
+            narrow, wide = (
+                list(map(as_numpy, tensors_in(kind(exported.graph_module).run(*placeholder_values(exported, example)))))
+                for kind in (torch.fx.Interpreter, _InDoubles)
+            )
+    except (RuntimeError, NotImplementedError):
+        return _NOISE_FACTOR * _UNKNOWN_NOISE
+    noise = error_of(narrow, wide)  # which is infinite if one of them overflows
+    return max(_ALWAYS_ROUNDING, _NOISE_FACTOR * (noise if noise < 1 else _UNKNOWN_NOISE))
+
+
+def is_rounding(error: float, exported: Any, example: Example) -> bool:
+    return error <= _ALWAYS_ROUNDING or error <= allowed_error(exported, example)
+
+
 def first_difference(
     program: Program, importer: Importer, settings: Settings, example: Example, tolerance: float
 ) -> str | None:
     """The op whose result differs first, if the exported graph's differ at all."""
     exported, values = importer.exported, importer.values
-    data, given = {**exported.constants, **exported.state_dict}, iter(pytree.tree_leaves(tuple(example)))
-    arguments = [
-        next(given) if x.kind.name == "USER_INPUT" else data[x.target] for x in exported.graph_signature.input_specs
-    ]
     interpreter = torch.fx.Interpreter(exported.graph_module, garbage_collect_values=False)
     with torch.no_grad():
-        interpreter.run(*arguments)
+        interpreter.run(*placeholder_values(exported, example))
     nodes = [node for node, value in values.items() if isinstance(value, Tensor) and not value._value.is_constant]
     outputs = [values[node]._output for node in nodes]
     model = lowered(program._inputs, [output.value for output in outputs], settings)

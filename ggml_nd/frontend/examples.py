@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +14,12 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontend.arguments import Example, resized
 from ggml_nd.frontend.inputs import Declared
 from ggml_nd.frontend.sources import Source
-from ggml_nd.graph.program import Program as Calls
 from ggml_nd.notation.sizes import as_shape
 from ggml_nd.shapes.size import Shape, is_known, names_in, numbers, sole_atom, substitute
 
 _TYPES = {"f32": torch.float32, "i32": torch.int64, "i64": torch.int64, "bool": torch.bool}
 _TYPES |= {"float32": torch.float32, "float": torch.float32, "int32": torch.int64, "int64": torch.int64}
 _MOST_ELEMENTS = 1 << 31
-_MOST_TRIED = 20_000
 
 
 class _Given(NamedTuple):
@@ -140,36 +137,3 @@ def described(source: Source, texts: Sequence[str], values: Mapping[str, int]) -
     if source.example is not None:
         return source.example.with_tensors(tensors), declared
     return Example((), {**{given.name: x for given, x in zip(shapes, tensors)}, **source.keywords}), declared
-
-
-def other_sizes(calls: Calls, example: Mapping[str, int]) -> Iterator[dict[str, int]]:
-    """Sizes that the program accepts: all changed at once and unequal where they can be, and then each at its least."""
-
-    def fits(sizes: Mapping[str, int]) -> bool:
-        try:
-            return all(condition.substitute(sizes).truth() for condition in calls.conditions)
-        except GgmlNdError:  # it divides by 0
-            return False
-
-    def moved(start: Mapping[str, int], choices: Any) -> dict[str, int]:
-        sizes = dict(start)
-        for name in example:
-            for group in ([name], [other for other in example if start[other] == start[name]]):
-                tries = (
-                    {**sizes, **dict.fromkeys(group, size)}
-                    for size in itertools.islice(choices(name, sizes), _MOST_TRIED)
-                )
-                if sizes[name] == start[name]:
-                    sizes = next(filter(fits, tries), sizes)
-        return sizes
-
-    def nearby(name: str, sizes: Mapping[str, int]) -> Iterator[int]:
-        own = example[name]
-        return (
-            n
-            for n in itertools.chain(range(own + 1 + own // 8, 2 * own + 2), range(own - 1, 0, -1))
-            if n not in sizes.values() or n > 2 * own
-        )
-
-    found = [moved(example, nearby), moved(example, lambda name, _: range(1, example[name]))]
-    yield from (sizes for at, sizes in enumerate(found) if sizes != example and sizes not in found[:at])

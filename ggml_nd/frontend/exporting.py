@@ -8,6 +8,7 @@ import io
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -16,12 +17,15 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.frontend.arguments import Example, example_of
+from ggml_nd.frontend.arguments import Example, as_numpy, example_of
 from ggml_nd.frontend.aten import Handler
+from ggml_nd.frontend.branches import BRANCHES, recorded_branches
+from ggml_nd.frontend.conditionals import inline_conditionals
 from ggml_nd.frontend.importing import Importer, handler_for
 from ggml_nd.frontend.inputs import Declared
-from ggml_nd.frontend.modules import numbers_of
-from ggml_nd.frontend.ones import BRANCHES, recorded_branches, with_ones
+from ggml_nd.frontend.modules import numbers_of, with_helpers_in_traces
+from ggml_nd.frontend.size_guards import GuardTrial
+from ggml_nd.frontend.state import left_as_found, require_stateless
 from ggml_nd.program.compiled import Origin, Program
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.size import Size, symbol
@@ -57,9 +61,7 @@ def _tracing() -> Iterator[None]:
 
 
 def exported_from(module: Any, example: Example, dynamic_shapes: Any) -> Any:
-    if not isinstance(module, torch.nn.Module):
-        raise GgmlNdError(f"expected a torch.nn.Module, not {type(module).__name__}")
-    with _tracing(), recorded_branches() as branches:
+    with left_as_found(module), _tracing(), with_helpers_in_traces(), recorded_branches() as branches:
         exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
     exported.graph_module.meta[BRANCHES] = branches
     return exported
@@ -113,8 +115,11 @@ def from_torch(
 ) -> Program:
     ctx = Context() if ctx is None else ctx
     if isinstance(module, torch.export.ExportedProgram):
-        return imported(module, ctx, {}, ops).program
+        return imported(module, ctx, {}, ops, None, module.example_inputs and Example(*module.example_inputs)).program
+    if not isinstance(module, torch.nn.Module):
+        raise GgmlNdError(f"expected a torch.nn.Module, not {type(module).__name__}")
     example = example_of(inputs).copy()
+    require_stateless(module, example)
     exported = exported_from(module, example, dynamic_shapes)
     return imported(exported, ctx, _declared_in(dynamic_shapes, module, example), ops, module, example).program
 
@@ -124,24 +129,30 @@ def imported(
     ctx: Context,
     declared: Declared,
     ops: Mapping[str, Handler],
-    module: Any = None,
-    example: Example | None = None,
+    module: Any,
+    example: Example | None,
 ) -> Imported:
+    """`module` is None for a program that someone else exported."""
     supplied = {name if "." in name else f"aten.{name}": function for name, function in ops.items()}
     table = {op: rule for op, rule in torch.export.default_decompositions().items() if not handler_for(op, supplied)}
     with _tracing():
         plain = exported.run_decompositions(table)
-    importer = Importer(plain, ctx, declared, supplied)
+    if not handler_for(torch.ops.higher_order.cond, supplied):
+        inline_conditionals(plain.graph_module)
+    importer = Importer(
+        plain, ctx, declared, supplied, None if module is None else exported.graph_module.meta[BRANCHES]
+    )
     outputs, inputs = [x._output for x in importer.outputs()], [x._value for x in importer.inputs]
     kind, numbers = ("", {}) if module is None else (type(module).__name__, numbers_of(module))
+    arrays = example and list(map(as_numpy, example.tensors))
 
-    def program(conditions: Iterable[Condition]) -> Program:
-        origin = Origin(kind, numbers, tuple(conditions), frozenset(exported.state_dict))
+    def program(guards: Iterable[Condition]) -> Program:
+        origin = Origin(kind, numbers, (*importer.scalars.conditions, *guards), frozenset(exported.state_dict), arrays)
         return Program(ctx._space, inputs, outputs, exported.call_spec.out_spec.is_leaf(), origin)
 
-    conditions = list(importer.scalars.conditions)
-    if module is not None and example is not None:
-        conditions = with_ones(
-            conditions, importer.scalars.example, program, module, example, exported, exported_as_declared
-        )
-    return Imported(program(conditions), importer)
+    if example is None or not importer.scalars.example:
+        return Imported(program(Condition(1, "<=", symbol(name)) for name in importer.scalars.example), importer)
+    model = exported.module() if module is None else module
+    trial = GuardTrial(program([]), importer, model, example, exported, partial(exported_as_declared, model))
+    with left_as_found(model):
+        return Imported(program(trial.needed_guards()), importer)

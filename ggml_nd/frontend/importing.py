@@ -11,21 +11,24 @@ from torch.fx.node import map_aggregate, map_arg
 
 import ggml_nd.tensor as nd
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.frontend import ordering, tables  # noqa: F401 (the first registers handlers)
-from ggml_nd.frontend.aten import HANDLERS, Complex, Handler, filled, squeezed_axes
-from ggml_nd.frontend.complex import as_complex, on_complex
+from ggml_nd.frontend import composed, ordering, scattering, tables  # noqa: F401 (three register handlers)
+from ggml_nd.frontend.aten import HANDLERS, MOVES, Complex, Handler, filled, squeezed_axes
+from ggml_nd.frontend.complex import on_complex
 from ggml_nd.frontend.inputs import Declared, input_shapes
-from ggml_nd.frontend.modules import scope_of, variable_of
+from ggml_nd.frontend.modules import scope_of, source_line, variable_of
 from ggml_nd.frontend.ramps import Ramp, Ramps
 from ggml_nd.frontend.refusals import Refusals
 from ggml_nd.frontend.scalars import Scalars
 from ggml_nd.frontend.strided import as_strided
+from ggml_nd.frontend.tables import HALVES
+from ggml_nd.ir import primitives as p
 from ggml_nd.ir.value import within
 from ggml_nd.shapes.conditions import Condition
+from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Size, Symbolic, is_known
 from ggml_nd.tensor import Context, Tensor
-from ggml_nd.tensor.operands import floats
+from ggml_nd.tensor.operands import LONG, floats, result
 
 _WITHOUT_MEANING = ("dtype", "device", "layout", "pin_memory", "memory_format", "non_blocking")
 _TAKE_NUMBERS = frozenset(
@@ -52,6 +55,7 @@ _TAKE_NUMBERS = frozenset(
 _TAKE_ARRAYS = ("index", "_unsafe_index", "index_put")
 # What is not finite becomes the least integer in PyTorch. Models convert log(0), and then do not choose it.
 _NO_NUMBER = -(2.0**20)
+_NARROW = (torch.uint8, torch.int8, torch.int16)
 _MOST_STEPS = 8
 _FAILED = object()  # in place of a result whose shape is unknown too
 
@@ -64,7 +68,8 @@ def name_of(op: Any) -> str:
 def handler_for(op: Any, supplied: Mapping[str, Handler]) -> Handler | None:
     names = (str(op), name_of(op)) if isinstance(op, torch._ops.OperatorBase) else ()
     own = (HANDLERS.get(name.removeprefix("aten.")) for name in names)
-    return next(filter(None, (*map(supplied.get, names), *own)), None)
+    given = (supplied.get(name if "." in name else f"aten.{name}") for name in names)
+    return next(filter(None, (*given, *own)), None)
 
 
 def _truncates(node: Any) -> bool:
@@ -85,17 +90,51 @@ def _leaves(item: Any) -> list[Any]:
     return [leaf for part in item for leaf in _leaves(part)] if is_list else [item]
 
 
+def _refuse_write(node: Any, spec: Any) -> None:
+    """For a result of the exported graph that is the new value of an input, a buffer or a parameter."""
+    if not spec.kind.name.endswith("_MUTATION"):
+        return
+    while not source_line(node)[0] and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    kind = spec.kind.name.removesuffix("_MUTATION").removeprefix("USER_").lower()
+    advice = "clone() it first, and return it if the caller needs it" if kind == "input" else "is it in eval()?"
+    place = f"\n      {': '.join(source_line(node))}" * bool(source_line(node)[0])
+    raise GgmlNdError(f"the model changes its {kind} {spec.target}, and a port keeps no such write; {advice}{place}")
+
+
+def _stand_ins(node: Any) -> list[Any]:
+    """Its arguments as export saw them."""
+    return _leaves(map_arg((node.args, tuple(node.kwargs.values())), lambda source: source.meta.get("val")))
+
+
+def _is_complex(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and item.is_complex()
+
+
+def _in_halves(found: Any, expected: Any) -> Any:
+    """Each result that PyTorch holds in 16 bits, rounded to those. It stays in f32."""
+    if isinstance(expected, list | tuple):
+        return [_in_halves(*pair) for pair in zip(found, expected)]
+    half = HALVES.get(getattr(expected, "dtype", None))
+    return found if half is None else result(found, p.cast(p.cast(floats(found), half), F32))
+
+
 class Importer:
-    def __init__(self, exported: Any, ctx: Context, declared: Declared, supplied: Mapping[str, Handler]) -> None:
+    def __init__(
+        self, exported: Any, ctx: Context, declared: Declared, supplied: Mapping[str, Handler], branches: Any
+    ) -> None:
         self.exported, self._ctx, self._supplied = exported, ctx, supplied
         self.scalars, self._refusals = Scalars(), Refusals()
-        self._shapes = input_shapes(exported, declared, self.scalars)
+        self._shapes = input_shapes(exported, declared, self.scalars, branches)
+        # A model that is 16-bit throughout is computed in f32, and rounds only where its own code converts.
+        self._rounds_each_op = not any(x.dtype in HALVES for x in exported.state_dict.values())
         self.values: dict[Any, Any] = {}  # for each node: ours, a torch tensor or a number
         self.inputs: list[Tensor] = []
         self._in_torch: dict[Any, Any] = {}  # also for what only weights settle, in case we cannot do an op on it
         self._static: set[Any] = set()
         self._names: dict[Any, str] = {}
         self._tables: dict[Any, Any] = {}
+        self.used_weights: list[str] = []
 
     def outputs(self) -> list[Tensor]:
         *nodes, last = self.exported.graph.nodes
@@ -105,7 +144,10 @@ class Importer:
         wanted = set(results) | {node for node in nodes if name_of(node.target) == "aten._assert_scalar"}
         for node in reversed(nodes):
             wanted.update(node.all_input_nodes if node in wanted else ())
-        self._read_placeholders(nodes, wanted, {spec.target for spec in specs if "BUFFER" in spec.kind.name})
+        for item, spec in zip(last.args[0], specs):
+            _refuse_write(item, spec)
+        self._read_placeholders(nodes)
+        self.used_weights = [name for node, name in self._names.items() if node in wanted]
         for node in (node for node in nodes if node in wanted and node.op != "placeholder"):
             with within(scope_of(node)):
                 self.values[node] = self._attempted(node)
@@ -115,7 +157,7 @@ class Importer:
             raise GgmlNdError("the model must return at least one tensor, and no complex one")
         return found
 
-    def _read_placeholders(self, nodes: list[Any], wanted: set[Any], changed: set[str]) -> None:
+    def _read_placeholders(self, nodes: list[Any]) -> None:
         exported, tied = self.exported, dict[tuple[Any, ...], Any]()
         data = {**exported.constants, **exported.state_dict}
         for node, spec in zip(nodes, exported.graph_signature.input_specs):
@@ -127,10 +169,6 @@ class Importer:
                     raise GgmlNdError(f"the argument {node.name} is an open number; only a tensor's sizes can be")
                 self.values[node] = spec.arg.value
             elif isinstance(tensor := data.get(spec.target), torch.Tensor):
-                if spec.target in changed and node in wanted:
-                    raise GgmlNdError(
-                        f"the model changes its buffer {spec.target}, and a port keeps no state; is it in eval()?"
-                    )
                 self._in_torch[node] = self.values[node] = tensor = tensor.detach()
                 self._static.add(node)
                 if spec.kind.name != "CONSTANT_TENSOR" or "lifted_tensor" not in spec.target:
@@ -143,6 +181,8 @@ class Importer:
 
     def _attempted(self, node: Any) -> Any:
         given = _leaves([self.values[source] for source in node.all_input_nodes])
+        if node.op == "get_attr":  # the body of a loop or a branch, for an op that the user supplies
+            return operator.attrgetter(node.target)(self.exported.graph_module)
         if any(x is _FAILED for x in given) or node.op != "call_function":
             is_op = isinstance(node.target, torch._ops.OperatorBase) and "aten._assert" not in str(node.target)
             if is_op and not handler_for(node.target, self._supplied):
@@ -157,7 +197,8 @@ class Importer:
         except GgmlNdError as error:
             if node in self._static:
                 return self._computed(node)
-            self._refusals.add(node, name_of(node.target), str(error))
+            cause = node.args[0] if node.target is operator.getitem else node
+            self._refusals.add(cause, name_of(cause.target), str(error))
             return self._stand_in(node.meta.get("val"))
 
     def _computed(self, node: Any) -> Any:
@@ -174,12 +215,16 @@ class Importer:
         arguments, keywords = map_arg((node.args, node.kwargs), self.values.__getitem__)
         if op is operator.getitem:
             if arguments[1] >= len(arguments[0]):
-                raise GgmlNdError(f"only the first result of {name_of(node.args[0].target)} can be computed")
+                raise GgmlNdError("only its first result can be computed")
             return arguments[0][arguments[1]]
         if name == "_assert_scalar":
             return None  # the test itself has become a condition
         if not isinstance(op, torch._ops.OperatorBase):
             return self.scalars.apply(name, *arguments)
+        if (handler := handler_for(op, self._supplied)) is not handler_for(op, {}):
+            assert handler is not None
+            arguments, keywords = map_arg((node.args, node.kwargs), self._lazy)
+            return self._conformed(handler(self._ctx, *arguments, **keywords), node.meta["val"])
         if name.endswith("_like") or name.startswith("new_"):  # they read no values
             first, *rest = _leaves(arguments)
             if name in HANDLERS and is_known(first.shape) and not any(isinstance(x, Symbolic | Real) for x in rest):
@@ -192,9 +237,9 @@ class Importer:
             shape = (x.real if isinstance(x, Complex) else x).shape
             for size in (shape[axis] for axis in squeezed_axes(len(shape), *dims)):
                 self.scalars.conditions |= {} if isinstance(size, int) else {Condition(size, "!=", 1): None}
-        if name == "split" and isinstance(arguments[0], Tensor) and "aten.split" not in self._supplied:
+        if name == "split" and isinstance(arguments[0], Tensor):
             return self._conformed(self._parts(len(node.meta["val"]), *arguments, **keywords), node.meta["val"])
-        is_lookup = name == "index" and isinstance(arguments[0], Tensor) and "aten.index" not in self._supplied
+        is_lookup = name == "index" and isinstance(arguments[0], Tensor)
         if is_lookup and (sliced := Ramps(self.scalars).as_slices(*arguments)) is not None:
             return self._conformed(sliced, node.meta["val"])
         is_counted = all(isinstance(x, Ramp | torch.Tensor | int | Symbolic) for x in given) or name.startswith("new_")
@@ -209,51 +254,55 @@ class Importer:
         return x.split([*[size] * (count - 1), last], dim)
 
     def _called(self, node: Any, name: str) -> Any:
-        handler = handler_for(node.target, self._supplied)
-        is_supplied = handler is not handler_for(node.target, {})
-        if handler is None and name == "as_strided":
-            return as_strided(self._lazy(node.args[0]), node.args[0].meta["val"], node.meta["val"])
+        handler, expected = handler_for(node.target, {}), node.meta["val"]
+        is_complex = any(isinstance(x, complex) or _is_complex(x) for x in _leaves([expected, *_stand_ins(node)]))
+        if handler is None and name == "as_strided" and not is_complex:
+            return as_strided(self._lazy(node.args[0]), node.args[0].meta["val"], expected)
         if handler is None:
             raise GgmlNdError("")
-        takes_number = name in _TAKE_NUMBERS and not is_supplied
+        if str(node.target) == "aten.view.dtype":
+            raise GgmlNdError("ggml cannot read the bits of one type as another")
+        # Arithmetic on narrow integers is done on wide ones, and its result then wraps around.
+        is_widened = getattr(expected, "dtype", None) in _NARROW and name not in (*MOVES, "where", "masked_fill")
 
         def operand(source: Any) -> Any:
             value = self.values[source]
             if isinstance(value, torch.Tensor) and not value.is_complex():
                 is_alone = any(isinstance(self.values[x], Tensor) for x in node.all_input_nodes)
                 is_first = source is node.args[0] and name in ("clamp", "masked_fill", "where")
-                if takes_number and value.ndim == 0 and is_alone and not is_first and value.dtype != torch.bool:
+                if (
+                    name in _TAKE_NUMBERS
+                    and value.ndim == 0
+                    and is_alone
+                    and not is_first
+                    and value.dtype != torch.bool
+                ):
                     return value.item()
-                if name in _TAKE_ARRAYS and not is_supplied and source in node.args[1]:
+                if name in _TAKE_ARRAYS and source in node.args[1]:
                     return value.numpy()
-            return self._lazy(source)
+            found = self._lazy(source)
+            is_narrow = isinstance(found, Tensor) and source.meta["val"].dtype in _NARROW
+            return result(found, floats(found), LONG) if is_widened and is_narrow else found
 
         given = node.args
-        if name in ("embedding", "index_select") and isinstance(
-            places := self.values[given[1 if name == "embedding" else 2]], Ramp
-        ):
-            rows = self._lazy(given[0]).shape[0 if name == "embedding" else given[1]]
-            self.scalars.conditions |= dict.fromkeys(places.within(rows))
-        if name == "scaled_dot_product_attention" and len(given) > 3 and not is_supplied:
+        if name == "scaled_dot_product_attention" and len(given) > 3:
             mask = self.values.get(given[3])
             if isinstance(mask, Ramp) and mask.is_causal and 1 not in mask.shape[-2:]:
                 given = (*given[:3], None, *(given[4:5] or [0.0]), True)
         arguments, keywords = map_arg((given, node.kwargs), operand)
-        if not is_supplied:
-            keywords = {key: value for key, value in keywords.items() if key not in _WITHOUT_MEANING}
-        if any(isinstance(x, Complex) for x in _leaves(arguments)):
-            return self._conformed(on_complex(name, self._ctx, handler, arguments, keywords), node.meta["val"])
-        if not is_supplied and node.kwargs.get("dtype") and name in ("sum", "mean", "cumsum"):
+        keywords = {key: value for key, value in keywords.items() if key not in _WITHOUT_MEANING}
+        if is_complex:
+            return self._conformed(on_complex(name, self._ctx, handler, arguments, keywords, expected), expected)
+        if node.kwargs.get("dtype") and name in ("sum", "mean", "cumsum"):
             arguments = (self._conformed_type(arguments[0], node.kwargs["dtype"]), *arguments[1:])
-        if not is_supplied and name == "div" and not isinstance(arguments[1], Tensor) and _is_rounded(node):
+        if name == "div" and not isinstance(arguments[1], Tensor) and _is_rounded(node):
             arguments = (arguments[0], filled(self._ctx, arguments[1], ()))  # a number would be inverted
-        if not is_supplied and name == "_to_copy" and _truncates(node):
-            arguments = (nd.where(arguments[0].isfinite(), arguments[0], _NO_NUMBER),)
-        if not is_supplied and name == "_to_copy" and node.meta["val"].is_complex():
-            return as_complex(arguments[0].astype("f32"))
-        if str(node.target) == "aten.view.dtype":
-            raise GgmlNdError("ggml cannot read the bits of one type as another")
-        return self._conformed(handler(self._ctx, *arguments, **keywords), node.meta["val"])
+        if name == "_to_copy" and _truncates(node):
+            x, careful = floats(arguments[0]), floats(nd.where(arguments[0].isfinite(), arguments[0], _NO_NUMBER))
+            arguments = (result(arguments[0], p.finite(p.unless_nan(x, x, p.finite(careful), minds_infinity=True))),)
+        found = self._conformed(handler(self._ctx, *arguments, **keywords), expected)
+        is_converted = name == "_to_copy" and given[0].meta["val"].dtype != expected.dtype
+        return _in_halves(found, expected) if is_converted or (self._rounds_each_op and name not in MOVES) else found
 
     def _lazy(self, node: Any) -> Any:
         """A table belongs to the module that first needs it."""
@@ -281,8 +330,10 @@ class Importer:
 
     def _conformed_type(self, x: Tensor, dtype: Any) -> Tensor:
         carrier = tables.carrier_of(dtype)
-        if dtype == torch.uint8 and x._carrier != carrier:  # masks in older code, and pixels
-            return x._made(floats(x if x._kind.is_bool else x.astype("i64") % 256), carrier)
+        if dtype in _NARROW and x._carrier != carrier:
+            least, bits = torch.iinfo(dtype).min, torch.iinfo(dtype).bits
+            wrapped = x if x._kind.is_bool else ((x.astype("i64") - least) & (2**bits - 1)) + least
+            return x._made(floats(wrapped), carrier)
         is_right = x._carrier == carrier and (carrier.kind != "f" or x.dtype == "f32")
         return x if is_right else x.astype(carrier.name)
 
@@ -292,6 +343,8 @@ class Importer:
             return [self._conformed(*pair) for pair in zip(found, expected)]
         if not isinstance(expected, torch.Tensor):
             return found
+        if expected.is_complex() and isinstance(found, tuple | list):
+            found = Complex(*found)
         if not isinstance(found, Complex if expected.is_complex() else Tensor):
             raise GgmlNdError(f"it gave a {type(found).__name__} in place of a tensor of {expected.dtype}")
         own = self.scalars.at_example((found.real if isinstance(found, Complex) else found).shape)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._sympy.printers import PythonPrinter
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontend.scalars import Scalars
+from ggml_nd.frontend.size_search import fits
 from ggml_nd.notation.sizes import fresh_name
 from ggml_nd.shapes.conditions import Condition
-from ggml_nd.shapes.size import Shape, Size, names_in, symbol
+from ggml_nd.shapes.size import Shape, Size, names_in, sole_atom, symbol
 
 # For the input at some place in pytree order, and one of its axes.
 Declared = Mapping[tuple[int, int], Size]
@@ -28,8 +30,13 @@ def _made_up_name(node: Any, axis: int, taken: set[str]) -> str:
     return fresh_name("batch" if axis == 0 and "batch" not in taken else f"{node.name}_{axis}", taken)
 
 
-def input_shapes(exported: Any, declared: Declared, scalars: Scalars) -> dict[Any, Shape]:
-    """`scalars` gets the example's sizes, and all that export assumed of the others."""
+def input_shapes(
+    exported: Any, declared: Declared, scalars: Scalars, branches: Sequence[Any] | None
+) -> dict[Any, Shape]:
+    """`scalars` gets the example's sizes, and all that export assumed of the others.
+
+    `branches` are the model's own tests on sizes. Where they are unknown, no guard can be doubted.
+    """
     nodes = [node for node in input_nodes(exported) if isinstance(node.meta.get("val"), torch.Tensor)]
     taken, symbols = set(names_in(declared.values())), dict[str, Size]()
     sizes = {
@@ -57,22 +64,57 @@ def input_shapes(exported: Any, declared: Declared, scalars: Scalars) -> dict[An
     shapes = {
         node: tuple(own[place, axis] for axis in range(node.meta["val"].ndim)) for place, node in enumerate(nodes)
     }
-    _require_ranges(exported, symbols, scalars)
-    _require_guards(exported, shapes, scalars)
+    guards = _guards(exported, shapes, scalars)
+    ranges = _ranges(exported, symbols, scalars, guards)
+    env = next((size.node.shape_env for size in sizes.values() if isinstance(size, torch.SymInt)), None)
+    tests = [env.replace(branch.test) for branch in branches or () if env and branch.test.free_symbols]
+    scalars.asked = set(asked := _outcomes(tests, symbols, scalars))
+    for condition in (*guards, *asked):
+        is_doubted = branches is not None and condition.relation != "==" and _may_be_needless(condition, scalars)
+        (scalars.doubted if is_doubted else scalars.conditions)[condition] = None
+    scalars.conditions |= dict.fromkeys(ranges)
     return shapes
 
 
-def _require_ranges(exported: Any, symbols: Mapping[str, Size], scalars: Scalars) -> None:
+def _may_be_needless(condition: Condition, scalars: Scalars) -> bool:
+    """A test of the model's own is doubted only where it sets 0 or 1 apart, as each of those can be tried."""
+    if condition not in scalars.asked:
+        return True
+    name, number = (condition.left, condition.right)[:: 1 if condition.relation == "!=" else -1]
+    return isinstance(sole_atom(name), str) and number in ((0, 1) if condition.relation == "!=" else (1, 2))
+
+
+def _outcomes(tests: Sequence[Any], symbols: Mapping[str, Size], scalars: Scalars) -> list[Condition]:
+    """Export records no guard for a test that follows from earlier guards, and those may be dropped."""
+    found = scalars.fresh()
+    for test in dict.fromkeys(tests):
+        if test.free_symbols and all(str(part) in symbols for part in test.free_symbols):
+            found.evaluated(PythonPrinter().doprint(test), lambda words: symbols[words[0]])
+    return list(found.conditions)
+
+
+def _ranges(
+    exported: Any, symbols: Mapping[str, Size], scalars: Scalars, guards: Sequence[Condition]
+) -> list[Condition]:
+    """The caller's own bounds. Export narrows the ranges by its guards too, and such a bound is left to its guard."""
+    found = []
     for expression, bounds in exported.range_constraints.items():
         if all(str(part) in symbols for part in expression.free_symbols):
             size = scalars.evaluated(str(expression), lambda words: symbols[words[0]])
+
+            def is_own(outside: int, size: Size = size) -> bool:
+                return not isinstance(name := sole_atom(size), str) or fits(guards, {**scalars.example, name: outside})
+
             # Export writes 2 for a size that it never saw at 1, and its own programs accept 1 there.
-            scalars.conditions[Condition(int(bounds.lower) if bounds.lower > 2 else 1, "<=", size)] = None
-            if bounds.upper < 2**62:
-                scalars.conditions[Condition(size, "<=", int(bounds.upper))] = None
+            if (lower := 1 if bounds.lower == 2 else int(bounds.lower)) > 0 and is_own(int(bounds.lower) - 1):
+                found.append(Condition(lower, "<=", size))
+            if bounds.upper < 2**62 and is_own(int(bounds.upper) + 1):
+                found.append(Condition(size, "<=", int(bounds.upper)))
+    return found
 
 
-def _require_guards(exported: Any, shapes: Mapping[Any, Shape], scalars: Scalars) -> None:
+def _guards(exported: Any, shapes: Mapping[Any, Shape], scalars: Scalars) -> list[Condition]:
+    found = scalars.fresh()
     by_name = {node.name: shape for node, shape in shapes.items()}
 
     def lookup(words: list[str]) -> Size:
@@ -84,7 +126,8 @@ def _require_guards(exported: Any, shapes: Mapping[Any, Shape], scalars: Scalars
 
     for guard in exported._guards_code:
         try:
-            if not scalars.evaluated(guard, lookup):
+            if not found.evaluated(guard, lookup):
                 raise GgmlNdError("the example does not meet it")
         except GgmlNdError as error:
             raise GgmlNdError(f"the model holds only where {guard}, and {error}; give that size a number") from None
+    return list(found.conditions)

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import re
+import traceback
+from pathlib import Path
 from typing import Any
+from unittest import mock
+
+import torch
 
 from ggml_nd.ir.value import Frame
 
@@ -30,10 +35,21 @@ def module_of(node: Any) -> str:
     return f"{path} ({kind})" if path else f"the model's own forward{f' ({kind})' * bool(kind)}"
 
 
+def with_helpers_in_traces() -> Any:
+    """A context in which export records every function from the model's `forward` on, not only those of that name."""
+
+    def frames(_: Any, stack: Any) -> Any:
+        first = next((at for at, frame in enumerate(stack) if frame.name == "forward"), len(stack))
+        kept = [x for x in stack[first:] if x.name == "forward" or "torch" not in Path(x.filename).parts]
+        return traceback.StackSummary.from_list(kept)
+
+    return mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", frames)
+
+
 def source_line(node: Any) -> tuple[str, str]:
     """The place and the text of the innermost line that is not PyTorch's own."""
     frames = re.findall(r'File "(.*)", line (\d+), in .*\n\s*(.*)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]", frame[0])] or frames
+    own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]|^<eval_with_key>", frame[0])] or frames
     return (f"{own[-1][0]}:{own[-1][1]}", own[-1][2]) if own else ("", "")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,10 +14,12 @@ from ggml_nd.frontend.scalars import Scalars
 from ggml_nd.ir import primitives as p
 from ggml_nd.ir.value import Value
 from ggml_nd.shapes.conditions import Assumptions, Condition
+from ggml_nd.shapes.plain_conditions import plainest
 from ggml_nd.shapes.reals import as_number
-from ggml_nd.shapes.size import Shape, Size, Symbolic, is_nonnegative, minimum
+from ggml_nd.shapes.size import Shape, Size, Symbolic, is_nonnegative, minimum, symbol
 from ggml_nd.tensor.lookups import counted, require_countable
 
+_plainest = lru_cache(maxsize=4)(plainest)
 _UNCHANGED = ("clone", "alias", "detach", "_to_copy")
 # Each as a sign and a bias, with which it holds where sign * (a - b) + bias > 0.
 _ORDERS = {"gt": (1, 0), "ge": (1, 1), "lt": (-1, 0), "le": (-1, 1)}
@@ -44,14 +47,6 @@ class Ramp:
         if any(size not in (1, wide) for (size, _), wide in zip(own, shape)):
             return None
         return replace(self, shape=shape, steps=tuple(0 if size == 1 else step for size, step in own))
-
-    def within(self, count: Size) -> list[Condition]:
-        """That each of its numbers is the place of one of so many rows."""
-        reaches = [step * (size - 1) for size, step in zip(self.shape, self.steps)]
-        forward = [is_nonnegative(step) for step in self.steps]
-        least = self.start + sum(0 if is_up else minimum(reach, 0) for reach, is_up in zip(reaches, forward))
-        most = self.start + sum(reach if is_up else -minimum(-reach, 0) for reach, is_up in zip(reaches, forward))
-        return [Condition(0, "<=", least), Condition(most + 1, "<=", count)]
 
     def value(self) -> Value:
         terms = [
@@ -160,8 +155,12 @@ class Ramps:
 
     def _holds(self, a: Size, b: Size) -> bool:
         """Whether a <= b, for all the sizes that the program takes."""
-        known = tuple(c.right - c.left for c in self._scalars.conditions if c.relation == "<=")
-        return bool(Condition(a, "<=", b).truth(known))
+        known = tuple(c.right - c.left for c in _plainest(tuple(self._scalars.conditions)) if c.relation == "<=")
+        wanted, filled = Condition(a, "<=", b), tuple(symbol(name) - 1 for name in self._scalars.example)
+        if wanted.truth(known) is None and wanted.truth((*known, *filled)):  # it only rules out an empty input
+            self._scalars.conditions[wanted] = None
+            return True
+        return bool(wanted.truth(known))
 
     def _applied(self, name: str, x: Ramp, rest: Sequence[Any]) -> Ramp | None:
         if name in _UNCHANGED:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch._ops import OperatorBase
+
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontend.modules import module_of, source_line
 
-_DATA_DEPENDENT = ("aten.nonzero", "aten._local_scalar_dense", "aten.masked_select", "aten.item", "aten._unique2")
+_READ_BY_PYTHON = ("aten._local_scalar_dense", "aten.item")
+_DATA_DEPENDENT = ("aten.nonzero", "aten.masked_select", "aten._unique2", *_READ_BY_PYTHON)
 _ADVICE = """To supply an op, write it with the tensor's operations, or with ctx.call for any function of ggml.h:
     OPS = {{"{name}": lambda ctx, x, *arguments: ctx.call("ggml_...", x, ...)}}
 `ggml-nd port FILE.py:FUNCTION` finds OPS in that file, and nd.from_torch takes it as ops=OPS."""
@@ -29,4 +32,7 @@ class Refusals:
         for (name, (place, code)), ((node, reason), *others) in self._found.items():
             lines += [f"  {name} in {module_of(node)}{f' and {len(others)} more' * bool(others)}: {reason}"]
             lines += [f"      {place}: {code}"] * bool(place)
-        raise GgmlNdError("\n".join([*lines, _ADVICE.format(name=next(iter(self._found))[0])]))
+        # Arithmetic on sizes is no op, and nothing can stand for a number that Python reads from a tensor.
+        names = (name for (name, _), ((node, _), *_) in self._found.items() if isinstance(node.target, OperatorBase))
+        advice = [_ADVICE.format(name=name) for name in names if name not in _READ_BY_PYTHON]
+        raise GgmlNdError("\n".join([*lines, *advice[:1]]))

@@ -51,6 +51,14 @@ class Scalars:
     def __init__(self) -> None:
         self.example: dict[str, int] = {}
         self.conditions: dict[Condition, None] = {}
+        self.doubted: dict[Condition, None] = {}  # guards of export's that the program may not need
+        self.asked: set[Condition] = set()  # the outcomes of the tests that the model's own Python makes
+
+    def fresh(self) -> Scalars:
+        """With the same example, and no conditions yet."""
+        other = Scalars()
+        other.example = self.example
+        return other
 
     def at_example(self, number: Any) -> Any:
         return resolved(number, self.example)

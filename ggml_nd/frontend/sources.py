@@ -26,6 +26,7 @@ class Source(NamedTuple):
     ops: Mapping[str, Handler] = {}
     first_input: str = ""  # of a model from a hub, which has no example
     keywords: Mapping[str, Any] = {}  # that such a model is always called with
+    missing: frozenset[str] = frozenset()  # the weights that its checkpoint lacks, which have random values
 
 
 @contextmanager
@@ -94,18 +95,25 @@ def _from_hub(name: str) -> Source:
     transformers = _package("transformers")
     with blaming(f"loading {name}"):
         config = transformers.AutoConfig.from_pretrained(name)
-        kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-        model = kind.from_pretrained(name, dtype=torch.float32).eval()
+        if (kind := getattr(transformers, (config.architectures or ["AutoModel"])[0], None)) is None:
+            raise GgmlNdError(
+                f"{name} is a {config.architectures[0]}, and transformers has no such class; "
+                "load it in a function of your own, and port FILE.py:FUNCTION"
+            )
+        model, report = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    tensors = model.eval().state_dict(keep_vars=True)
+    random = {id(tensors[key]) for key in report["missing_keys"] if key in tensors}
     if part:
         found = [x for path, x in model.named_modules() if path == part or path.endswith(f".{part}")]
         if not found:
             raise GgmlNdError(f"{name} has no module {part}")
         model = found[0]
+    missing = frozenset(key for key, tensor in model.state_dict(keep_vars=True).items() if id(tensor) in random)
     parameters = inspect.signature(model.forward).parameters
     takes_cache = "use_cache" in parameters or (hasattr(config, "use_cache") and hasattr(model, "generate"))
     first = getattr(model, "main_input_name", "")
     first = first if first in parameters else next(iter(parameters))
-    return Source(model, first_input=first, keywords={"use_cache": False} if takes_cache else {})
+    return Source(model, first_input=first, keywords={"use_cache": False} if takes_cache else {}, missing=missing)
 
 
 def loaded(text: str) -> Source:

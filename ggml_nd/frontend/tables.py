@@ -15,7 +15,7 @@ from ggml_nd.program import exchange
 from ggml_nd.shapes.dtypes import BF16, F16, F32, I32
 from ggml_nd.tensor import Context, Tensor
 
-_HALVES = {torch.float16: F16, torch.bfloat16: BF16}
+HALVES = {torch.float16: F16, torch.bfloat16: BF16}
 
 
 def carrier_of(dtype: Any) -> np.dtype[Any]:
@@ -33,9 +33,9 @@ def weight(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
     if tensor.is_complex():
         parts = torch.view_as_real(tensor.resolve_conj()).unbind(-1)
         return Complex(*(weight(ctx, part, f"{name}_{label}") for part, label in zip(parts, Complex._fields)))
-    if tensor.dtype in _HALVES:
+    if tensor.dtype in HALVES:
         narrow = exchange.constant(
-            tensor.view(torch.int16).numpy().view(_HALVES[tensor.dtype].carrier), _HALVES[tensor.dtype]
+            tensor.view(torch.int16).numpy().view(HALVES[tensor.dtype].carrier), HALVES[tensor.dtype]
         )
         source = Source(name, F32.carrier, recipe=p.cast(narrow, F32))
         return ctx._leaf(p.leaf("constant", source, narrow.shape, F32))

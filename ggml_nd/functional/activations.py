@@ -18,15 +18,17 @@ from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.operands import P, floats, operation, result, tensor, tensors
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+_GELU_FLAT = 10.0  # beyond it the gate is 0 or 1, and the cube must not overflow
 _SOFTPLUS_THRESHOLD = 20.0  # ggml's, as PyTorch's default
 
 
 def _each(name: str, x: Tensor, *numbers: Any) -> Tensor:
-    return result(tensor(x), p.each(name, floats(x), *map(as_number, numbers)))
+    make = p.keeping_nan if name in ("leaky_relu", "hardsigmoid") else p.each
+    return result(tensor(x), make(name, floats(x), *map(as_number, numbers)))
 
 
 def _below_zero(x: Value) -> Value:
-    return p.each("clamp", x, -math.inf, 0.0)
+    return p.keeping_nan("clamp", x, -math.inf, 0.0)
 
 
 def _assigning(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
@@ -94,7 +96,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
         raise GgmlNdError(f'approximate must be "none" or "tanh", not {approximate!r}')
     # ggml_gelu is this too, but the CPU looks it up in a table of f16.
     x, factor = floats(tensor(input)), math.sqrt(8 / math.pi)
-    slope = p.affine(p.each("sqr", x), 0.044715 * factor, factor)
+    slope = p.affine(p.each("clamp", p.each("sqr", x), 0.0, _GELU_FLAT**2), 0.044715 * factor, factor)
     return result(input, p.binary("div", p.each("silu", p.binary("mul", slope, x)), slope))
 
 

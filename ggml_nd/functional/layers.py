@@ -40,8 +40,15 @@ def embedding(
     rows = picked(table, taken(table_of(table), 0, indices(places), is_checked=True))
     if max_norm is None:
         return rows
-    lengths = rows.norm(norm_type, -1, keepdim=True)
-    return rows * (max_norm / (lengths + 1e-7)).where(lengths > max_norm, 1.0)
+
+    def shortened(vectors: Tensor, is_chosen: Any) -> Tensor:
+        lengths = vectors.norm(norm_type, -1, keepdim=True)
+        return vectors * (max_norm / (lengths + 1e-7)).where((lengths > max_norm) & is_chosen, 1.0)
+
+    if not table._kind.dtype.quantized and 0 not in places.shape:  # PyTorch shortens the weight's own rows
+        is_read = (result(table, p.arange(table.shape[0]), LONG)[:, None] == places.flatten()).any(1, keepdim=True)
+        table[...] = shortened(table, is_read)
+    return shortened(rows, True)
 
 
 @operation()

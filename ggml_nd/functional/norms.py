@@ -1,4 +1,4 @@
-"""Norms. Running statistics are read, and never updated."""
+"""Norms."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Shape, as_size, product
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.elementwise import normed
-from ggml_nd.tensor.operands import floats, operation, result, tensor, tensors
+from ggml_nd.tensor.operands import floats, is_tensor, operation, result, tensor, tensors
 
 _EPSILONS = {"f16": 2.0**-10, "bf16": 2.0**-7}
 
@@ -68,6 +68,15 @@ def group_norm(input: Tensor, num_groups: Any, weight: Any = None, bias: Any = N
     return _affine(input, normed("norm", groups, eps).reshape(x.shape), 1, 1, weight, bias)
 
 
+def _update_statistics(rows: Tensor, running_mean: Any, running_var: Any, momentum: float) -> None:
+    """From (samples, channels, elements). It costs nothing unless the statistics are read afterwards."""
+    for running, statistic in ((running_mean, rows.mean), (running_var, rows.var)):
+        if running is not None:
+            if not is_tensor(running):
+                raise GgmlNdError("it updates its statistics, which therefore have to be tensors of the context")
+            running[...] = running * (1 - momentum) + statistic(-1).mean(0) * momentum
+
+
 @operation()
 def batch_norm(
     input: Tensor,
@@ -83,6 +92,7 @@ def batch_norm(
     if training:
         channels = x.swapaxes(0, 1)
         rows = channels.reshape(x.shape[1], product(channels.shape[1:]))
+        _update_statistics(result(input, rows[None]), running_mean, running_var, momentum)
         return _affine(input, normed("norm", rows, eps).reshape(channels.shape).swapaxes(0, 1), 1, 1, weight, bias)
     if running_mean is None or running_var is None:
         raise GgmlNdError("outside training it needs running_mean and running_var")
@@ -113,9 +123,9 @@ def instance_norm(
     if not use_input_stats:
         return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
     x = _with_channels(input)
-    return _affine(
-        input, normed("norm", x.reshape(*x.shape[:2], product(x.shape[2:])), eps).reshape(x.shape), 1, 1, weight, bias
-    )
+    rows = x.reshape(*x.shape[:2], product(x.shape[2:]))
+    _update_statistics(result(input, rows), running_mean, running_var, momentum)
+    return _affine(input, normed("norm", rows, eps).reshape(x.shape), 1, 1, weight, bias)
 
 
 @operation("normalize")

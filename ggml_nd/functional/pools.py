@@ -55,7 +55,9 @@ def _with_indices(input: Tensor, x: Value, cut: Cutter) -> tuple[Tensor, Tensor]
     for axis in reversed(range(2, x.ndim)):
         candidates = cut(x, axis, -math.inf)
         x = p.largest(candidates, [axis + 1])
-        is_best = floats(result(input, candidates, FLOAT) == result(input, x.unsqueeze(axis + 1), FLOAT))
+        each = result(input, candidates, FLOAT)
+        is_best = floats(each == result(input, x.unsqueeze(axis + 1), FLOAT))
+        is_best = p.unless_nan(candidates, is_best, p.binary("add", is_best, floats(each.isnan())))
         distances = p.reduce("max", p.binary("mul", cut(distances, axis, 0.0), is_best), [axis + 1])
     values, places = result(input, x), result(input, p.affine(distances, -1.0, as_number(count)), LONG)
     return (values, places) if input.ndim == x.ndim else (values[0], places[0])
@@ -78,7 +80,7 @@ def _max_pool(count: int) -> Callable[..., Any]:
 
             def cut(y: Value, axis: int, fill: float) -> Value:
                 widths = [pair if other == axis else (0, 0) for other, pair in enumerate(amounts)]
-                return windows(padded(y, widths, p.full(fill)), axis, bare[axis - 2])
+                return windows(padded(y, widths, p.finite(p.full(fill))), axis, bare[axis - 2])
 
             if return_indices:
                 return _with_indices(input, x, cut)
@@ -86,9 +88,9 @@ def _max_pool(count: int) -> Callable[..., Any]:
                 for axis in range(2, x.ndim):
                     x = p.largest(cut(x, axis, -math.inf), [axis + 1])
             elif any(extra != 0 for extra in overhangs):
-                x = p.pool("max", padded(x, amounts, p.full(-math.inf)), bare)
+                x = p.max_pool(padded(x, amounts, p.finite(p.full(-math.inf))), bare)  # which no window gives
             else:
-                x = p.pool("max", x, sliding)
+                x = p.max_pool(x, sliding)
             return result(input, x if input.ndim == x.ndim else x[0])
 
     max_pool.__name__ = max_pool.__qualname__ = f"max_pool{count}d"
@@ -170,7 +172,8 @@ def adaptive(name: str, x: Value, counts: Sequence[Size]) -> Value:
         Window(part, part) if isinstance(part, int) and part * count == size else Window(1)
         for part, size, count in zip(parts, x.shape[2:], counts)
     ]
-    x = p.pool(name, x, sliding) if any(window.kernel != 1 for window in sliding) else x
+    if any(window.kernel != 1 for window in sliding):
+        x = p.max_pool(x, sliding) if name == "max" else p.pool(name, x, sliding)
     for axis, count in enumerate(counts, 2):
         x = x if x.shape[axis] == count else _adapted(name, x, axis, count)
     return x

@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ggml_nd.graph.node import Node
+from ggml_nd.graph.faults import FAULTS, Version
+from ggml_nd.graph.node import Node, ggml_op
 from ggml_nd.shapes.size import numbers
-from ggml_nd.targets import CUDA, VULKAN
 
-Version = tuple[int, ...]
 _INT_MAX = 2**31 - 1
 _CUDA_TILED_ROW, _CUDA_TILED_BATCH = 2_097_088, 524_272
 WIDE_PERMUTE_VERSION = (1, 0, 0)
@@ -22,13 +21,15 @@ class Hazard:
     effect: str
     fixed_in: Version | None = None
     is_fatal: bool = True  # otherwise the backend says no, and ggml's scheduler can fall back to the CPU
+    devices: tuple[str, ...] = ()  # as in a Fault
 
     def __str__(self) -> str:
         versions = f"ggml before {'.'.join(map(str, self.fixed_in))}" if self.fixed_in else "ggml through 1.0.0"
         return f"{self.backend or 'Every backend'}, {versions}: {self.effect}"
 
-    def affects(self, backend: str, version: Version) -> bool:
-        return self.backend in ("", backend) and (self.fixed_in is None or version < self.fixed_in)
+    def affects(self, backend: str, version: Version, description: str = "") -> bool:
+        is_on_device = not self.devices or any(part in description for part in self.devices)
+        return self.backend in ("", backend) and is_on_device and (self.fixed_in is None or version < self.fixed_in)
 
 
 def parse_version(text: str) -> Version:
@@ -50,7 +51,8 @@ def hazards(node: Node) -> Iterator[Hazard]:
     ne, nb = numbers(node.ne), numbers(node.nb)
     if node.op == "permute" and (max(ne) > _INT_MAX or node.dtype.byte_count(max(nb)) > _INT_MAX):
         yield Hazard("", "ggml_permute silently truncates strides of 2 GiB or more", WIDE_PERMUTE_VERSION)
-    yield from _grid_hazards(node, ne)
+    for fault in (fault for fault in FAULTS if fault.may_meet(node)):
+        yield Hazard(fault.backend, f"ggml_{ggml_op(node)} {fault.effect}", fault.fixed_in, devices=fault.devices)
     if node.op != "cont":
         return
     if node.dtype.byte_count(ne[0] * ne[1] * ne[2] * ne[3]) > _INT_MAX:
@@ -63,20 +65,6 @@ def hazards(node: Node) -> Iterator[Hazard]:
             yield Hazard("CUDA", f"a tiled transpose above {limits} aborts (since November 2025)", (0, 15, 3))
         if ne[2] > 1:
             yield Hazard("CUDA", "a batched tiled transpose has a data race (since November 2025)", (0, 9, 8))
-
-
-def _grid_hazards(node: Node, ne: tuple[int, ...]) -> Iterator[Hazard]:
-    """A lowering stays within these limits where it knows the sizes."""
-    if node.op in ("soft_max", "soft_max_ext", "cumsum", "mul_mat") and max(ne[2:]) > CUDA.outer_limit:
-        yield Hazard("CUDA", f"ggml_{node.op} aborts with ne[2] or ne[3] above {CUDA.outer_limit:,}")
-    if node.op in ("norm", "rms_norm", "l2_norm") and max(ne[2:]) > CUDA.outer_limit:
-        yield Hazard("CUDA", f"ggml_{node.op} aborts with ne[2] or ne[3] above {CUDA.outer_limit:,}", (1, 0, 0))
-    if node.op == "im2col" and ne[1] > CUDA.image_limit:
-        yield Hazard("CUDA", f"ggml_im2col aborts on a result wider than {CUDA.image_limit:,}", (1, 0, 0))
-    if node.op == "mul_mat" and max(ne[:2]) > VULKAN.product_rows:
-        yield Hazard("Vulkan", f"ggml_mul_mat aborts above {VULKAN.product_rows:,} rows", (1, 0, 0))
-    if node.op == "rms_norm" and max(ne[1:]) > VULKAN.rms_limit:
-        yield Hazard("Vulkan", f"ggml_rms_norm aborts with more than {VULKAN.rms_limit:,} in one of ne[1] to ne[3]")
 
 
 def _type_hazards(node: Node) -> Iterator[Hazard]:

@@ -65,7 +65,7 @@ def _soft_max(op: str, x: Node, mask: Node | None, *_: Number) -> Result:
         _need_dense_f32(op, mask)
         is_unfit = any(map(differ, x.ne[:2], mask.ne[:2])) or any(map(uneven, x.ne[2:], mask.ne[2:]))
         refuse_if(is_unfit, op, f"cannot mask ne = {list(x.ne)} with {list(mask.ne)}")
-        need_elements(op, mask)
+        refuse_if(0 in mask.ne[2:], op, "cannot take a mask for an empty batch")
     return _map(op, x)
 
 
@@ -90,10 +90,10 @@ def _mul_mat(op: str, a: Node, b: Node) -> Result:
     refuse_if(not _is_weight(a) or b.dtype != F32, op, f"has no kernel for {a.dtype.name} with {b.dtype.name}")
     unfit = any(differ(a.ne[dim], b.ne[dim]) for dim in (0, 2, 3))
     refuse_if(unfit, op, f"cannot multiply ne = {list(a.ne)} and {list(b.ne)}")
-    need_elements(op, a, b)
+    refuse_if(0 in (a.ne[0], *a.ne[2:]), op, "cannot take empty rows or an empty batch")
     for operand in (a, b):
         need_rows(op, operand)
-        refuse_if(operand.nb[1] == 0, op, "cannot take rows that overlap")
+        refuse_if(operand.nb[1] == 0 != operand.count, op, "cannot take rows that overlap")
     return F32, (a.ne[1], *b.ne[1:])
 
 

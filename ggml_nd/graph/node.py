@@ -11,7 +11,7 @@ from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.layout import dense_factors
 from ggml_nd.shapes.size import Shape, Size, is_known, product
 
-VIEWS = frozenset({"reshape", "permute", "view"})
+VIEWS = frozenset({"reshape", "permute", "view", "mark"})
 _TAKE_ANY_NB0 = ("reshape", "permute", "cont", "nd_permute")
 # A run looks at the values of these before it goes on: a lookup's index, and a whole number that f32 may have rounded.
 CHECKED_INDEX, EXACT = "checked index", "exact"
@@ -57,6 +57,11 @@ class Node:
         while node.op in VIEWS:
             node = node.sources[0]
         return node
+
+
+def ggml_op(node: Node) -> str:
+    """Its op's name, also if the user spelled the call out."""
+    return str(node.args[0]).removeprefix("ggml_") if node.op == "foreign" else node.op
 
 
 def dense_nb(ne: Sequence[Size]) -> Shape:

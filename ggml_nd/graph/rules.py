@@ -11,6 +11,7 @@ from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph import computing  # noqa: F401  (it defines the other ops)
+from ggml_nd.graph.marks import Mark
 from ggml_nd.graph.node import VIEWS, Node, dense_nb, in_order, span
 from ggml_nd.graph.op import OPS as OPS
 from ggml_nd.graph.op import Result, define, differ, need_contiguous, need_rows, need_type, refuse_if, uneven
@@ -140,6 +141,12 @@ def _foreign(op: str, *arguments: Any) -> Result:
 def _choose(op: str, below: Node, otherwise: Node, test: Size) -> Result:
     """One of two ways to the same result, by whether a size is negative."""
     return below.dtype, below.ne
+
+
+@define("mark", "")
+def _mark(op: str, x: Node, mark: Mark) -> Result:
+    """The same tensor, after the mark's statements."""
+    return x.dtype, x.ne, x.nb, x.room
 
 
 def call(op: str, sources: Sequence[Node], *args: Any, note: str = "") -> Node:

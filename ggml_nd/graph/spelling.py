@@ -91,7 +91,7 @@ def spell(node: Node) -> tuple[str, list[Any]]:
             return function, list(map(_typed, types, values))
         case "choose", (test,):
             return "", [test]
-        case "leaf" | "call" | "result", _:
+        case "leaf" | "call" | "result" | "mark", _:
             return "", []
     op = OPS[node.op]
     return op.function, list(map(_typed, op.parameters[len(node.sources) :], _flattened(node.args)))

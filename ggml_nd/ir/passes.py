@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ggml_nd.ir import primitives
+from ggml_nd.ir.special_values import hiding_fill
 from ggml_nd.ir.value import Value, rewritten
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Broadcast, Reshape
@@ -32,18 +33,12 @@ def _is(value: Value, op: str, *attributes: Any) -> bool:
     return value.op == op and value.attributes[: len(attributes)] == attributes
 
 
-def _unmoved(value: Value) -> Value:
-    while value.op == "move":
-        value = value.inputs[0]
-    return value
-
-
 def _without_neutral_operand(value: Value) -> Value | None:
     """x * 1, as models write them for a scale that they do not use."""
     if _is(value, "each", "scale", 1.0):
         return value.inputs[0]
     if _is(value, "binary", "mul"):
-        return next((x for x, one in (value.inputs, value.inputs[::-1]) if _is(_unmoved(one), "full", 1.0)), None)
+        return next((x for x, one in (value.inputs, value.inputs[::-1]) if _is(one.unmoved, "full", 1.0)), None)
     return None
 
 
@@ -95,7 +90,7 @@ def _with_scale_and_mask(value: Value) -> Value | None:
         x = x.inputs[0]
     if _is(x, "binary", "add"):
         x, mask = sorted(x.inputs, key=lambda part: (_is_repeated(part), not _is(part, "each", "scale")))
-    elif x.op == "where":
+    elif x.op == "where" and not x.attributes:
         x, mask = _hidden(x)
     if _is(x, "each", "scale"):
         x, scale = x.inputs[0], x.attributes[1]
@@ -106,8 +101,7 @@ def _hidden(chosen: Value) -> tuple[Value, Value | None]:
     """Scores that masked_fill hid, as scores and a mask to add."""
     condition, a, b = chosen.inputs
     for x, fill, is_kept_where_true in ((a, b, True), (b, a, False)):
-        number = _unmoved(fill).attributes[0] if _unmoved(fill).op == "full" else None
-        if isinstance(number, float) and number < -1e30:  # beside which any score vanishes
+        if number := hiding_fill(fill):
             kept = condition if is_kept_where_true else primitives.affine(condition, -1.0, 1.0)
             return x, primitives.each("log", kept) if math.isinf(number) else primitives.affine(kept, -number, number)
     return chosen, None

@@ -108,8 +108,7 @@ def without_subnormals(outputs: Sequence[Value]) -> list[Value]:
     """Swin masks with -100, whose exponential is subnormal, and Intel's CPUs multiply those 20 times as slowly."""
 
     def is_such_a_mask(value: Value) -> bool:
-        while value.op == "move":
-            value = value.inputs[0]
+        value = value.unmoved
         array = value.source.array if value.op == "constant" and value.dtype == F32 else None
         return array is not None and -105 < array.min(initial=0) < -85
 

@@ -73,6 +73,32 @@ def exact(x: Value) -> Value:
     return Value("exact", [x], (), x.shape, F32)
 
 
+def finite(x: Value) -> Value:
+    """Tells range analysis what it cannot see: that no infinity or NaN of x reaches a result."""
+    return Value("finite", [x], (), x.shape, F32)
+
+
+def with_range_of(estimate: Value, x: Value) -> Value:
+    """Tells range analysis that x, which only rounds less than the estimate does, lies in the same interval."""
+    return Value("with_range_of", [estimate, x], (), x.shape, F32)
+
+
+def unless_nan(x: Value, plain: Value, careful: Value, minds_infinity: bool = False) -> Value:
+    """Two forms of one result. The plain one is right unless x holds NaN, or with `minds_infinity` an infinity."""
+    return Value("unless_nan", [x, plain, careful], (minds_infinity,), plain.shape, F32)
+
+
+def nan_marks(x: Value) -> Value:
+    """NaN where x is, and 0 elsewhere. It belongs in the careful form of `unless_nan`."""
+    return Value("nan_marks", [x], (), x.shape, F32)
+
+
+def keeping_nan(name: str, x: Value, *numbers: Number) -> Value:
+    """As `each`, for the ops of ggml's that turn NaN into a number, such as relu and clamp."""
+    plain = each(name, x, *numbers)
+    return unless_nan(x, plain, binary("add", plain, nan_marks(x)))
+
+
 def common_shape(shapes: Sequence[Shape], assumptions: Assumptions) -> Shape:
     """An open size does not broadcast."""
     rank = max(map(len, shapes))
@@ -125,11 +151,18 @@ def reduce(name: str, x: Value, axes: Sequence[int]) -> Value:
 
 
 def largest(x: Value, axes: Sequence[int], sign: float = 1.0) -> Value:
-    """ggml's pool starts at the lowest finite number. Halved inputs lie above it, so twice it stands for infinity."""
+    """With a sign of -1, the smallest. It is NaN if one of the elements is.
+
+    ggml's pool starts at the lowest finite number. Halved inputs lie above it, so twice it stands for infinity.
+    """
     assumptions = assume(x)
     if not all(assumptions.nonzero(x.shape[axis]) for axis in axes):
         raise GgmlNdError("an empty axis has no extreme")
-    return affine(reduce("max", affine(x._moved(assumptions), sign / 2), axes), sign * 2) if axes else x
+    if not axes:
+        return x
+    x = x._moved(assumptions)
+    plain = affine(reduce("max", affine(x, sign / 2), axes), sign * 2)
+    return unless_nan(x, plain, binary("add", plain, reduce("sum_rows", nan_marks(x), axes)))
 
 
 def matmul(a: Value, b: Value) -> Value:
@@ -201,6 +234,13 @@ def pool(name: str, x: Value, windows: Sequence[Window]) -> Value:
     assumptions, first = assume(x), x.ndim - len(windows)
     sizes = [window.positions(size, assumptions) for window, size in zip(windows, x.shape[first:])]
     return Value("pool", [x], (name, *map(tuple, windows)), (*x.shape[:first], *sizes), F32, assumptions.facts)
+
+
+def max_pool(x: Value, windows: Sequence[Window]) -> Value:
+    """With NaN and minus infinity kept, as in `largest`."""
+    unbounded = affine(pool("max", affine(x, 0.5), windows), 2.0)
+    careful = binary("add", unbounded, pool("avg", nan_marks(x), windows))
+    return unless_nan(x, pool("max", x, windows), careful, minds_infinity=True)
 
 
 def resize(x: Value, sizes: Shape, mode: str, *flags: str) -> Value:

@@ -39,6 +39,11 @@ class Source:
     recipe: Value | None = None  # a constant that is computed from others when it is first needed
     pointer: int | None = None  # a caller's ggml_tensor
 
+    @property
+    def is_derived(self) -> bool:
+        """Whether it is computed from other constants, and not only widened."""
+        return self.recipe is not None and (self.recipe.op, *(x.op for x in self.recipe.inputs)) != ("cast", "constant")
+
 
 _scope: ContextVar[tuple[Frame, ...]] = ContextVar("scope", default=())
 _serials = itertools.count(1)
@@ -94,6 +99,14 @@ class Value(Movable):
     def source(self) -> Source:
         source: Source = self.attributes[0]
         return source
+
+    @property
+    def unmoved(self) -> Value:
+        """The value whose elements this one holds, before any moves."""
+        value = self
+        while value.op == "move":
+            value = value.inputs[0]
+        return value
 
     def _assume(self) -> Assumptions:
         return Assumptions(self.facts)

@@ -12,6 +12,7 @@ from ggml_nd.graph.model import Instance, Model, Port, Routine, Weight
 from ggml_nd.graph.node import COPIES, Node, in_order, leaf
 from ggml_nd.graph.rules import block_conditions
 from ggml_nd.ir.expansions import expanded
+from ggml_nd.ir.index_bounds import lookup_conditions
 from ggml_nd.ir.outlining import Function, Module, outlined
 from ggml_nd.ir.passes import optimized
 from ggml_nd.ir.preparing import (
@@ -22,10 +23,12 @@ from ggml_nd.ir.preparing import (
     with_usable_integers,
     without_subnormals,
 )
+from ggml_nd.ir.special_values import with_guards_settled
 from ggml_nd.ir.value import Value, facts_of, needed
 from ggml_nd.lowering.folding import folded, with_leaves
 from ggml_nd.lowering.space import Settings, Space, unordered
 from ggml_nd.lowering.values import Lowerer, stored_leaf, wrapped
+from ggml_nd.lowering.workarounds import with_workarounds
 from ggml_nd.notation.sizes import fresh_name
 from ggml_nd.planner.lowering import left_as_view
 from ggml_nd.planner.placed import Placed, is_run
@@ -185,7 +188,11 @@ def _preference(constant: Node) -> tuple[bool, int]:
 def lowered(inputs: Sequence[Value], outputs: Sequence[Value], settings: Settings, is_view: bool = False) -> Model:
     """`inputs` must hold every leaf that is no constant. With `is_view`, the outputs may be strided."""
     facts = facts_of([*inputs, *outputs])
-    values = with_usable_integers(specialized([*inputs, *outputs], facts))
+    # Nobody tests a wrapped tensor, unless it only stands for a parameter of printed code.
+    is_trusting = settings.trusts_inputs and (settings.is_printed or all(x.op != "wrapped" for x in inputs))
+    settled = with_guards_settled(outputs, [*facts.conditions, *settings.conditions], is_trusting)
+    values = with_usable_integers(specialized([*inputs, *settled.outputs], facts))
+    demanded = [*settings.conditions, *lookup_conditions(values)]
     if settings.has_passes and settings.folds_constants:
         values = without_subnormals(with_batch_norms_folded(values))
         values = with_constants_stored(values) if inputs else values
@@ -194,4 +201,5 @@ def lowered(inputs: Sequence[Value], outputs: Sequence[Value], settings: Setting
     routine = lowerer.function(root.function, tuple(_own(x.shape) for x in inputs), is_view).routine
     instance = lowerer.instance(root, routine)
     conditions = (*facts.conditions, *(condition for condition in lowerer.conditions if not condition.truth()))
-    return Model(instance, (*conditions, *not_implied(settings.conditions, facts)))
+    finite_inputs = frozenset(place for place, x in enumerate(inputs) if x in settled.trusted)
+    return with_workarounds(Model(instance, (*conditions, *not_implied(demanded, facts)), finite_inputs), settings)

@@ -46,6 +46,7 @@ def conv(space: Space, value: Value, x: Placed, weight: Placed, bias: Placed | N
     is_free = space.settings.folds_constants and value.inputs[1].is_constant
     is_pixelwise = is_free and groups == 1 and x.layout.axes[1] == (Factor(channels, 1),)
     is_large = exceeds(column_count(value), MOST_COLUMNS) or exceeds(shape[-1], space.target.image_limit)
+    is_large = is_large or exceeds(product(weight.shape[2:]), space.target.im2col_taps)
     if len(windows) == 3:
         operands = [space.dense(cast(space, weight, F32)), space.dense(x)]
         result = Placed.whole(call("conv_3d_direct", operands, _numbers(windows), channels, *shape[:2]), shape)
@@ -61,13 +62,21 @@ def conv(space: Space, value: Value, x: Placed, weight: Placed, bias: Placed | N
     ):
         result = _product(space, _gathered(space, x, windows), space.moved(weight, Permute(_CHANNELS_LAST)), shape, 1)
     else:
-        template = space.dense(weight, (*weight.shape[:1:-1], channels, shape[1] // groups))
+        if space.settings.is_flat or not space.settings.is_printed:
+            template = space.dense(weight, (*weight.shape[:1:-1], channels, shape[1] // groups))
+        else:  # a port's weight may be quantized, and Vulkan's ggml_im2col aborts on such a template
+            template = _template((*weight.shape[:1:-1], channels, 1))
         node = call("im2col", [template, space.dense(x)], _numbers(windows), True, F32)
         result = _product(space, Placed.whole(node, [node.count]), weight, shape, groups)
     if bias is None:
         return result
     offsets = space.moved(bias, Reshape((1, shape[1], *[1] * len(windows))), Broadcast(shape))
     return binary(space, "add", result, offsets)
+
+
+def _template(ne: Shape) -> Node:
+    """A kernel for ggml_im2col, which reads only its shape."""
+    return reshape(call("arange", [], 0, product(ne), 1), ne)
 
 
 def _pixels(x: Placed) -> Size:
@@ -105,7 +114,7 @@ def _gathered(space: Space, x: Placed, windows: Sequence[Window]) -> Placed:
     if first:
         pixels = with_zeros(space, pixels, (0, 0, 1, 0, 0, 0, 0, 0), note="pixel 0 is the padding")
     numbered = reshape(call("arange", [], first, count + first, 1), (width, height, 1, batch))
-    template = reshape(call("arange", [], 0, tall * wide, 1), (wide, tall, 1, 1))
+    template = _template((wide, tall, 1, 1))
     places = call("im2col", [template, numbered], _numbers(windows), True, F32, note="the pixels under each window")
     node = call("get_rows", [pixels, reshape(call("cast", [places], I32), (places.count, 1, 1, 1))])
     return Placed.whole(node, [node.count])

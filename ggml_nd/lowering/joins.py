@@ -13,7 +13,7 @@ from ggml_nd.planner.placed import Placed
 from ggml_nd.shapes.dtypes import F32, I32
 from ggml_nd.shapes.moves import Permute, Reshape, Slice
 from ggml_nd.shapes.orders import GGML_DIMS, checked_shape, inverse
-from ggml_nd.shapes.size import Shape, Size, is_known, maximum, numbers, product
+from ggml_nd.shapes.size import Shape, Size, is_clamped, is_known, maximum, numbers, product
 from ggml_nd.shapes.typical import typical
 from ggml_nd.targets import UNLIMITED
 
@@ -83,9 +83,10 @@ def single() -> Node:
 
 
 def with_zeros(space: Space, x: Node, widths: Shape, note: str = "") -> Node:
-    """ggml_pad_ext, or joins where the target may not launch it."""
+    """ggml_pad_ext, or joins where the target may not launch it or where x may be empty."""
     padded, limit = call("pad_ext", [x], widths, note=note), space.target.image_limit
     is_within = limit == UNLIMITED or all(exceeds(limit + 1, n) for n in (padded.ne[1], product(padded.ne[2:])))
+    is_within = is_within and not any(map(is_clamped, x.ne))
     if is_within and (space.target.pads_in_front or all(width == 0 for width in widths[::2])):
         return padded
     zero = call("fill", [single()], 0.0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from ggml_nd.graph.faults import METAL_NORM_FAULTS
 from ggml_nd.graph.node import Node
 from ggml_nd.graph.op import exceeds
 from ggml_nd.graph.rules import call, reshape
@@ -42,6 +43,9 @@ def rows(space: Space, x: Placed, name: str, numbers: Sequence[Number]) -> Place
     def op(node: Node) -> Node:
         if any(exceeds(size, space.target.outer_limit) for size in node.ne[2:]):
             node = _launchable(space, node)
+        if space.target.drops_from_norms and name in ("norm", "rms_norm") and _is_misread_by_metal(node):
+            centred = call("sub", [node, call("mean", [node])]) if name == "norm" else node
+            return _spelled_rms_norm(centred, numbers[0], f"before 0.20, Metal's ggml_{name} is wrong for such rows")
         if name == "rms_norm":
             return _rms_norm(space, node, numbers[0])
         if name == "norm" and space.target.cancels_in_norm:
@@ -49,6 +53,15 @@ def rows(space: Space, x: Placed, name: str, numbers: Sequence[Number]) -> Place
         return call(name, [_launchable(space, node) if name == "cumsum" else node], *numbers)
 
     return _map_rows(space, x, op)
+
+
+def _is_misread_by_metal(x: Node) -> bool:
+    return any(all(test.truth() for test in fault.when(x.ne, x.ne)) for fault in METAL_NORM_FAULTS)
+
+
+def _spelled_rms_norm(x: Node, eps: Number, note: str = "") -> Node:
+    root = call("sqrt", [call("scale_bias", [call("mean", [call("sqr", [x])])], 1.0, eps)])
+    return call("div", [x, root], note=note)
 
 
 def _rms_norm(space: Space, x: Node, eps: Number) -> Node:
@@ -60,7 +73,7 @@ def _rms_norm(space: Space, x: Node, eps: Number) -> Node:
         part = next(part for part in range(min(limit, count), 0, -1) if count % part == 0)
         if count // part <= limit:
             return call("rms_norm", [reshape(x, (x.ne[0], part, count // part, 1))], eps)
-    plain = call("div", [x, call("sqrt", [call("scale_bias", [call("mean", [call("sqr", [x])])], 1.0, eps)])])
+    plain = _spelled_rms_norm(x, eps)
     if any(isinstance(size, int) for size in doubtful):
         return plain
     note = f"Vulkan's ggml_rms_norm ends at {limit} rows"

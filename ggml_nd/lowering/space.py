@@ -33,6 +33,7 @@ class Settings:
     is_printed: bool = False  # so a wrapped tensor stands for any of its shape
     conditions: tuple[Condition, ...] = ()  # beside those of the values
     is_port: bool = False  # for the least time; a program that is written by hand gets the fewest copies
+    trusts_inputs: bool = True  # to be finite, which whoever runs the calls then has to test
 
     @property
     def tunes_stock_calls(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ggml_nd.graph.copies import careful_copy
-from ggml_nd.graph.node import CHECKED_INDEX, EXACT, LOOKUPS, Node, leaf
+from ggml_nd.graph.node import CHECKED_INDEX, EXACT, LOOKUPS, VIEWS, Node, leaf
 from ggml_nd.graph.rules import call, need_whole_blocks
 from ggml_nd.ir.primitives import Window
 from ggml_nd.ir.value import Value
@@ -107,7 +107,9 @@ class Lowerer:
                 is_own = value.inputs[0].op in _FRESH and self._uses[value.inputs[0]] == 1
                 return arithmetic.each(space, x, attributes[0], attributes[1:], not is_own)
             case "exact", [x]:
-                return x if x.node.op == "leaf" else replace(x, node=replace(x.node, note=EXACT))
+                if x.node.op in ("leaf", "result", *VIEWS) or x.node.note:
+                    return arithmetic.map_elements(space, x, lambda node: call("dup", [node], note=EXACT))
+                return replace(x, node=replace(x.node, note=EXACT))
             case "binary", [a, b]:
                 return arithmetic.binary(space, attributes[0], a, b)
             case "rows", [x]:

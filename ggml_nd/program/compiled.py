@@ -9,8 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ggml_nd.emit.c import to_c
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.model import ORDINARY_LIMIT, Model
 from ggml_nd.graph.node import count_copies
 from ggml_nd.ir.value import Value
 from ggml_nd.lowering.functions import lowered
@@ -18,9 +21,10 @@ from ggml_nd.lowering.space import Settings
 from ggml_nd.notation.sizes import checked_sizes
 from ggml_nd.program.exchange import host_array
 from ggml_nd.program.function import function_of
+from ggml_nd.program.half_range import operands_in, with_operands_in_range
 from ggml_nd.program.running import Output, Runner, require_inputs
 from ggml_nd.program.workspace import Workspace, as_stored, wrapped_in
-from ggml_nd.runtime.memory import Array
+from ggml_nd.runtime.memory import Array, largest_magnitude
 from ggml_nd.shapes.conditions import Condition
 
 
@@ -31,6 +35,7 @@ class Origin(NamedTuple):
     numbers: Mapping[str, Mapping[str, float]] = {}  # each module's own, by its path
     conditions: tuple[Condition, ...] = ()  # under which its Python takes the branches that it took
     checkpoint: frozenset[str] | None = None  # the names of its weights
+    example: Sequence[Array] | None = None  # its inputs, on which activations are measured
 
 
 class Program:
@@ -50,9 +55,24 @@ class Program:
 
     @cached_property
     def _runner(self) -> Runner:
-        leaves = [*self._inputs, *wrapped_in(self._values)]
-        model = lowered(leaves, self._values, self._settings(self._space.settings))
+        return self._runner_with(self._settings(self._space.settings))
+
+    @cached_property
+    def _careful_runner(self) -> Runner:
+        """For inputs that hold NaN or could give it."""
+        return self._runner_with(replace(self._settings(self._space.settings), trusts_inputs=False))
+
+    def _runner_with(self, settings: Settings) -> Runner:
+        model = lowered([*self._inputs, *wrapped_in(self._values)], self._values, settings)
+        model = self._in_half_range(model) if self._space.rounds_operands else model
         return Runner(self._space, self._inputs, self._outputs, model)
+
+    def _in_half_range(self, model: Model) -> Model:
+        """With those operands of products scaled down that come near f16's limit on the example."""
+        if self._origin.example is None or not (operands := operands_in(model)):
+            return model
+        runner = Runner(self._space.on_host, self._inputs, self._outputs, model)
+        return with_operands_in_range(model, runner.peaks(operands, self._fitted(self._origin.example)))
 
     def _settings(self, settings: Settings) -> Settings:
         return replace(settings, conditions=self._origin.conditions, is_port=self._origin.checkpoint is not None)
@@ -75,7 +95,9 @@ class Program:
         self._space.require_open()
         if len(arrays) != len(self._inputs):
             raise GgmlNdError(f"the program takes {len(self._inputs)} arrays, not {len(arrays)}")
-        found = self._runner(self._fitted(arrays), checked_sizes(sizes))
+        given = self._fitted(arrays)
+        is_ordinary = all(_is_ordinary(given[place]) for place in self._runner.model.finite_inputs)
+        found = (self._runner if is_ordinary else self._careful_runner)(given, checked_sizes(sizes))
         return found[0] if self._is_single else tuple(found)
 
     def _fitted(self, arrays: Sequence[Any]) -> list[Array]:
@@ -102,7 +124,14 @@ class Program:
 
     def to_c(self, name: str = "forward", target: str = "any") -> str:
         """One function of the inputs, then each constant that the program uses, then the sizes it cannot read."""
-        return to_c(function_of(self._inputs, self._values, self._settings(self._space.settings_for(target)), name)[0])
+        settings = self._settings(self._space.settings_for(target))
+        return to_c(function_of(self._inputs, self._values, settings, name, self._in_half_range)[0])
+
+
+def _is_ordinary(array: Array) -> bool:
+    if array.dtype.itemsize == 2 and array.dtype.kind == "u":  # bf16
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    return array.dtype.kind != "f" or largest_magnitude(array) < ORDINARY_LIMIT
 
 
 def _fitted(given: Any, value: Value, is_from_torch: bool) -> Array:

@@ -150,7 +150,7 @@ def to_graph(space: Workspace, value: Value, ctx: Any, is_view: bool) -> Any:
     ports = model.root.routine.inputs
     tensors = {port.node: x.source.pointer or 0 for port, x in zip(ports, wrapped)}
     calls = [node for node in in_order(model.outputs) if node.op != "leaf"]
-    refuse_hazards(lib, space.backend.device.backend, calls)
+    refuse_hazards(lib, space.backend.device.backend, calls, space.backend.device.description)
     require_safe(calls)
     has_memory = not lib.ggml_get_no_alloc(context)
     require_room(lib, context, [*calls, *model.weights] if has_memory else calls)

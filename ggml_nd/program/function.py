@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ggml_nd.emit.listing import Function
@@ -33,14 +33,18 @@ def _described(source: Source, node: Node) -> str:
 
 
 def function_of(
-    inputs: Sequence[Value], outputs: Sequence[Value], settings: Settings, name: str
+    inputs: Sequence[Value],
+    outputs: Sequence[Value],
+    settings: Settings,
+    name: str,
+    adjusted: Callable[[Model], Model] = lambda model: model,
 ) -> tuple[Function, list[Source]]:
-    """The function, and the constants that follow its inputs."""
+    """The function, and the constants that follow its inputs. `adjusted` has the last word on its calls."""
     leaves, shapes = [*inputs, *wrapped_in(outputs)], [x.shape for x in inputs]
     settings = replace(settings, folds_constants=False, is_flat=True)
     plain_options = replace(settings.options, target="any")
     plain = lowered(leaves, outputs, replace(settings, target=CPU, options=plain_options, has_passes=False))
-    model = lowered(leaves, outputs, settings)
+    model = adjusted(lowered(leaves, outputs, settings))
     constants = _constants(plain, leaves, len(inputs)) | _constants(model, leaves, len(inputs))
     nodes = [*(port.node for port in model.root.routine.inputs[: len(inputs)]), *constants.values()]
     calls = calls_of(model, nodes, shapes)
@@ -52,4 +56,6 @@ def function_of(
     comments = {node: node.note for node in calls.nodes if node.note not in ("", CHECKED_INDEX, EXACT)}
     guards_cuda = settings.target.misreads_slices and not settings.options.native
     function = Function(calls, name, "\n".join(title), labels, comments, guards_cuda=guards_cuda)
-    return replace(function, alignment=settings.target.view_alignment), list(constants)
+    finite = frozenset(nodes.index(model.root.routine.inputs[place].node) for place in model.finite_inputs)
+    function = replace(function, alignment=settings.target.view_alignment, finite_inputs=finite)
+    return replace(function, title="\n".join([*title, *function.demands])), list(constants)

@@ -10,41 +10,51 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
+from gguf.constants import GGML_QUANT_VERSION
 
-from ggml_nd.emit.model.files import FORMAT_VERSION, port_files
+from ggml_nd.emit.model.files import FORMAT_VERSION, PortFiles
 from ggml_nd.emit.model.functions import Description
-from ggml_nd.emit.model.weights import Weights, shortened
+from ggml_nd.emit.model.main_program import Tolerances
+from ggml_nd.emit.model.weights import CHANGED, Weights, shortened
 from ggml_nd.emit.names import is_free_function_name
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.graph.limits import ggml_conditions
 from ggml_nd.graph.model import Weight
-from ggml_nd.graph.node import leaf
+from ggml_nd.graph.node import in_order, leaf
 from ggml_nd.lowering.functions import lowered
 from ggml_nd.program.folder import write_folder
+from ggml_nd.program.half_range import with_operands_rounded
 from ggml_nd.program.running import Runner
 from ggml_nd.program.workspace import wrapped_in
 from ggml_nd.runtime import library
-from ggml_nd.runtime.memory import Array
+from ggml_nd.runtime.memory import Array, largest_magnitude
 from ggml_nd.runtime.one_pass import header_text
-from ggml_nd.shapes.dtypes import DType, dtype_of
+from ggml_nd.shapes.dtypes import F16_LARGEST, DType, dtype_of
 from ggml_nd.shapes.orders import shape_of
 from ggml_nd.shapes.size import numbers
-from ggml_nd.weights.model import read_model
 from ggml_nd.weights.streaming import Pending, write_gguf
 
 if TYPE_CHECKING:
     from ggml_nd.program.compiled import Program
 
-# The error that `main` and `port` accept, as a share of the largest output.
-TOLERANCES = {"f32": 5e-3, "f16": 2e-2, "bf16": 1e-1, "q8_0": 1.5e-1, "q4_0": 7.5e-1}
+# For each type of weights: the most that `port` lets it cost, which is also what `main` accepts unless told otherwise.
+TOLERANCES = {"f32": 1e-4, "f16": 2e-2, "bf16": 1e-1, "q8_0": 1.5e-1, "q4_0": 7.5e-1}
+_ARCHITECTURE = "ggmlnd"  # GGUF allows only [a-z0-9]+, and a port's own name could be that of one of llama.cpp's
 _CHUNK = 1 << 22  # elements that are converted at a time
 _TAKEN_BY_MAIN = (
     "main",
     "binder",
     "tensor_file",
+    "main_watch",
+    "main_graph",
     "ggml_nd",
     "gguf",
     "sample",
     "math",
+    "errno",
+    "sched",
+    "signal",
+    "unistd",
     "ctype",
     "stdio",
     "stdlib",
@@ -78,7 +88,7 @@ def _converted(data: Array, dtype: DType, row: int) -> Iterator[Array]:
 
 def _fits_type(data: Array, dtype: DType) -> bool:
     """f16 ends at 65,504, and so do the scales of quantized blocks."""
-    return dtype.name == "bf16" or max(float(data.max(initial=0)), -float(data.min(initial=0))) <= 65504
+    return dtype.name == "bf16" or largest_magnitude(data) <= F16_LARGEST
 
 
 class Port:
@@ -96,10 +106,19 @@ class Port:
         if settings.options.native:
             settings = program._settings(space.settings_for("cpu"))
         self.settings = replace(settings, folds_constants=not keeps_weights, stores_tables=False)
-        self.model = lowered(program._inputs, program._values, self.settings)
+        model = program._in_half_range(lowered(program._inputs, program._values, self.settings))
+        self.model = replace(model, conditions=(*model.conditions, *ggml_conditions(in_order(model.outputs))))
         self.weights = Weights(self.model.root)
         self.types = {weight: self._type_of(weight) for weight in self.weights.names}
-        self.tolerance = TOLERANCES[self.type]
+        self.tolerances = Tolerances(TOLERANCES[self.type], max(TOLERANCES[self.type], TOLERANCES["f16"]))
+        self._narrowed: dict[Weight, Array] = {}  # those that were run before they are written
+        inputs = [(value.source.name or "x", value.shape) for value in program._inputs]
+        ranges = [_range_of(value.source.carrier) for value in program._inputs]
+        origin, target_name = program._origin, self.settings.target.name
+        about = Description(
+            self.name, origin.kind, target_name, inputs, ranges, origin.numbers, settings.options.native
+        )
+        self.files = PortFiles(self.model, self.weights, about)
 
     def _type_of(self, weight: Weight) -> DType:
         dtype = dtype_of(self.type)
@@ -107,9 +126,13 @@ class Port:
         return dtype if is_narrowed else weight.leaf.dtype
 
     def _pieces(self, weight: Weight) -> Iterator[Array]:
+        if weight in self._narrowed:
+            yield self._narrowed[weight]
+            return
         data, dtype = self._space.data(weight), self.types[weight]
         if dtype != weight.leaf.dtype and not _fits_type(data, dtype):
-            raise GgmlNdError(f"{self.weights.names[weight]} has values that {dtype.name} cannot hold; use bf16 or f32")
+            name = self.weights.names[weight].removesuffix(CHANGED)
+            raise GgmlNdError(f"{name} has values that {dtype.name} cannot hold; use bf16 or f32")
         yield from [data] if dtype == weight.leaf.dtype else _converted(data, dtype, *numbers(weight.leaf.ne[:1]))
 
     def _pending(self, weight: Weight) -> Pending:
@@ -120,33 +143,43 @@ class Port:
         return Pending(shortened(self.weights.names[weight]), self.types[weight], shape, partial(self._pieces, weight))
 
     def texts(self) -> dict[str, str]:
-        origin, is_native = self._program._origin, self.settings.options.native
-        inputs = [(value.source.name or "x", value.shape) for value in self._program._inputs]
-        about = Description(
-            self.name, origin.kind, self.settings.target.name, inputs, origin.numbers, self.tolerance, is_native
+        return self.files.texts(self.tolerances) | (
+            {"ggml_nd.h": header_text()} if self.settings.options.native else {}
         )
-        return {**port_files(self.model, self.weights, about), **({"ggml_nd.h": header_text()} if is_native else {})}
 
     def save(self, folder: Path, force: bool, more: Mapping[str, Callable[[BinaryIO], None]]) -> None:
         writers: dict[str, Callable[[BinaryIO], Any]] = {
             name: partial(_write_text, text) for name, text in self.texts().items()
         }
-        keys: dict[str, str | int] = {"general.architecture": self.name, "ggml_nd.port.version": FORMAT_VERSION}
+        keys: dict[str, str | int] = {
+            "general.architecture": _ARCHITECTURE,
+            "general.name": self.name,
+            "ggml_nd.port.version": FORMAT_VERSION,
+            "ggml_nd.port.id": self.files.identity,
+        }
+        if any(dtype.quantized for dtype in self.types.values()):
+            keys["general.quantization_version"] = GGML_QUANT_VERSION
         writers[f"{self.name}.gguf"] = lambda file: write_gguf(file, keys, list(map(self._pending, self.types)))
         write_folder(folder, {**writers, **more}, force)
 
-    def runner(self, folder: Path | None) -> Runner:
-        """The calls that were printed: on the weights in this folder, or else on those before they were narrowed."""
-        if folder is None:
-            return Runner(self._space, self._program._inputs, self._program._outputs, self.model)
-        file = read_model(folder / f"{self.name}.gguf")
-        data = {entry.name: np.frombuffer(part.bytes_of(entry), np.uint8) for part, entry in file.tensors()}
-        stored = {}
-        for weight, dtype in self.types.items():  # one that was written as it lies is not mapped a second time
-            is_as_given = dtype == weight.leaf.dtype and weight.recipe.owner.op == "leaf" and weight.recipe.op != "view"
-            array = self._space.data(weight) if is_as_given else data[shortened(self.weights.names[weight])]
-            stored[weight.leaf] = (leaf(dtype, weight.leaf.ne), array)
-        return Runner(self._space, self._program._inputs, self._program._outputs, model=self.model, stored=stored)
+    def runner(self, is_narrowed: bool, is_rounded: bool = False) -> Runner:
+        """The calls that are printed, with the weights in f32 or in their stored types.
+
+        `is_rounded` rounds the operands of products to f16, as GPUs do.
+        """
+        narrow = {weight: dtype for weight, dtype in self.types.items() if is_narrowed and dtype != weight.leaf.dtype}
+        for weight in narrow.keys() - self._narrowed.keys():
+            self._narrowed[weight] = np.concatenate(list(self._pieces(weight)))
+        stored = {w.leaf: (leaf(dtype, w.leaf.ne), self._narrowed[w]) for w, dtype in narrow.items()}
+        model = with_operands_rounded(self.model, stored) if is_rounded else self.model
+        return Runner(self._space, self._program._inputs, self._program._outputs, model, stored)
+
+
+def _range_of(carrier: np.dtype[Any]) -> tuple[int, int] | None:
+    """Of a type that comes as i32, and holds less."""
+    if carrier.kind not in "biu" or carrier.itemsize >= 4:
+        return None
+    return (0, 1) if carrier.kind == "b" else (int(np.iinfo(carrier).min), int(np.iinfo(carrier).max))
 
 
 def _write_text(text: str, file: BinaryIO) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from ggml_nd.ir.value import Value, needed
 from ggml_nd.lowering.functions import lowered
 from ggml_nd.program.workspace import Place, Workspace, as_stored, room_for, wrapped_in
 from ggml_nd.runtime.graph import Graph
-from ggml_nd.runtime.memory import Array, DeviceTensor, allocate
+from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, largest_magnitude
 from ggml_nd.shapes.conditions import sides_of
 from ggml_nd.shapes.dtypes import dtype_of
 from ggml_nd.shapes.size import Shape, names_in, numbers, substitute
@@ -62,8 +63,8 @@ class Runner:
         model: Model | None = None,
         stored: Mapping[Node, tuple[Node, Array]] | None = None,
     ) -> None:
-        """`stored` gives each of the model's weights as a file has it: with its type there, and its bytes."""
-        self._space, self._inputs, self._outputs, self._stored = space, inputs, outputs, stored
+        """`stored` gives some of the model's weights as a file has them: with their type there, and their bytes."""
+        self._space, self._inputs, self._outputs, self._stored = space, inputs, outputs, stored or {}
         values = [output.value for output in outputs]
         self._leaves = [*inputs, *wrapped_in(values)]
         self.model = model or lowered(self._leaves, values, space.settings)
@@ -74,27 +75,47 @@ class Runner:
 
     @cached_property
     def _places(self) -> dict[Node, Place]:
-        return self._space.places_of(self.model, self._leaves) if self._stored is None else dict(self._stored.values())
+        return self._space.places_of(self.model, self._leaves, self._stored) | dict(self._stored.values())
 
-    def _build(self, values: Mapping[str, int]) -> _Built:
+    def _build(self, values: Mapping[str, int], observers: Mapping[Node, Callable[[Array], None]]) -> _Built:
         backend, count = self._space.backend, len(self._inputs)
         nodes = [*self.calls.inputs, *self.calls.outputs]
-        made = {node: typed for node, (typed, _) in (self._stored or {}).items()}
+        made = {node: typed for node, (typed, _) in self._stored.items()}
         nodes = bound(nodes, values, made) if values or made else nodes
         inputs: list[Array | DeviceTensor] = [
             room_for(node) if backend.device.is_cpu else DeviceTensor(backend, node) for node in nodes[:count]
         ]
-        return _Built(
-            self._space.graph(nodes[count:], {**self._places, **dict(zip(nodes, inputs))}), inputs, nodes[count:]
-        )
+        places = {**self._places, **dict(zip(nodes, inputs))}
+        watched = {made.get(node, node): observer for node, observer in observers.items()}
+        return _Built(self._space.graph(nodes[count:], places, watched), inputs, nodes[count:])
 
-    def __call__(self, arrays: Sequence[Array], sizes: Mapping[str, int] | None) -> list[Array]:
+    def peaks(self, nodes: Sequence[Node], arrays: Sequence[Array]) -> dict[Node, float]:
+        """The largest finite magnitude that each of these contiguous nodes holds in a run."""
+        found: dict[Node, float] = {}
+
+        def observe(node: Node, values: Array) -> None:
+            peak = largest_magnitude(values)
+            found[node] = peak if math.isfinite(peak) else largest_magnitude(values[np.isfinite(values)])
+
+        self.release()
+        try:
+            self(arrays, None, {node: partial(observe, node) for node in nodes})
+        finally:
+            self.release()
+        return found
+
+    def __call__(
+        self,
+        arrays: Sequence[Array],
+        sizes: Mapping[str, int] | None,
+        observers: Mapping[Node, Callable[[Array], None]] | None = None,
+    ) -> list[Array]:
         arrays = [as_stored(array, node.dtype) for array, node in zip(arrays, self.calls.inputs)]
         shapes = [node.dtype.element_shape(array) for node, array in zip(self.calls.inputs, arrays)]
         values = self.calls.sizes_for(shapes, sizes)
         key = tuple(sorted(values.items()))
         with self._lock:
-            built = self.built.pop(key, None) or self._build(values)
+            built = self.built.pop(key, None) or self._build(values, observers or {})
             self.built = {**dict(list(self.built.items())[1 - _GRAPHS_KEPT :]), key: built}
             try:
                 for place, array in zip(built.inputs, arrays):

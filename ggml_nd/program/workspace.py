@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -76,6 +76,16 @@ class Workspace:
         """Constants are folded on our own ggml, so that they are the same for every device."""
         return Backend(library.bundled(), "cpu", self._threads)
 
+    @property
+    def rounds_operands(self) -> bool:
+        """Whether the device may round the operands of a product to f16, which our own CPU never does."""
+        return self._device != "cpu" and not self.backend.device.is_cpu
+
+    @cached_property
+    def on_host(self) -> Workspace:
+        """A workspace on our own CPU, for measuring."""
+        return Workspace("cpu", self._threads, self.settings.options.native, library.bundled(), None, True)
+
     def require_open(self) -> None:
         if not self.is_open:
             raise GgmlNdError("this tensor's context is closed; take numpy() inside the with block")
@@ -125,18 +135,22 @@ class Workspace:
             made[key].write(self.data(weight))
         return made[key]
 
-    def places_of(self, model: Model, inputs: Sequence[Value]) -> dict[Node, Place]:
-        """For the weights and the wrapped tensors."""
+    def places_of(self, model: Model, inputs: Sequence[Value], placed: Collection[Node]) -> dict[Node, Place]:
+        """For the wrapped tensors, and the weights that are not placed yet."""
         place = self.data if self.backend.device.is_cpu else self.uploaded
-        places: dict[Node, Place] = {node: place(weight) for node, weight in model.weights.items()}
+        places: dict[Node, Place] = {
+            node: place(weight) for node, weight in model.weights.items() if node not in placed
+        }
         pairs = zip(model.root.routine.inputs, inputs)
         return places | {port.node: value.source.pointer for port, value in pairs if value.source.pointer}
 
-    def graph(self, outputs: Sequence[Node], places: Mapping[Node, Place]) -> Graph:
+    def graph(
+        self, outputs: Sequence[Node], places: Mapping[Node, Place], observers: Mapping[Node, Callable[[Array], None]]
+    ) -> Graph:
         memory = {node: place for node, place in places.items() if isinstance(place, np.ndarray)}
         existing = {
             node: place if isinstance(place, int) else place.tensor
             for node, place in places.items()
             if not isinstance(place, np.ndarray)
         }
-        return Graph(self.backend, outputs, existing, memory, self.settings.options.native)
+        return Graph(self.backend, outputs, existing, memory, self.settings.options.native, observers)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.backends import hazards
+from ggml_nd.graph.marks import PRECISION_F32
 from ggml_nd.graph.node import VIEWS, Node, leaf
 from ggml_nd.graph.spelling import Array, Bytes, Int, Named, Operand, whole_call
 from ggml_nd.runtime.abi import InitParams, head
@@ -65,10 +66,10 @@ def new_context(lib: Library, size: int) -> tuple[int, Any]:
     return lib.ggml_init(InitParams(size, start, True)), memory
 
 
-def refuse_hazards(lib: Library, backend: str, nodes: Iterable[Node]) -> None:
+def refuse_hazards(lib: Library, backend: str, nodes: Iterable[Node], description: str = "") -> None:
     for node in nodes:
         for hazard in hazards(node):
-            if hazard.is_fatal and hazard.affects(backend, lib.version):
+            if hazard.is_fatal and hazard.affects(backend, lib.version, description):
                 raise GgmlNdError(f"refusing to run on ggml {lib.version_text}. {hazard}")
 
 
@@ -113,6 +114,13 @@ def _c_argument(argument: Any, dtype: DType) -> tuple[Any, Any]:
 
 def add_node(lib: Library, ctx: int, node: Node, tensors: dict[Node, int]) -> None:
     """Makes the ggml tensor for a call whose sources are in `tensors`, and adds it there."""
+    if node.op == "mark":  # each is met by asking for f32 sums, or by a view
+        (x,), place = (tensors[source] for source in node.sources), node.args[0].precision_place
+        if place is not None:
+            head(x).op_params[place] = PRECISION_F32
+        reshape = lib.function("ggml_reshape", *[ctypes.c_void_p] * 4)
+        tensors[node] = reshape(ctx, x, x) if node.args[0].takes_context else x
+        return
     name, arguments = whole_call(node)
     typed = (
         (ctypes.c_void_p, tensors[node.sources[item.place]])

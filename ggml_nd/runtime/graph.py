@@ -43,6 +43,7 @@ class Graph:
 
     `existing` gives the ggml tensors of some leaves. `memory` gives, on the CPU, the arrays that the other leaves and
     any chosen results live in. ggml's graph allocator places the rest, and reuses what is no longer needed.
+    `observers` get the values of some contiguous nodes, as soon as those are computed.
     """
 
     def __init__(
@@ -52,13 +53,14 @@ class Graph:
         existing: Mapping[Node, int],
         memory: Mapping[Node, Array],
         is_accelerated: bool = False,
+        observers: Mapping[Node, Callable[[Array], None]] | None = None,
     ) -> None:
         lib = self._lib = backend.lib
         self._backend, self._keep_alive = backend, list(memory.values())
         # ggml's allocator aborts on some graphs with empty tensors. By our rules, only empty results depend on those.
         outputs = [output for output in outputs if output.count != 0]
         self.nodes = in_order(outputs)
-        refuse_hazards(lib, backend.device.backend, self.nodes)
+        refuse_hazards(lib, backend.device.backend, self.nodes, backend.device.description)
         require_safe(self.nodes)
         given = {node: existing[node] for node in self.nodes if node in existing}
         # A tensor in a backend's buffer is taken as it stands: its allocator may have reused what it came from.
@@ -88,7 +90,8 @@ class Graph:
                 head(self.tensors[node]).data = memory[node].ctypes.data
             # One by one, because ggml walks the graph by recursion.
             lib.ggml_build_forward_expand(self._graph, self.tensors[node])
-            for inspection in inspections(node):
+            observed = [Inspection(node, observers[node])] if observers and node in observers and node.count else []
+            for inspection in (*inspections(node), *observed):
                 is_after = inspection.node is node
                 stops.setdefault(lib.ggml_graph_n_nodes(self._graph) if is_after else before, []).append(inspection)
         if is_accelerated and not foreign:
@@ -159,7 +162,7 @@ class Graph:
                 self._backend.compute(stage)
             for inspection in found:
                 node = inspection.node
-                inspection.require(self.read(node, allocate(numbers([node.count]), node.dtype.carrier)))
+                inspection.look_at(self.read(node, allocate(numbers([node.count]), node.dtype.carrier)))
 
     def read(self, node: Node, into: Array) -> Array:
         """Copies out a contiguous result."""

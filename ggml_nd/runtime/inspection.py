@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.graph.node import CHECKED_INDEX, EXACT, LOOKUPS, Node
@@ -12,21 +14,24 @@ from ggml_nd.shapes.dtypes import EXACT_LIMIT
 from ggml_nd.shapes.size import numbers
 
 
-@dataclass(frozen=True)
-class Inspection:
+class Inspection(NamedTuple):
     node: Node
-    rows: int | None  # that it picks from, if it is an index
+    look_at: Callable[[Array], None]
 
-    def require(self, values: Array) -> None:
-        least, most = values.min(), values.max()
-        if self.rows is not None and not 0 <= least <= most < self.rows:
-            raise GgmlNdError(f"an index is out of range: {least if least < 0 else most} in an axis of {self.rows}")
-        if self.rows is None and not -EXACT_LIMIT < least <= most < EXACT_LIMIT:
-            raise GgmlNdError("an integer grew too large: ggml computes on integers in f32, which is exact below 2^24")
+
+def _require_index(rows: int, values: Array) -> None:
+    least, most = values.min(), values.max()
+    if not 0 <= least <= most < rows:
+        raise GgmlNdError(f"an index is out of range: {least if least < 0 else most} in an axis of {rows}")
+
+
+def _require_exact(values: Array) -> None:
+    if not -EXACT_LIMIT < values.min() <= values.max() < EXACT_LIMIT:
+        raise GgmlNdError("an integer grew too large: ggml computes on integers in f32, which is exact below 2^24")
 
 
 def inspections(node: Node) -> list[Inspection]:
     if node.note == CHECKED_INDEX:
         index, table, dim = LOOKUPS[spell(node)[0]]
-        return [Inspection(node.sources[index], *numbers([node.sources[table].ne[dim]]))]
-    return [Inspection(node, None)] if node.note == EXACT and node.count != 0 else []
+        return [Inspection(node.sources[index], partial(_require_index, numbers(node.sources[table].ne)[dim]))]
+    return [Inspection(node, _require_exact)] if node.note == EXACT and node.count != 0 else []

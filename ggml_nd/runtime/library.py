@@ -12,7 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.backends import Version, parse_version
+from ggml_nd.graph.backends import parse_version
+from ggml_nd.graph.faults import Version
 from ggml_nd.runtime.abi import HOST_FUNCTIONS, SIGNATURES
 
 VARIABLE = "GGML_ND_LIBRARY"

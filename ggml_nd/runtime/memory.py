@@ -78,3 +78,8 @@ class DeviceTensor:
         if self._bytes:
             data = contiguous(array)
             self._lib.ggml_backend_tensor_set(self.tensor, data.ctypes.data, 0, self._bytes)
+
+
+def largest_magnitude(array: Array) -> float:
+    """NaN if the array holds one. Unlike `abs(array).max()`, it makes no copy."""
+    return float(np.maximum(array.max(initial=0), -array.min(initial=0)))

@@ -10,6 +10,7 @@ import numpy as np
 from ggml_nd.errors import GgmlNdError
 
 EXACT_LIMIT = 2**24  # f32 holds every whole number up to here
+F16_LARGEST = 65504.0
 
 
 @dataclass(frozen=True)

@@ -324,6 +324,11 @@ def is_nonnegative(size: Size) -> bool:
     return all(count > 0 and all(map(atom_is_nonnegative, monomial)) for monomial, count in size.terms.items())
 
 
+def is_clamped(size: Size) -> bool:
+    """Whether it holds a minimum or a maximum, as the length of a slice that may be empty does."""
+    return any(isinstance(atom, Choice) for atom in atoms_in([size]))
+
+
 def sole_atom(size: Size) -> Atom | None:
     """The atom that the size consists of, if it is nothing more."""
     terms = list(terms_of(size).items())

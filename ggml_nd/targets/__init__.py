@@ -33,6 +33,19 @@ class Target:
     # The most that ne[1] to ne[3] may be in ggml_rms_norm.
     rms_limit: int = UNLIMITED
     product_rows: int = UNLIMITED
+    # The most that ne[2] and ne[3] may be in a product, where that is less than `outer_limit`.
+    product_batch: int = UNLIMITED
+    # The most queries in ggml_flash_attn_ext, and the most heads times batch.
+    flash_queries: int = UNLIMITED
+    flash_batch: int = UNLIMITED
+    # The most elements in one plane of ggml_im2col's kernel.
+    im2col_taps: int = UNLIMITED
+    # Products and attention sum in f16 unless they are asked for f32.
+    sums_in_f16: bool = False
+    # ggml_norm and ggml_rms_norm leave out a part of some rows; see graph/faults.py.
+    drops_from_norms: bool = False
+    # A norm is fused wrongly with some of the ops that follow it; see lowering/workarounds.py.
+    misfuses_norms: bool = False
     # The most rows and planes that ggml_pad_ext gives, and the widest image that ggml_im2col does.
     image_limit: int = UNLIMITED
     has_conv_3d: bool = True
@@ -57,8 +70,20 @@ CUDA = Target(
     outer_limit=GRID_LIMIT,
     image_limit=GRID_LIMIT,
     flash_heads=_CUDA_HEADS,
+    flash_batch=GRID_LIMIT,
+    sums_in_f16=True,
 )
-METAL = Target("metal", has_half_kernels=False, pads_in_front=False, flash_heads=_CUDA_HEADS | {32, 48})
+METAL = Target(
+    "metal",
+    has_half_kernels=False,
+    pads_in_front=False,
+    product_batch=32_767,
+    flash_heads=_CUDA_HEADS | {32, 48},
+    flash_queries=GRID_LIMIT,
+    im2col_taps=1024,
+    drops_from_norms=True,
+    misfuses_norms=True,
+)
 VULKAN = Target(
     "vulkan",
     view_alignment=256,  # the most that a device may ask for
@@ -72,6 +97,7 @@ VULKAN = Target(
     product_rows=2_097_120,
     has_conv_3d=False,
     flash_heads=_VULKAN_HEADS,
+    sums_in_f16=True,
 )
 
 
@@ -91,6 +117,13 @@ def _strictest(name: str, *targets: Target) -> Target:
         outer_limit=min(target.outer_limit for target in targets),
         rms_limit=min(target.rms_limit for target in targets),
         product_rows=min(target.product_rows for target in targets),
+        product_batch=min(target.product_batch for target in targets),
+        flash_queries=min(target.flash_queries for target in targets),
+        flash_batch=min(target.flash_batch for target in targets),
+        im2col_taps=min(target.im2col_taps for target in targets),
+        sums_in_f16=any(target.sums_in_f16 for target in targets),
+        drops_from_norms=any(target.drops_from_norms for target in targets),
+        misfuses_norms=any(target.misfuses_norms for target in targets),
         has_conv_3d=all(target.has_conv_3d for target in targets),
         flash_heads=frozenset.intersection(*heads),
         product_tile=max(target.product_tile for target in targets),

@@ -93,7 +93,7 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     a, b = tensors(input, other)
     kind, top, bottom = promoted(a, b), floats(a), floats(b)
     if rounding_mode == "floor" and not kind.is_whole:
-        return result(first_tensor(a, b), _floored(a, b)[0], kind)
+        return result(first_tensor(a, b), _floored(a, b, is_checked=False)[0], kind)
     if kind.is_whole:
         if is_scalar(b) and b == 0:
             raise GgmlNdError("an integer is divided by 0")
@@ -114,10 +114,14 @@ def _halves(x: Value) -> tuple[Value, Value]:
     return high, p.binary("sub", x, high)
 
 
-def _fitted(top: Value, bottom: Value) -> tuple[Value, Value]:
+def _fitted(top: Value, bottom: Value, is_checked: bool = True) -> tuple[Value, Value]:
     """Of their magnitudes, the whole quotient and the rest. Division can be one off: 0.1 fits into 1 only 9 times."""
     rest, bottom = p.each("abs", top), p.each("abs", bottom)
     count, bottom = p.each("floor", p.binary("div", rest, bottom)), p.each("clamp", bottom, 0.0, _MOST_SPLIT)
+    if is_checked:  # the rest is right only while f32 holds the quotient exactly
+        zero = p.binary("sub", count, count)  # or NaN, as the rest is where the quotient is not finite
+        is_finite = p.each("step", p.affine(zero, 1.0, 1.0))
+        count = p.binary("add", p.exact(p.finite(p.where(is_finite, count, p.full(0.0)))), zero)
     for parts in itertools.product(_halves(count), _halves(bottom)):
         rest = p.binary("sub", rest, p.binary("mul", *parts))
     is_over, is_enough = p.each("step", p.each("neg", rest)), p.each("step", p.binary("sub", bottom, rest))
@@ -125,13 +129,13 @@ def _fitted(top: Value, bottom: Value) -> tuple[Value, Value]:
     return p.binary("sub", count, excess), p.binary("add", rest, p.binary("mul", excess, bottom))
 
 
-def _floored(a: Any, b: Any) -> tuple[Value, Value]:
+def _floored(a: Any, b: Any, is_checked: bool = True) -> tuple[Value, Value]:
     """Python's divmod, of floats."""
     top, bottom = floats(a), floats(b)
     if isinstance(b, int | float) and abs(math.frexp(b)[0]) == 0.5:
         count = p.each("floor", p.affine(top, 1 / b))
         return count, p.binary("sub", top, p.affine(count, float(b)))
-    count, rest = _fitted(top, bottom)
+    count, rest = _fitted(top, bottom, is_checked)
     sign = p.binary("mul", p.each("sgn", top), p.affine(p.each("step", p.each("neg", bottom)), -2.0, 1.0))
     borrows = p.each("step", p.each("neg", p.binary("mul", rest, sign)))
     rest = p.binary("add", p.binary("mul", rest, p.each("sgn", top)), p.where(borrows, bottom, p.full(0.0)))

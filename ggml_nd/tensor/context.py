@@ -17,6 +17,7 @@ from ggml_nd.program.workspace import Workspace
 from ggml_nd.shapes.dtypes import carrier_of, dtype_of
 from ggml_nd.shapes.orders import as_tuple, stored_ne
 from ggml_nd.shapes.size import Size, as_int, as_size, maximum, names_in, parameter, substitute
+from ggml_nd.shapes.user_sizes import for_caller
 from ggml_nd.tensor import foreign
 from ggml_nd.tensor.lookups import counted, require_countable
 from ggml_nd.tensor.operands import LONG, attempt, is_tensor
@@ -77,7 +78,7 @@ class Context:
     def size(self, name: str) -> Size:
         """An open size that is no whole axis of an input, such as a window's."""
         size = parse_size(str(name))
-        return substitute(size, {part: parameter(part) for part in names_in([size])})
+        return for_caller((substitute(size, {part: parameter(part) for part in names_in([size])}),))[0]
 
     def arange(self, start: Any, stop: Any = None, step: int = 1) -> Tensor:
         """Whole numbers, as int64. The ends may be open sizes."""

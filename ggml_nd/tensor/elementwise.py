@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ggml_nd.errors import GgmlNdError
@@ -22,6 +22,8 @@ _APPLICABLE = ("soft_max", *_NORMS, *_ACTIVATIONS, "exp", "log", "sqr", "sqrt", 
 _DEFAULT_EPS = 1e-5
 # Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
 _ERF_STEP, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+_NEAR_ZERO = 0.125  # up to here, a few terms of a series are as exact as f32
 
 
 def _function(name: str, how: str | Callable[[Value], Value], keeps_type: bool = False) -> Callable[[Tensor], Tensor]:
@@ -36,13 +38,40 @@ def _function(name: str, how: str | Callable[[Value], Value], keeps_type: bool =
     return function
 
 
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """With the highest power first, and without a constant term."""
+    total = p.affine(x, coefficients[0])
+    for coefficient in coefficients[1:]:
+        total = p.binary("mul", p.affine(total, 1.0, coefficient), x)
+    return total
+
+
 def _erf(x: Value) -> Value:
+    """Near 0 by its series, as 1 - tail has no digits left there."""
     t = p.each("reciprocal", p.affine(p.each("abs", x), _ERF_STEP, 1.0))
-    total = p.affine(t, _ERF_TERMS[0])
-    for term in _ERF_TERMS[1:]:
-        total = p.binary("mul", p.affine(total, 1.0, term), t)
-    tail = p.binary("mul", total, p.each("exp", p.each("neg", p.each("sqr", x))))
-    return p.binary("mul", p.affine(tail, -1.0, 1.0), p.each("sgn", x))
+    tail = p.binary("mul", polynomial(t, _ERF_TERMS), p.each("exp", p.each("neg", p.each("sqr", x))))
+    far = p.binary("mul", p.affine(tail, -1.0, 1.0), p.each("sgn", x))
+    small = p.each("clamp", x, -_NEAR_ZERO, _NEAR_ZERO)
+    slope = p.affine(polynomial(p.each("sqr", small), (1 / 10, -1 / 3)), _ERF_SLOPE, _ERF_SLOPE)
+    is_far = p.each("step", p.affine(p.each("abs", x), 1.0, -_NEAR_ZERO))
+    near = p.binary("mul", p.binary("mul", slope, small), p.affine(is_far, -1.0, 1.0))
+    return p.with_range_of(p.each("tanh", x), p.binary("add", p.binary("mul", far, is_far), near))
+
+
+def _expm1(x: Value) -> Value:
+    """ggml_expm1 subtracts 1 from the exponential, so the part of x near 0 goes through the series instead."""
+    small = p.each("clamp", x, -_NEAR_ZERO, _NEAR_ZERO)
+    rest = p.binary("sub", p.each("exp", x), p.each("exp", small))
+    found = p.binary("add", polynomial(small, (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0)), rest)
+    return p.with_range_of(p.each("expm1", x), found)
+
+
+def _log1p(x: Value) -> Value:
+    """The logarithm of 1 + x, plus its slope times what that sum lost to rounding."""
+    plain, small = p.each("log", p.affine(x, 1.0, 1.0)), p.each("clamp", x, -0.5, 1.0)
+    rounded = p.affine(small, 1.0, 1.0)
+    lost = p.binary("sub", small, p.affine(rounded, 1.0, -1.0))
+    return p.with_range_of(plain, p.binary("add", plain, p.binary("div", lost, rounded)))
 
 
 def _rounded(x: Value) -> Value:
@@ -54,7 +83,7 @@ def _rounded(x: Value) -> Value:
 
 
 def _sinh(x: Value) -> Value:
-    return p.affine(p.binary("sub", p.each("expm1", x), p.each("expm1", p.each("neg", x))), 0.5)
+    return p.affine(p.binary("sub", _expm1(x), _expm1(p.each("neg", x))), 0.5)
 
 
 abs = _function("abs", "abs", keeps_type=True)
@@ -64,11 +93,11 @@ floor = _function("floor", "floor", keeps_type=True)
 ceil = _function("ceil", "ceil", keeps_type=True)
 trunc = _function("trunc", "trunc", keeps_type=True)
 _round = _function("round", _rounded, keeps_type=True)
-relu = _function("relu", "relu", keeps_type=True)
+relu = _function("relu", lambda x: p.keeping_nan("relu", x), keeps_type=True)
 exp = _function("exp", "exp")
-expm1 = _function("expm1", "expm1")
+expm1 = _function("expm1", _expm1)
 log = _function("log", "log")
-log1p = _function("log1p", lambda x: p.each("log", p.affine(x, 1.0, 1.0)))
+log1p = _function("log1p", _log1p)
 log2 = _function("log2", lambda x: p.affine(p.each("log", x), 1 / math.log(2)))
 log10 = _function("log10", lambda x: p.affine(p.each("log", x), 1 / math.log(10)))
 sqrt = _function("sqrt", "sqrt")

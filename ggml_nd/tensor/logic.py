@@ -11,7 +11,7 @@ import numpy as np
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.ir import primitives as p
 from ggml_nd.ir.value import Value
-from ggml_nd.shapes.dtypes import BF16, F16, F32
+from ggml_nd.shapes.dtypes import BF16, F16, F16_LARGEST, F32
 from ggml_nd.shapes.reals import Real, as_number
 from ggml_nd.tensor.operands import (
     BOOL,
@@ -49,7 +49,10 @@ def _difference(a: Any, b: Any) -> Value:
     if x._kind.dtype in (F16, BF16):  # PyTorch rounds the number to the tensor's type
         rounded = p.cast(p.cast(p.full(number), x._kind.dtype), F32)
         return p.binary("sub", *(floats(x), rounded)[:: int(sign)])
-    return floats(x) if (sign, number) == (1, 0) else p.affine(floats(x), sign, -sign * number)
+    value = floats(x)
+    if value.op == "exact" and isinstance(number, float) and abs(number) < p.EXACT_LIMIT:
+        value = value.inputs[0]  # rounding leaves a large integer on its side of a small one
+    return value if (sign, number) == (1, 0) else p.affine(value, sign, -sign * number)
 
 
 def _is_no_nan(x: Value) -> Value:
@@ -83,12 +86,10 @@ def truth_of(item: Any) -> Value:
     return floats(item) if item._kind.is_bool else _unequal(item, 0)
 
 
-def _predicate(name: str, how: Callable[[Any, Any], Value], needs_bools: bool = False) -> Callable[[Any, Any], Tensor]:
+def _predicate(name: str, how: Callable[[Any, Any], Value]) -> Callable[[Any, Any], Tensor]:
     def function(input: Any, other: Any) -> Tensor:
         with attempt(f"apply {name} to", input, other):
             a, b = tensors(input, other)
-            if needs_bools and not promoted(a, b).is_bool:
-                raise GgmlNdError("ggml has no operations on bits, so it takes only bools")
             return result(first_tensor(a, b), how(a, b), BOOL)
 
     function.__name__ = function.__qualname__ = name
@@ -113,19 +114,14 @@ ge = _predicate("ge", lambda a, b: _neither(_greater(b, a), a, b))
 le = _predicate("le", lambda a, b: _neither(_greater(a, b), a, b))
 eq = _predicate("eq", _equal)
 ne = _predicate("ne", _unequal)
-logical_and, bitwise_and = _predicate("logical_and", _and), _predicate("&", _and, needs_bools=True)
-logical_or, bitwise_or = _predicate("logical_or", _or), _predicate("|", _or, needs_bools=True)
-logical_xor, bitwise_xor = _predicate("logical_xor", _xor), _predicate("^", _xor, needs_bools=True)
+logical_and = _predicate("logical_and", _and)
+logical_or = _predicate("logical_or", _or)
+logical_xor = _predicate("logical_xor", _xor)
 
 
 @operation()
 def logical_not(input: Tensor) -> Tensor:
     return result(input, _not(truth_of(tensor(input))), BOOL)
-
-
-@operation("apply ~ to")
-def bitwise_not(input: Tensor) -> Tensor:
-    return bitwise_xor(input, True) if not input._kind.is_bool else logical_not(input)
 
 
 @operation()
@@ -200,11 +196,12 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     least, most = -math.inf if low is None else as_number(low), math.inf if high is None else as_number(high)
     value = floats(x)
     if (least, most) == (0, math.inf):
-        value = p.each("relu", value)
+        value = p.keeping_nan("relu", value)
     elif len(limits) == 2 and not (isinstance(least, float) and isinstance(most, float) and least <= most):
-        value = p.each("clamp", p.each("clamp", value, least, math.inf), -math.inf, most)  # max wins over min
+        value = p.keeping_nan("clamp", value, least, math.inf)
+        value = p.keeping_nan("clamp", value, -math.inf, most)  # max wins over min
     else:
-        value = p.each("clamp", value, least, most)
+        value = p.keeping_nan("clamp", value, least, most)
     # An integer's limit may be as large as it likes where it cannot bind.
     binding = [limit for limit, is_idle in ((low, _is_past(low, -1)), (high, _is_past(high, 1))) if not is_idle]
     return result(x, value, promoted(x, *binding))
@@ -224,9 +221,12 @@ def clamp_max(input: Tensor, max: Any) -> Tensor:
 
 @operation()
 def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
-    largest = 65504.0 if tensor(input)._kind.dtype == F16 else _LARGEST
+    largest = F16_LARGEST if tensor(input)._kind.dtype == F16 else _LARGEST
     x = where(isnan(input), nan or 0.0, input)
     if posinf is None and neginf is None:
-        return clamp(x, -largest, largest)
-    x = where(x == math.inf, largest if posinf is None else posinf, x)
-    return where(x == -math.inf, -largest if neginf is None else neginf, x)
+        x = clamp(x, -largest, largest)
+    else:
+        x = where(x == math.inf, largest if posinf is None else posinf, x)
+        x = where(x == -math.inf, -largest if neginf is None else neginf, x)
+    is_finite = all(fill is None or _is_finite(fill) for fill in (nan, posinf, neginf))
+    return result(x, p.finite(floats(x)), promoted(x)) if is_finite else x

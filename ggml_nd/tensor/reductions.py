@@ -12,7 +12,7 @@ from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.movable import either
 from ggml_nd.shapes.orders import checked_axes, checked_axis, is_sequence
 from ggml_nd.shapes.reals import as_number
-from ggml_nd.shapes.size import maximum, product
+from ggml_nd.shapes.size import is_clamped, maximum, product
 from ggml_nd.tensor import logic
 from ggml_nd.tensor.operands import (
     BOOL,
@@ -32,6 +32,9 @@ if TYPE_CHECKING:
     from ggml_nd.tensor.tensor import Tensor
 
 
+_LONGEST_PLAIN_SUM = 256  # a running sum of so many floats drifts by less than 2e-5 of its size
+
+
 class Extremes(NamedTuple):
     values: Tensor
     indices: Tensor
@@ -49,6 +52,8 @@ def _reduced(name: str, x: Value, axes: tuple[int, ...], keepdim: Any) -> Value:
     if 0 in x.shape:
         found = p.full(math.nan if name == "mean" else 0.0, shape)
     else:
+        for axis in (axis for axis in axes if name == "sum_rows" and is_clamped(x.shape[axis])):
+            x = p.concat([x, p.full(0.0, p.replaced(x.shape, axis, 1))], axis)  # as ggml sums no empty rows
         found = p.reduce(name, x, axes) if axes else x
     return found.unsqueeze(axes) if flag(keepdim, "keepdim") else found
 
@@ -90,11 +95,7 @@ def mean(
 
 
 def _largest(x: Tensor, axes: tuple[int, ...], keepdim: Any, sign: float = 1.0) -> Value:
-    values = floats(x)
-    found = p.largest(values, axes, sign)
-    if axes and not x._kind.is_whole:  # ggml's pool passes over NaN, which a sum does not
-        total = _reduced("sum_rows", p.each("abs", values), axes, False)
-        found = p.binary("add", found, p.affine(p.each("sigmoid", total), 0.0))
+    found = p.largest(floats(x), axes, sign)
     return found.unsqueeze(axes) if flag(keepdim, "keepdim") else found
 
 
@@ -211,12 +212,26 @@ def _last(x: Tensor, axis: Any) -> tuple[Value, int]:
     return lines.swapaxes(axis, -1), checked_axis(axis, lines.shape)
 
 
+def _without_drift(terms: Value, sums: Value) -> Value:
+    """PyTorch accumulates in f64 and ggml in f32. What each step lost to rounding is summed too, and added back."""
+    before = p.pad(sums, [*[(0, 0)] * (sums.ndim - 1), (1, 0)]).narrow(-1, 0, sums.shape[-1])
+    lost = p.binary("sub", terms, p.binary("sub", sums, before))
+    corrected = p.binary("add", sums, p.rows("cumsum", lost))
+    is_finite = p.each("step", p.affine(p.binary("sub", corrected, corrected), 1.0, 1.0))
+    found = p.unless_nan(terms, corrected, p.where(is_finite, corrected, sums), minds_infinity=True)
+    return p.with_range_of(sums, found)
+
+
 @operation()
 def cumsum(input: Tensor, dim: Any = None, *, axis: Any = None, dtype: Any = None) -> Tensor:
     x = tensor(input) if dtype is None else tensor(input).astype(dtype)
     x = x.flatten() if dim is None and axis is None else x
     lines, place = _last(x, either(axis, dim, 0))
-    found = p.rows("cumsum", lines).swapaxes(place, -1).reshape(x.shape)
+    sums, count = p.rows("cumsum", lines), lines.shape[-1]
+    counts = x._kind.is_whole or (lines.unmoved.op, lines.unmoved.attributes) == ("full", (1.0,))
+    if not counts and not (isinstance(count, int) and count <= _LONGEST_PLAIN_SUM):
+        sums = _without_drift(lines, sums)
+    found = sums.swapaxes(place, -1).reshape(x.shape)
     return grown(x, found, LONG) if x._kind.is_whole else result(x, found)
 
 

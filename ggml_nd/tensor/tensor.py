@@ -24,7 +24,8 @@ from ggml_nd.shapes.movable import Movable
 from ggml_nd.shapes.moves import Move
 from ggml_nd.shapes.orders import checked_axis
 from ggml_nd.shapes.size import Shape, Size, as_int, product
-from ggml_nd.tensor import arithmetic, elementwise, indexing, joins, logic, lookups, products, reductions
+from ggml_nd.shapes.user_sizes import for_caller
+from ggml_nd.tensor import arithmetic, bits, elementwise, indexing, joins, logic, lookups, products, reductions
 from ggml_nd.tensor.operands import Kind, attempt, is_scalar, is_tensor
 
 
@@ -37,6 +38,21 @@ class _Memory:
 
 def _reflected(function: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
     return lambda self, other: function(other, self)
+
+
+def _in_place(function: Callable[[Any, Any], Tensor]) -> Callable[[Tensor, Any], Tensor]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        found = function(self, other)
+        with attempt("assign to", self):
+            assumptions, kinds = found._assume(), [x._kind.carrier.kind.replace("u", "i") for x in (self, found)]
+            if found.ndim != self.ndim or not all(map(assumptions.equal, self.shape, found.shape)):
+                raise GgmlNdError(f"the result has the shape {found.shape}; write x = x + y and the like")
+            if self._kind.is_whole and kinds[0] != kinds[1]:
+                raise GgmlNdError(f"the result has the type {found.dtype}; write x = x + y and the like")
+        self._write(found._moved(assumptions)._as_kind_of(self))
+        return self
+
+    return method
 
 
 def _is_operand(item: Any) -> bool:
@@ -56,6 +72,9 @@ class Tensor(Movable):
         space.require_open()
         self._space, self._held, self._carrier = space, value, carrier
         self._memory, self._writes_seen = _Memory(), 0
+        self._taken_from: tuple[Tensor, Any, int] | None = (
+            None  # the tensor and index that gave this view, and the writes then
+        )
         self._input: Value | None = None  # what it was at first, if it came from Context.input
 
     @property
@@ -84,7 +103,7 @@ class Tensor(Movable):
 
     def _moved(self, assumptions: Assumptions, *moves: Move) -> Tensor:
         view = copy.copy(self)
-        view._held, view._input = self._value._moved(assumptions, *moves), None
+        view._held, view._input, view._taken_from = self._value._moved(assumptions, *moves), None, None
         return view
 
     def clone(self) -> Tensor:
@@ -103,11 +122,25 @@ class Tensor(Movable):
         return other
 
     def __getitem__(self, index: Any) -> Tensor:
-        return indexing.looked_up(self, index) if indexing.is_advanced(index) else super().__getitem__(index)
+        if indexing.is_advanced(index):
+            return indexing.looked_up(self, index)
+        view = super().__getitem__(index)
+        view._taken_from = self, index, self._writes_seen
+        return view
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._held = indexing.assigned(self, index, value)
+        # `x[i] += y` writes to a view and then assigns it. If that was the only write since, the assignment carries it.
+        whole, cut, writes = value._taken_from if is_tensor(value) and value._taken_from else (None, None, 0)
+        if whole is self and cut is index and writes == self._writes_seen == value._writes_seen - 1:
+            self._writes_seen = value._writes_seen
+        self._write(indexing.assigned(self, index, value))
+
+    def _write(self, value: Value) -> None:
+        self._held = value
         self._writes_seen = self._memory.writes = self._memory.writes + 1
+
+    def _as_kind_of(self, other: Tensor) -> Value:
+        return (self if self._kind.carrier == other._kind.carrier else self.type_as(other))._value
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.shape}, dtype={self.dtype})"
@@ -139,17 +172,18 @@ class Tensor(Movable):
 
     def size(self, dim: int | None = None) -> Any:
         """As in PyTorch: the shape, or one size."""
-        return self.shape if dim is None else self.shape[checked_axis(dim, self.shape)]
+        shape = for_caller(self.shape)
+        return shape if dim is None else shape[checked_axis(dim, self.shape)]
 
     def dim(self) -> int:
         return self.ndim
 
     def numel(self) -> Size:
-        return product(self.shape)
+        return for_caller((product(self.shape),))[0]
 
     @property
     def shape(self) -> Shape:
-        return self._held.shape
+        return for_caller(self._held.shape)
 
     @property
     def dtype(self) -> str:
@@ -228,10 +262,16 @@ class Tensor(Movable):
     le = __le__ = logic.le
     gt = __gt__ = logic.gt
     ge = __ge__ = logic.ge
-    __and__ = __rand__ = logic.bitwise_and
-    __or__ = __ror__ = logic.bitwise_or
-    __xor__ = __rxor__ = logic.bitwise_xor
-    __invert__ = logic.bitwise_not
+    __and__ = __rand__ = bits.bitwise_and
+    __or__ = __ror__ = bits.bitwise_or
+    __xor__ = __rxor__ = bits.bitwise_xor
+    __invert__, __lshift__, __rshift__ = bits.bitwise_not, bits.left_shift, bits.right_shift
+    __rlshift__, __rrshift__ = _reflected(bits.left_shift), _reflected(bits.right_shift)
+    __iadd__, __isub__, __imul__ = _in_place(arithmetic.add), _in_place(arithmetic.sub), _in_place(arithmetic.mul)
+    __itruediv__, __ifloordiv__ = _in_place(arithmetic.div), _in_place(arithmetic.floor_divide)
+    __imod__, __ipow__ = _in_place(arithmetic.remainder), _in_place(arithmetic.pow)
+    __iand__, __ior__, __ixor__ = _in_place(bits.bitwise_and), _in_place(bits.bitwise_or), _in_place(bits.bitwise_xor)
+    __ilshift__, __irshift__ = _in_place(bits.left_shift), _in_place(bits.right_shift)
     logical_and, logical_or = logic.logical_and, logic.logical_or
     logical_xor, logical_not = logic.logical_xor, logic.logical_not
     isnan, isinf, isfinite, nan_to_num = logic.isnan, logic.isinf, logic.isfinite, logic.nan_to_num

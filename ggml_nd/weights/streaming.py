@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import BinaryIO, NamedTuple
 
-from gguf.constants import GGUF_MAGIC, GGUF_VERSION, GGUFValueType
+from gguf.constants import GGUF_DEFAULT_ALIGNMENT, GGUF_MAGIC, GGUF_VERSION, GGUFValueType
 
 from ggml_nd.runtime.memory import Array
 from ggml_nd.shapes.dtypes import DType
@@ -15,7 +15,7 @@ from ggml_nd.shapes.orders import GGML_DIMS
 from ggml_nd.weights.header import FORMATS, encoded
 from ggml_nd.weights.true_shapes import SHAPE_KEY, folded_ne
 
-_ALIGNMENT = 64  # a cache line, so that a mapped file's rows are read as fast as a buffer's
+_ALIGNMENT = GGUF_DEFAULT_ALIGNMENT  # llama-gguf-split copies the key of any other, and pads to this one all the same
 
 
 class Pending(NamedTuple):
@@ -40,8 +40,8 @@ def tensor_entry(name: str, ne: Sequence[int], dtype: DType, offset: int) -> byt
 
 
 def needs_shape_key(shape: tuple[int, ...]) -> bool:
-    """A requantizer drops leading 1s, so those need the key as well."""
-    return len(shape) > GGML_DIMS or shape[:1] == (1,)
+    """A requantizer drops leading 1s, and an empty tensor has one dim, so those need the key as well."""
+    return len(shape) > GGML_DIMS or shape[:1] == (1,) or 0 in shape
 
 
 def _field(key: str, value: str | int | float) -> bytes:
@@ -52,7 +52,7 @@ def _field(key: str, value: str | int | float) -> bytes:
 
 
 def write_gguf(file: BinaryIO, keys: Mapping[str, str | int | float], tensors: Sequence[Pending]) -> None:
-    fields = [_field(*pair) for pair in {**keys, "general.alignment": _ALIGNMENT}.items()]
+    fields = [_field(*pair) for pair in keys.items()]
     fields += [shape_field(SHAPE_KEY + x.name, x.shape) for x in tensors if needs_shape_key(x.shape)]
     header, offset = [struct.pack("<IIQQ", GGUF_MAGIC, GGUF_VERSION, len(tensors), len(fields)), *fields], 0
     sizes = [x.dtype.byte_count(math.prod(x.shape)) for x in tensors]

@@ -18,7 +18,8 @@ MAX_NAME_BYTES = 63
 
 
 def folded_ne(shape: Sequence[int]) -> tuple[int, ...]:
-    return numbers(stored_ne(shape))[: len(shape)]
+    """An empty tensor gets one dim, since ggml before 1.0 divides by the others when it reads a file."""
+    return (0,) if 0 in shape else numbers(stored_ne(shape))[: len(shape)]
 
 
 def true_shape(header: Header, entry: Entry, first: Header | None = None) -> tuple[int, ...]:
@@ -32,7 +33,7 @@ def true_shape(header: Header, entry: Entry, first: Header | None = None) -> tup
         if shape is None or field.types[0] != GGUFValueType.ARRAY:
             raise GgmlNdError(f"cannot read {home.path}: {field.key} is not a short array of integers")
         # ComfyUI reshapes to rows of 256, while our own files merge only the outer axes.
-        is_folded = prefix == COMFY_KEY or stored_ne(shape) == stored_ne(stored)
+        is_folded = prefix == COMFY_KEY or 0 in shape or stored_ne(shape) == stored_ne(stored)
         is_sane = min(shape, default=0) >= 0 and math.prod(size or 1 for size in shape) < 2**60
         if not is_sane or math.prod(shape) != math.prod(stored) or not is_folded:
             problem = f"{field.key} records the shape {shape}, which disagrees with the data's {stored}"

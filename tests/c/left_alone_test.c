@@ -28,6 +28,7 @@ int main(void) {
     ggml_backend_buffer_t buffer = ggml_backend_alloc_ctx_tensors(ctx, gpu);
 
     struct ggml_tensor * x = square(), * y = square();
+    ggml_backend_buffer_t memory = ggml_backend_alloc_ctx_tensors_from_buft(ctx, ggml_backend_cpu_buffer_type());
     const size_t row = x->nb[1];
     report("another device", ggml_add(ctx, transposed_copy(x), y), ggml_add(ctx, transposed_copy(x), remote));
     report("copy onto its source", ggml_cpy(ctx, ggml_transpose(ctx, x), y), ggml_cpy(ctx, ggml_transpose(ctx, x), x));
@@ -37,7 +38,9 @@ int main(void) {
                                            ggml_add_inplace(ctx, x, ggml_view_2d(ctx, x, 1, 64, row, 0)));
     report("circular padding", ggml_pad(ctx, x, 1, 1, 0, 0), ggml_pad_circular(ctx, x, 1, 1, 0, 0));
     report("already fast", transposed_copy(x), ggml_cont(ctx, x));
+    report("no memory yet", transposed_copy(x), transposed_copy(square()));
 
+    ggml_backend_buffer_free(memory);
     ggml_backend_buffer_free(buffer);
     ggml_backend_free(gpu);
     ggml_free(ctx);

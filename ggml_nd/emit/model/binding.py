@@ -11,7 +11,7 @@ from ggml_nd.emit.model.bodies import Hints, hint_terms
 from ggml_nd.emit.model.code import Line, indented, listed, quoted, text_of
 from ggml_nd.emit.model.numbers import EXTENTS, Hole, Term
 from ggml_nd.emit.model.structs import Child, Struct, Tensor
-from ggml_nd.emit.model.weights import Weights, joined
+from ggml_nd.emit.model.weights import CHANGED, Weights, joined
 from ggml_nd.emit.names import numbered
 from ggml_nd.graph.model import Instance
 
@@ -59,18 +59,25 @@ class Binding:
         return [["if (", flag, ") {"], *indented(lines), ["}"]]
 
     def _tensor(self, tensor: Tensor) -> list[Line]:
-        stored = {joined(x.path, tensor.label): self._weights.names[weight] for x, weight in tensor.weights.items()}
-        aliases, asked = {own: name for own, name in stored.items() if own != name}, f"b, {quoted(tensor.label)}"
+        changes = {x: weight.is_changed for x, weight in tensor.weights.items()}
+        names = {x: self._weights.names[weight] for x, weight in tensor.weights.items()}
+        stored = {joined(x.path, tensor.label) + CHANGED * changes[x]: name for x, name in names.items()}
+        aliases = {own: name for own, name in stored.items() if own != name}
+        asked: Line = [f"b, {quoted(tensor.label + CHANGED * all(changes.values()))}"]
         if aliases and len(set(stored.values())) == 1:
-            asked = f"root(b), {quoted(next(iter(stored.values())))}"
+            asked = [f"root(b), {quoted(next(iter(stored.values())))}"]
         else:
             self.aliases |= aliases
+            if len(set(changes.values())) > 1:
+                labels = f" ? {quoted(tensor.label + CHANGED)} : {quoted(tensor.label)}"
+                self._holes.append(Hole(changes, f"is_{tensor.name}_changed", loose="?"))
+                asked = ["b, ", self._holes[-1], labels]
         sizes = [
             [self._hole({x: w.leaf.ne[dim] for x, w in tensor.weights.items()}, role)]
             for dim, role in enumerate(EXTENTS)
         ]
         kind = "ANY_TYPE" if tensor.dtype is None else f"GGML_TYPE_{tensor.dtype.name.upper()}"
-        line: Line = [f"m->{tensor.name} = weight({asked}, {kind}, ", *listed(sizes), ");"]  # type: ignore[arg-type]
+        line: Line = [f"m->{tensor.name} = weight(", *asked, f", {kind}, ", *listed(sizes), ");"]  # type: ignore[arg-type]
         return self._where(tensor.weights, tensor.name, [line])
 
     def _child(self, child: Child) -> list[Line]:

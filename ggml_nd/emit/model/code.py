@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from string import Template
 from typing import TypeAlias
 
 from ggml_nd.emit.model.numbers import Hole
@@ -15,6 +17,11 @@ WIDTH = 120
 TENSOR = "struct ggml_tensor *"
 INDENT = "    "
 Line: TypeAlias = list[str | Hole]
+
+
+def filled(template: str, values: Mapping[str, object]) -> str:
+    """A file of templates/, with a value for each `$name`."""
+    return Template((Path(__file__).with_name("templates") / template).read_text(encoding="utf-8")).substitute(values)
 
 
 def text_of(line: Line) -> str:

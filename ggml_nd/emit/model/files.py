@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
-from collections.abc import Mapping
-from pathlib import Path
-from string import Template
 
 from ggml_nd.emit.model import code
-from ggml_nd.emit.model.code import INDENT, TENSOR, mentions, quoted
-from ggml_nd.emit.model.functions import HELPERS, Description, Functions, shapes_text
+from ggml_nd.emit.model.code import INDENT, TENSOR, filled, mentions, quoted
+from ggml_nd.emit.model.functions import BINDING_HELPERS, BUILDING_HELPERS, Description, Functions, shapes_text
+from ggml_nd.emit.model.main_program import Tolerances, main_program
 from ggml_nd.emit.model.structs import Struct
-from ggml_nd.emit.model.weights import Weights, joined
+from ggml_nd.emit.model.weights import CHANGED, Weights, joined
 from ggml_nd.emit.names import comment_lines
+from ggml_nd.graph.marks import MARKS, WHOLE_NUMBERS, WHOLE_NUMBERS_DEMAND, Mark
 from ggml_nd.graph.model import Model
-from ggml_nd.graph.node import EXACT
+from ggml_nd.graph.node import in_order
 
 FORMAT_VERSION = 1
+_ERROR = "char error[256]"
 
 
-def counts_in_floats(model: Model) -> bool:
-    return any(node.note == EXACT for x in model.root.walk() for node in x.routine.nodes)
-
-
-def _template(file: str) -> str:
-    return (Path(__file__).with_name("templates") / file).read_text(encoding="utf-8")
+def _mark_function(mark: Mark) -> str:
+    parameters = [*["struct ggml_context * ctx"] * mark.takes_context, f"{TENSOR} cur"]
+    body = [*(statement.format(x="cur") for statement in mark.statements), "return cur;"]
+    return code.function(f"static {TENSOR} {mark.name}", parameters, body, mark.reason)
 
 
 def _source(p: Functions) -> str:
     name, (binders, aliases) = p.name, p.bindings()
-    fits = code.function(f"bool {name}_fits", p.given, p.sizes.test())
-    building = [*p.texts, fits, code.function(f"void {name}_build", p.build_parameters, p.build)]
+    passed = ", ".join(["inputs", *p.sizes.parameters])
+    building = [
+        *p.texts,
+        code.function(f"bool {name}_check", [*p.given, _ERROR], p.sizes.test()),
+        code.function(f"bool {name}_fits", p.given, [f"{_ERROR};", f"return {name}_check({passed}, error);"]),
+        code.function(f"void {name}_build", p.build_parameters, p.build),
+    ]
     instances = list(p.model.root.walk())
     paths = [*(x.path for x in instances), *p.weights.names.values()]
-    paths += [joined(x.path, field) for (x, _), field in p.weights.fields.items()]
+    paths += [joined(x.path, field) + CHANGED for (x, _), field in p.weights.fields.items()]
     values = {
         "name": name,
         "path_bytes": max(len(path.encode()) for path in paths) // 64 * 64 + 128,
@@ -44,9 +48,10 @@ def _source(p: Functions) -> str:
             for line in code.wrapped(f"{2 * INDENT}{{ {', '.join(map(quoted, pair))} }},")
         ),
     }
-    _, *pieces = re.split(r"^// PART (\w+)\n", Template(_template("helpers.c")).substitute(values), flags=re.M)
+    _, *pieces = re.split(r"^// PART (\w+)\n", filled("helpers.c", values), flags=re.M)
     parts = {part: text.rstrip() + "\n" for part, text in zip(pieces[::2], pieces[1::2])}
-    for texts, helpers in ((building, HELPERS[:2]), (binders, HELPERS[2:])):
+    parts |= {mark.name: _mark_function(mark) for mark in MARKS}
+    for texts, helpers in ((building, BUILDING_HELPERS), (binders, BINDING_HELPERS)):
         for part in reversed(helpers):
             texts[:0] = [parts[part]] * any(mentions(text, part) for text in texts)
     text = "\n".join([*building, "//\n// weights\n//\n", *binders])
@@ -75,37 +80,42 @@ def _struct(p: Functions, struct: Struct) -> str:
     return "\n".join([f"{p.c_type(struct)} {{", *lines, "};\n"])
 
 
-def _inputs(p: Functions) -> list[str]:
-    ports = p.model.root.routine.inputs
-    return [f"{name}: {port.node.dtype.name} {shape}" for (name, shape), port in zip(p.about.inputs, ports)]
+def _demand(p: Functions, place: int) -> str:
+    """What the caller has to test of an input's values."""
+    if ends := p.input_range(place):
+        return f", from {ends[0]} to {ends[1]}"
+    return ", without NaN or infinity" * (place in p.model.finite_inputs)
 
 
-def _header(p: Functions) -> str:
+def _header(p: Functions, identity: str) -> str:
     about, routine = p.about, p.model.root.routine
     where = {"any": "the CPU, CUDA, Metal and Vulkan"}.get(about.target, f"the target {about.target} only")
     title = [f"{about.kind or about.name} on ggml, for {where}. Printed by ggml-nd."]
     title += ["Shapes are in PyTorch's order. Above four axes, the outer ones are merged in ne[3]."]
     title += ["Call ggml_nd_accelerate_inexact(graph) before you allocate the graph, as main.c does."] * about.is_native
-    if counts_in_floats(p.model):
-        title.append("It computes on whole numbers in f32, which rounds those above 2^24.")
-    title += [f"  inputs[{place}]  {text}" for place, text in enumerate(_inputs(p))]
+    if any(node.op == "mark" and node.args == (WHOLE_NUMBERS,) for node in in_order(p.model.outputs)):
+        title.append(f"As main.c tests, {WHOLE_NUMBERS_DEMAND}.")
+    title += [f"  inputs[{place}]  {text}{_demand(p, place)}" for place, text in enumerate(p.input_texts)]
     title += [
         f"  outputs[{place}] {port.node.dtype.name} {shapes_text([port], p.plain)}"
         for place, port in enumerate(routine.outputs)
     ]
-    return Template(_template("model.h")).substitute(
-        title="\n".join(
+    values = {
+        "title": "\n".join(
             piece for text in title for line in comment_lines(text) for piece in code.wrapped(f"// {line}")
         ),
-        name=p.name,
-        NAME=p.name.upper(),
-        input_count=len(routine.inputs),
-        output_count=len(routine.outputs),
-        graph_size=_graph_size(p),
-        structs="\n".join(_struct(p, struct) for struct in p.structs.ordered),
-        fits="\n".join(code.wrapped(f"bool {p.name}_fits({', '.join(p.given)})")),
-        build="\n".join(code.wrapped(f"void {p.name}_build({', '.join(p.build_parameters)})")),
-    )
+        "name": p.name,
+        "NAME": p.name.upper(),
+        "id": identity,
+        "input_count": len(routine.inputs),
+        "output_count": len(routine.outputs),
+        "graph_size": _graph_size(p),
+        "structs": "\n".join(_struct(p, struct) for struct in p.structs.ordered),
+        "fits": "\n".join(code.wrapped(f"bool {p.name}_fits({', '.join(p.given)})")),
+        "check": "\n".join(code.wrapped(f"bool {p.name}_check({', '.join([*p.given, _ERROR])})")),
+        "build": "\n".join(code.wrapped(f"void {p.name}_build({', '.join(p.build_parameters)})")),
+    }
+    return filled("model.h", values)
 
 
 def _graph_size(p: Functions) -> int:
@@ -113,52 +123,23 @@ def _graph_size(p: Functions) -> int:
     steps = (step for variant in p.variants for block in variant.blocks for step in block.steps)
     texts = (part for step in steps for s in step.values() for part in s.parts)
     count = sum(part.count("ggml_") if isinstance(part, str) else hasattr(part, "variable") for part in texts)
+    count += sum(node.op == "mark" and node.args[0].takes_context for node in in_order(p.model.outputs))
     routine = p.model.root.routine
     return (count + len(p.model.weights) + 4 * len(routine.inputs) + len(routine.outputs)) // 256 * 256 + 256
 
 
-def _main(p: Functions) -> str:
-    cases = []
-    for place, shape in enumerate(p.shapes):
-        sizes = "".join(f"shape[{axis}] = {p.sizes.spelled(size)}, " for axis, size in enumerate(shape))
-        cases.append(f"{INDENT}case {place}: return {sizes}{len(shape)};")
-    body = p.sizes.before(["switch (which) {", *cases, "}", "return 0;"])
-    names = p.sizes.parameters
-    reading = [f"int32_t sizes[{len(names)}];"] * bool(names)
-    for place, name in enumerate(names):
-        tensor = f'ggml_get_tensor(given.tensors, "size.{name}")'
-        reading += [
-            f"if (!{tensor} || {tensor}->type != GGML_TYPE_I32 || ggml_nelements({tensor}) != 1) {{",
-            f'{INDENT}FAIL("%s needs the tensor size.{name}, with one i32", argv[2]);',
-            "}",
-            f"ggml_backend_tensor_get({tensor}, &sizes[{place}], 0, sizeof(int32_t));",
-        ]
-    is_native = p.about.is_native
-    return Template(_template("main.c")).substitute(
-        name=p.name,
-        NAME=p.name.upper(),
-        version=FORMAT_VERSION,
-        includes='#include "ggml_nd.h"\n' * is_native,
-        accelerate=f"{INDENT}ggml_nd_accelerate_inexact(graph);\n" * is_native,
-        is_foreign="backend != cpu || " * is_native,
-        true_shape=code.function("static int true_shape", [*p.given, "int which", "int64_t shape[]"], body),
-        read_sizes="".join(f"{piece}\n" for line in reading for piece in code.wrapped(INDENT + line)),
-        sizes="".join(f", sizes[{place}]" for place in range(len(names))),
-        inputs=" \\\n    ".join(
-            quoted(text + ";" * (at < len(p.about.inputs) - 1) + " ") for at, text in enumerate(_inputs(p))
-        )
-        or '""',
-        most_rank=max(8, *map(len, p.shapes)),
-        tolerance=p.about.tolerance,
-    )
+class PortFiles:
+    def __init__(self, model: Model, weights: Weights, about: Description) -> None:
+        printer = self._printer = Functions(model, weights, about)
+        self.conditions, self._source = printer.sizes.conditions, _source(printer)  # those of NAME_fits
+        # It is the same for every type of weights, and for every checkpoint that gives the same C.
+        self.identity = hashlib.sha256((_header(printer, "") + self._source).encode()).hexdigest()[:16]
 
-
-def port_files(model: Model, weights: Weights, about: Description) -> Mapping[str, str]:
-    printer, name = Functions(model, weights, about), about.name
-    cmake = Template(_template("CMakeLists.txt")).substitute(name=name)
-    return {
-        f"{name}.h": _header(printer),
-        f"{name}.c": _source(printer),
-        "main.c": _main(printer),
-        "CMakeLists.txt": cmake,
-    }
+    def texts(self, tolerances: Tolerances) -> dict[str, str]:
+        name = self._printer.name
+        return {
+            f"{name}.h": _header(self._printer, self.identity),
+            f"{name}.c": self._source,
+            "main.c": main_program(self._printer, tolerances, FORMAT_VERSION),
+            "CMakeLists.txt": filled("CMakeLists.txt", {"name": name}),
+        }

@@ -15,12 +15,18 @@ from ggml_nd.emit.model.structs import Struct, Structs, snake_case
 from ggml_nd.emit.model.variants import Variant, sample, variants_of
 from ggml_nd.emit.model.weights import Weights
 from ggml_nd.emit.names import identifier, is_free_function_name, numbered
+from ggml_nd.graph.marks import MARKS
 from ggml_nd.graph.model import Model, Port
+from ggml_nd.graph.node import in_order
 from ggml_nd.shapes.conditions import Facts
 from ggml_nd.shapes.size import Shape, Size, Symbolic, sole_atom, terms_of
 
-HELPERS = ("named", "dense", "binder", "child", "item", "root", "stored_name", "untied", "weight")
-_RESERVED = {*HELPERS, "ANY_TYPE", "inputs", "outputs", "model", "get", "user", "shape", "axes", "which", "b", "sqrt"}
+# Each may use those before it.
+BUILDING_HELPERS = ("named", "dense", *(mark.name for mark in MARKS), "unmet", "REQUIRE", "has_type")
+BINDING_HELPERS = ("binder", "child", "item", "root", "stored_name", "untied", "weight")
+_PUBLIC = ("bind", "fits", "check", "build", "get_tensor")
+_RESERVED = {*BUILDING_HELPERS, *BINDING_HELPERS, "ANY_TYPE", "inputs", "outputs", "model", "get", "user", "shape"}
+_RESERVED |= {"axes", "which", "b", "sqrt", "error", "listed_sizes"}
 _RESERVED |= {"pow", "ctx", "m", "i", CURRENT, *(f"out_{place}" for place in range(256))}
 
 
@@ -30,8 +36,8 @@ class Description:
     kind: str
     target: str
     inputs: Sequence[tuple[str, Shape]]
+    ranges: Sequence[tuple[int, int] | None]  # of the integers that each input's type in PyTorch holds
     hints: Hints
-    tolerance: float
     is_native: bool
 
 
@@ -56,7 +62,7 @@ class Functions:
         self.variants = variants_of(model.root, self.structs)
         self._taken = _RESERVED | {
             about.name,
-            *(f"{about.name}_{word}" for word in ("bind", "fits", "build", "get_tensor")),
+            *(f"{about.name}_{word}" for word in _PUBLIC),
         }
         # For comments: `h` again, where the lowering had spelled it `(h // 2) * 2`.
         named = (c for c in model.conditions if c.relation == "==" and not isinstance(c.right, int))
@@ -76,7 +82,7 @@ class Functions:
 
     def _named_functions(self) -> dict[Variant, Signature]:
         """An input is called what its first caller calls it."""
-        kinds = {"bind", "fits", "build", "get_tensor"}
+        kinds = set(_PUBLIC)
         for struct in self.structs.ordered[:-1]:
             struct.name = numbered(snake_case(struct.kind).removeprefix(f"{self.name}_") or "module", kinds)
         names = []
@@ -134,6 +140,20 @@ class Functions:
         ]
         fits = f"GGML_ASSERT({self.name}_fits({', '.join(['inputs', *self.sizes.parameters])}));"
         return [fits, *self.sizes.before([*read, "", *lines])]
+
+    @property
+    def input_texts(self) -> list[str]:
+        ports = self.model.root.routine.inputs
+        return [f"{name}: {port.node.dtype.name} {shape}" for (name, shape), port in zip(self.about.inputs, ports)]
+
+    def input_range(self, place: int) -> tuple[int, int] | None:
+        """The integers that an input may hold, where its type in PyTorch or a table that it indexes limits them."""
+        given, ends = self.model.root.routine.inputs[place].node, self.about.ranges[place]
+        for node in (node for node in in_order(self.model.outputs) if node.op == "get_rows"):
+            index, rows = node.sources[1], node.sources[0].ne[1]
+            if index.owner is given and index.count == given.count and index.is_contiguous and isinstance(rows, int):
+                ends = 0, min(rows - 1, ends[1] if ends else rows)
+        return ends
 
     @property
     def given(self) -> list[str]:

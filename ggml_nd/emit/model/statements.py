@@ -127,6 +127,11 @@ def _real(number: Real) -> list[Part]:
     return [first, *(part for size, piece in zip(sizes, pieces) for part in (Number(size, FACTOR), piece))]
 
 
+def _is_always_marked(node: Node) -> bool:
+    """Such a mark shares the line of its product. Any other has its own, which a guard can then go around."""
+    return node.op == "mark" and node.args[0].precision_place is not None
+
+
 class _Spelling:
     """The statements with a node in place of each variable."""
 
@@ -142,7 +147,8 @@ class _Spelling:
         for node in (node for node in self.order if node.op not in ("view", "call")):
             for source in (source for source in node.sources if uses[source] == 1):
                 is_short = source.op == "permute" and node.op != "reshape"
-                if is_short or source.op == "arange" or (source.op == "view" and node.op == "cont"):
+                is_short = is_short or (source.op == "arange" and node.op != "mark") or _is_always_marked(node)
+                if is_short or (source.op == "view" and node.op == "cont"):
                     self._inline.add(source)
         for node in (source for reader in self.order if reader.op in ("view", "call") for source in reader.sources):
             self._inline -= set(node.sources) if node in self._inline else set()  # these take only variables
@@ -159,6 +165,8 @@ class _Spelling:
         if node.op == "choose":
             left, right = (Number(side, FACTOR) for side in sides(node.args[0]))
             return [left, " < ", right, " ? ", *sources[0], " : ", *sources[1]]
+        if node.op == "mark":
+            return [f"{node.args[0].name}({'ctx, ' * node.args[0].takes_context}", *sources[0], ")"]
         if node.op == "arange":
             return ["ggml_arange(ctx, ", Number(node.args[0], "first"), ", ", Number(node.args[1], "end"), ", 1)"]
         function, arguments = whole_call(node)
@@ -215,8 +223,9 @@ class _Spelling:
             elif node.op not in ("leaf", "result") and node not in self._inline:
                 arrays: list[Part] = []
                 parts, shape = self._expression(node, arrays), self._instance.routine.shapes.get(node, ())
-                remark = node.note if node.note not in (CHECKED_INDEX, EXACT) else ""
-                yield Statement((), tuple(parts), node, tuple(arrays), remark or str(shape) * (len(shape) > 4)), [node]
+                step = node.sources[0] if _is_always_marked(node) else node
+                remark = step.note if step.note not in (CHECKED_INDEX, EXACT) else ""
+                yield Statement((), tuple(parts), step, tuple(arrays), remark or str(shape) * (len(shape) > 4)), [node]
         outputs, is_root = self._instance.routine.outputs, not self._instance.routine.kind
         for place, port in enumerate(outputs):
             before, after = "return ", ""

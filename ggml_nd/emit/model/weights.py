@@ -6,12 +6,13 @@ from collections import defaultdict
 from functools import cache
 
 from ggml_nd.graph.model import Instance, Routine, Weight
-from ggml_nd.graph.node import Node
+from ggml_nd.graph.node import Node, ggml_op
 from ggml_nd.notation.sizes import fresh_name
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.size import exact_divide
 
 MOST_NAME_BYTES, KEPT_NAME_BYTES = 63, 54
+CHANGED = ".changed"  # ends the name of a weight that is not as the checkpoint has it, so that none can take its place
 
 
 def joined(path: str, name: str) -> str:
@@ -29,13 +30,12 @@ def shortened(name: str) -> str:
 
 
 def _matrices(routine: Routine) -> set[Node]:
-    """The fields that only ggml_mul_mat and ggml_get_rows read, in whole rows. ggml_im2col reads only the shape."""
+    """The fields that only ggml_mul_mat and ggml_get_rows read, in whole rows."""
     others = {port.node.owner for port in routine.outputs}
     for node in routine.nodes:
         for place, source in enumerate(node.sources):
             keeps_rows = node.op == "reshape" and exact_divide(node.ne[0], source.ne[0]) is not None
-            op = node.args[0].removeprefix("ggml_") if node.op == "foreign" else node.op
-            if not keeps_rows and not (place == 0 and op in ("mul_mat", "mul_mat_id", "get_rows", "im2col")):
+            if not keeps_rows and not (place == 0 and ggml_op(node) in ("mul_mat", "mul_mat_id", "get_rows")):
                 others.add(source.owner)
     return {node for node in routine.fields if node not in others and node.dtype == F32}
 
@@ -59,4 +59,5 @@ class Weights:
         for weight, found in paths.items():
             is_free = weight.name is not None and asked.setdefault(weight.name, weight) is weight
             self.names[weight] = weight.name if weight.name and is_free else found[0]
+            self.names[weight] += CHANGED * weight.is_changed
         self.matrices = set(paths) - exact

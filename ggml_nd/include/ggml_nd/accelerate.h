@@ -100,12 +100,30 @@ static inline enum ggml_nd_i_place ggml_nd_i_farthest_place(const struct ggml_te
     return farthest;
 }
 
+static inline bool ggml_nd_i_has_memory(const struct ggml_tensor * node) {
+    bool has_memory = node->data != NULL;
+    for (int k = 0; k < GGML_MAX_SRC; k++) {
+        has_memory = has_memory || (node->src[k] && node->src[k]->data);
+    }
+    return has_memory;
+}
+
+// A graph none of whose tensors has memory could be meant for a GPU, whose backend would skip the nodes taken over.
+static inline bool ggml_nd_i_runs_on_cpu(struct ggml_cgraph * graph) {
+    bool is_shown = false;
+    for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
+        if (ggml_nd_i_farthest_place(ggml_graph_node(graph, i)) == GGML_ND_I_ON_DEVICE) {
+            return false;
+        }
+        is_shown = is_shown || ggml_nd_i_has_memory(ggml_graph_node(graph, i));
+    }
+    return is_shown || !(GGML_ND_I_DEVICE(GGML_BACKEND_DEVICE_TYPE_GPU) || GGML_ND_I_DEVICE(GGML_BACKEND_DEVICE_TYPE_IGPU));
+}
+
 static inline int ggml_nd_i_accelerate(struct ggml_cgraph * graph, ggml_custom_op_t (*choose)(const struct ggml_tensor *, long)) {
     const int n_nodes = ggml_graph_n_nodes(graph);
-    for (int i = 0; i < n_nodes; i++) {
-        if (ggml_nd_i_farthest_place(ggml_graph_node(graph, i)) == GGML_ND_I_ON_DEVICE) {
-            return 0;
-        }
+    if (!ggml_nd_i_runs_on_cpu(graph)) {
+        return 0;
     }
     const long version = ggml_nd_i_version();
     int taken = 0;
@@ -124,8 +142,8 @@ static inline int ggml_nd_i_accelerate(struct ggml_cgraph * graph, ggml_custom_o
 // stays the same, except that where two different NaNs meet in a sum or product, either may be the result. Call it once
 // the graph is built, its gradients included, and before it is allocated. A second call does nothing.
 //
-// ONLY FOR A GRAPH THAT RUNS ON THE CPU ALONE. One with a tensor on another device is left as it is, but tensors that
-// have no memory yet cannot tell where they will lie.
+// ONLY FOR A GRAPH THAT RUNS ON THE CPU ALONE. One with a tensor on another device is left as it is. So is one none of
+// whose tensors has memory yet, if a GPU is registered.
 static inline int ggml_nd_accelerate(struct ggml_cgraph * graph) {
     return ggml_nd_i_accelerate(graph, ggml_nd_i_exact_kernel);
 }

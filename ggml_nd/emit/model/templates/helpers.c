@@ -14,6 +14,31 @@ static struct ggml_tensor * dense(struct ggml_context * ctx, struct ggml_tensor 
     return x->view_src || !ggml_is_contiguous(x) ? ggml_cont(ctx, x) : x;
 }
 
+// PART REQUIRE
+// Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
+#define REQUIRE(condition, ...) \
+    if (!(condition)) { \
+        const int64_t listed_sizes[] = { __VA_ARGS__ }; \
+        return unmet(error, #condition, #__VA_ARGS__, listed_sizes, sizeof(listed_sizes) / sizeof(int64_t)); \
+    }
+
+// PART unmet
+static bool unmet(char * error, const char * condition, const char * names, const int64_t * values, size_t count) {
+    int used = snprintf(error, 256, "%.140s does not hold for %.60s =", condition, names);
+    for (size_t i = 0; i < count && used < 230; i++) {
+        used += snprintf(error + used, 24, "%s %lld", i ? "," : "", (long long) values[i]);
+    }
+    return false;
+}
+
+// PART has_type
+static bool has_type(char * error, struct ggml_tensor * const inputs[], int place, enum ggml_type type) {
+    if (inputs[place]->type != type) {
+        snprintf(error, 256, "inputs[%d] is %.16s, not %.16s", place, ggml_type_name(inputs[place]->type), ggml_type_name(type));
+    }
+    return inputs[place]->type == type;
+}
+
 // PART binder
 // Where in the model the weights that are asked for lie.
 struct binder {
@@ -80,8 +105,9 @@ static struct ggml_tensor * weight(
     if (!w) {
         snprintf(error, sizeof(b.model->error), "the tensor %s is missing", name);
     } else if (w->ne[0] != ne0 || w->ne[1] != ne1 || w->ne[2] != ne2 || w->ne[3] != ne3 || !ggml_is_contiguous(w)) {
-        snprintf(error, sizeof(b.model->error), "the tensor %s must be contiguous, with ne = [%lld, %lld, %lld, %lld]",
-                name, (long long) ne0, (long long) ne1, (long long) ne2, (long long) ne3);
+        snprintf(error, sizeof(b.model->error),
+                "the tensor %s must be contiguous, with ne = [%d, %d, %d, %d], but has [%d, %d, %d, %d]", name,
+                (int) ne0, (int) ne1, (int) ne2, (int) ne3, (int) w->ne[0], (int) w->ne[1], (int) w->ne[2], (int) w->ne[3]);
     } else if (type != ANY_TYPE ? w->type != type : w->type >= GGML_TYPE_I8 && w->type <= GGML_TYPE_F64) {
         snprintf(error, sizeof(b.model->error), "the tensor %s cannot have the type %.16s", name, ggml_type_name(w->type));
     }

@@ -12,6 +12,7 @@ extern "C" {
 #define ${NAME}_N_INPUTS   $input_count
 #define ${NAME}_N_OUTPUTS  $output_count
 #define ${NAME}_GRAPH_SIZE $graph_size // enough for its nodes, and for the tensors that it adds to a context
+#define ${NAME}_ID         "$id" // the key ggml_nd.port.id of the weights that were saved with this C
 
 $structs
 // Gives the weight of this name, or NULL.
@@ -22,6 +23,9 @@ bool ${name}_bind(struct $name * model, ${name}_get_tensor get, void * user);
 
 // Whether the inputs' types and sizes fit. ${name}_build aborts where they do not.
 $fits;
+
+// As ${name}_fits. Where they do not fit, `error` gets the condition that fails, with its sizes.
+$check;
 
 // Adds the model's nodes to the context, which may be no_alloc.
 $build;

@@ -1,0 +1,64 @@
+"""Sizes at which to try a program: near the example's, the least and the greatest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.shapes.conditions import Condition
+
+Sizes = dict[str, int]
+Choices = Callable[[str, Mapping[str, int]], Iterable[int]]  # for a name, given the sizes so far
+LONGEST_TRIED = 1024  # a longer run would take more time than the rest of a port
+_MOST_TRIED = 20_000
+
+
+def fits(conditions: Iterable[Condition], sizes: Mapping[str, int]) -> bool:
+    try:
+        return all(condition.substitute(sizes).truth() for condition in conditions)
+    except GgmlNdError:  # it divides by 0
+        return False
+
+
+def moved(conditions: Sequence[Condition], start: Sizes, names: Iterable[str], choices: Choices) -> Sizes:
+    """With each name in turn at its first choice that fits: alone, or else with those that were equal to it."""
+    sizes = dict(start)
+    for name in names:
+        for group in ([name], [other for other in start if start[other] == start[name]]):
+            values = itertools.islice(choices(name, sizes), _MOST_TRIED)
+            tries = ({**sizes, **dict.fromkeys(group, size)} for size in values)
+            if sizes[name] == start[name]:
+                sizes = next((x for x in tries if fits(conditions, x)), sizes)
+    return sizes
+
+
+def least(conditions: Sequence[Condition], start: Sizes, names: Iterable[str]) -> Sizes:
+    return moved(conditions, start, names, lambda name, _: range(1, start[name]))
+
+
+def with_size(conditions: Sequence[Condition], start: Sizes, name: str, size: int) -> Sizes:
+    """Unchanged if that does not fit."""
+    return moved(conditions, start, [name], lambda *_: [size])
+
+
+def _greatest(conditions: Sequence[Condition], start: Sizes, name: str) -> Sizes:
+    """Only of a size with a low limit, such as the length of a table of positions."""
+    if fits((c for c in conditions if c.relation == "<="), {**start, name: LONGEST_TRIED + 1}):
+        return start
+    return moved(conditions, start, [name], lambda *_: range(LONGEST_TRIED, start[name], -1))
+
+
+def other_sizes(conditions: Sequence[Condition], example: Sizes) -> Iterator[Sizes]:
+    """All changed at once and unequal where they can be, all at their least, and each at its greatest and at 0."""
+
+    def nearby(name: str, sizes: Mapping[str, int]) -> Iterator[int]:
+        own = example[name]
+        choices = itertools.chain(range(own + 1 + own // 8, 2 * own + 2), range(own - 1, 0, -1))
+        return (n for n in choices if n not in sizes.values() or n > 2 * own)
+
+    smallest = least(conditions, example, example)
+    found = [moved(conditions, example, example, nearby), smallest]
+    found += [_greatest(conditions, smallest, name) for name in example]
+    found += [with_size(conditions, example, name, 0) for name in example]
+    yield from (sizes for at, sizes in enumerate(found) if sizes != example and sizes not in found[:at])

@@ -1,0 +1,44 @@
+"""Marks: statements that change how ggml treats a node, and leave its values alone."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+WHOLE_NUMBERS_NAME = "whole numbers"
+WHOLE_NUMBERS_DEMAND = f'once computed, the nodes called "{WHOLE_NUMBERS_NAME}" must lie below 2^24 in magnitude'
+PRECISION_F32 = 10  # GGML_PREC_F32
+
+
+class Mark(NamedTuple):
+    """In a statement, `{x}` is the node. A port has one function for each mark, which is called `name`."""
+
+    name: str
+    reason: str
+    statements: tuple[str, ...]
+    precision_place: int | None = None  # of `op_params`, where a run asks for f32 sums
+
+    @property
+    def takes_context(self) -> bool:
+        return any("ctx" in statement for statement in self.statements)
+
+
+def _f32_sums(name: str, what: str, place: int) -> Mark:
+    reason = f"CUDA and Vulkan sum {what} in f16 unless asked. The function that asks differs between versions of ggml."
+    return Mark(name, reason, (f"{{x}}->op_params[{place}] = GGML_PREC_F32;",), place)
+
+
+_VIEW = "{x} = ggml_reshape(ctx, {x}, {x});"
+F32_SUMS, F32_ATTENTION = _f32_sums("f32_sums", "a product", 0), _f32_sums("f32_attention", "attention", 3)
+UNFUSED = Mark("unfused", "A view keeps Metal from fusing this norm with what follows, which it gets wrong.", (_VIEW,))
+BROADCASTING = Mark(
+    "broadcasting",
+    "At sizes that need no broadcast, ggml's allocator may put the result in the second operand's place, and keep that "
+    "plan for other sizes. It never takes the place of a view.",
+    ("{x}->src[1] = ggml_reshape(ctx, {x}->src[1], {x}->src[1]);",),
+)
+WHOLE_NUMBERS = Mark(
+    "whole_numbers",
+    "These could reach 2^24, from where f32 rounds them, so they are kept for the caller to test.",
+    (f'ggml_set_output(ggml_set_name({{x}}, "{WHOLE_NUMBERS_NAME}"));', _VIEW),
+)
+MARKS = (F32_SUMS, F32_ATTENTION, UNFUSED, BROADCASTING, WHOLE_NUMBERS)

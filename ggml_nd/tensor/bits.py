@@ -1,0 +1,105 @@
+"""Operations on the bits of integers. ggml has none, so they are arithmetic on whole numbers in f32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.ir import primitives as p
+from ggml_nd.ir.value import Value
+from ggml_nd.program import exchange
+from ggml_nd.shapes.dtypes import F32
+from ggml_nd.tensor import logic
+from ggml_nd.tensor.lookups import taken
+from ggml_nd.tensor.operands import (
+    attempt,
+    first_tensor,
+    floats,
+    grown,
+    indices,
+    is_scalar,
+    operation,
+    promoted,
+    result,
+    tensors,
+)
+
+if TYPE_CHECKING:
+    from ggml_nd.tensor.tensor import Tensor
+
+_BITS, _LONGEST_SHIFT = 24, 63
+
+
+def _powers(count: int, sign: int) -> Value:
+    return exchange.constant(np.float32(2.0 ** (sign * np.arange(count))), F32)  # type: ignore[arg-type]
+
+
+def _low_bits(x: Value, count: int) -> Value:
+    found = p.binary("sub", x, p.affine(p.each("floor", p.affine(x, 2.0**-count)), 2.0**count))
+    return p.with_range_of(p.arange(2**count), found)
+
+
+def _shared_bits(a: Any, b: Any) -> Value:
+    """a & b. Flooring gives a negative number its bits in two's complement, whose sign bit is worth -2^24."""
+    for x, mask in ((a, b), (b, a)):
+        if isinstance(mask, int) and mask >= 0 and not mask & (mask + 1):
+            return _low_bits(floats(x), mask.bit_length())
+    bits = [_low_bits(p.each("floor", p.binary("mul", floats(x)[..., None], _powers(_BITS, -1))), 1) for x in (a, b)]
+    both = p.binary("mul", p.binary("mul", *bits), _powers(_BITS, 1))
+    is_negative = p.binary("mul", *(p.each("step", p.each("neg", floats(x))) for x in (a, b)))
+    return p.binary("add", p.reduce("sum_rows", both, [both.ndim - 1]), p.affine(is_negative, -(2.0**_BITS)))
+
+
+def _bitwise(sign: str, of_bools: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
+    def function(input: Any, other: Any) -> Tensor:
+        with attempt(f"apply {sign} to", input, other):
+            a, b = tensors(input, other)
+            if not (kind := promoted(a, b)).is_whole:
+                raise GgmlNdError("it takes only bools and integers")
+            if kind.is_bool:
+                return of_bools(a, b)
+            found = shared = _shared_bits(a, b)
+            if sign != "&":  # the bits of each alone, in an order that no sum passes 2^24 in
+                only_a, only_b = (p.binary("sub", floats(x), shared) for x in (a, b))
+                found = p.binary("add", only_a, floats(b) if sign == "|" else only_b)
+            return result(first_tensor(a, b), found, kind)
+
+    return function
+
+
+bitwise_and = _bitwise("&", logic.logical_and)
+bitwise_or = _bitwise("|", logic.logical_or)
+bitwise_xor = _bitwise("^", logic.logical_xor)
+
+
+@operation("apply ~ to")
+def bitwise_not(input: Tensor) -> Tensor:
+    if not (kind := promoted(input)).is_whole:
+        raise GgmlNdError("it takes only bools and integers")
+    ones = np.iinfo(kind.carrier).max if kind.carrier.kind == "u" else -1
+    return logic.logical_not(input) if kind.is_bool else result(input, p.affine(floats(input), -1.0, float(ones)), kind)
+
+
+def _shift(sign: int) -> Callable[[Any, Any], Tensor]:
+    def function(input: Any, other: Any) -> Tensor:
+        with attempt("shift", input, other):
+            a, count = tensors(input, other)
+            if not (kind := promoted(a, count)).is_whole or kind.is_bool:
+                raise GgmlNdError("it takes only integers")
+            if not is_scalar(count):
+                factor = taken(_powers(_LONGEST_SHIFT + 1, sign), 0, indices(count), is_checked=True)
+                found = p.binary("mul", floats(a), factor)
+            elif isinstance(count, int | np.integer) and 0 <= count <= _LONGEST_SHIFT:
+                found = p.affine(floats(a), 2.0 ** (sign * int(count)))
+            else:
+                raise GgmlNdError(f"a shift must be a number from 0 to {_LONGEST_SHIFT}, not {count}")
+            x = first_tensor(a, count)
+            return grown(x, found, kind) if sign > 0 else result(x, p.each("floor", found), kind)
+
+    return function
+
+
+left_shift, right_shift = _shift(1), _shift(-1)

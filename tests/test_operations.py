@@ -69,7 +69,7 @@ def assert_as_pytorch(lines, **arrays):
         "F.leaky_relu(x, 0.5)", "F.hardsigmoid(x)", "F.relu6(x)", "F.selu(x.clamp(max=9))", "F.prelu(x, y[36:37])",
         "F.max_pool1d(xp.stack([x, y], 1)[None], 2)", "F.max_pool1d(xp.stack([x, y], 1)[None], 3, ceil_mode=True)",
         "F.max_pool1d(xp.stack([x, y, y], 1)[None], 2, dilation=2)", "F.adaptive_max_pool1d(xp.stack([x, y], 1), 1)",
-        "F.max_pool1d(xp.stack([x, y], 1)[None], 2, return_indices=True)[0]", "F.gelu(x, approximate='tanh')",
+        "F.max_pool1d(xp.stack([x, y], 1)[None], 2, return_indices=True)[0]", "F.gelu(x * 1e-9, approximate='tanh')",
         "xp.stack([x * 0, y, y], 1).masked_fill(arange(3) == 0, -inf).softmax(1)",
     ],
 )  # fmt: skip

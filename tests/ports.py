@@ -12,13 +12,16 @@ from test_other_ggml import conda_variables
 import ggml_nd as nd
 
 
+def linking(is_old):
+    if not is_old:
+        return ggml_flags()
+    lib = other_ggml() / "lib"
+    libraries = ["-isystem", lib.parent / "include", "-L", lib, "-lggml", "-lggml-base", f"-Wl,-rpath,{lib}"]
+    return [*libraries, "-Wl,--allow-shlib-undefined"]
+
+
 def build(folder, language="c", is_old=False, level="-O0"):
     compiler, *flags = LANGUAGES[language]
-    libraries = ggml_flags()
-    if is_old:
-        lib = other_ggml() / "lib"
-        libraries = ["-isystem", lib.parent / "include", "-L", lib, "-lggml", "-lggml-base", f"-Wl,-rpath,{lib}"]
-        libraries.append("-Wl,--allow-shlib-undefined")
     program = folder.parent / f"{folder.name}-{language}-{is_old}"
     run(
         [
@@ -29,7 +32,7 @@ def build(folder, language="c", is_old=False, level="-O0"):
             *sorted(folder.glob("*.c")),
             "-x",
             "none",
-            *libraries,
+            *linking(is_old),
             "-lm",
             "-o",
             program,

@@ -155,6 +155,98 @@ CASES = {
     "erfc and hypot": (lambda x: [x.erfc(), x.hypot(x + 1)], ROWS),
     "halves of an open axis": (lambda x: x.chunk(2, 1), ROWS),
     "shifts": (lambda x: [places(x, 9) >> 1, places(x, 9) << 1], ROWS),
+    "bits": (
+        lambda x, y: [
+            (i := places(x, 999) - 500) & (j := places(y, 99) - 9),
+            i | j,
+            i ^ j,
+            ~i,
+            i & 15,
+            i ^ -6,
+            i >> j % 5,
+        ],
+        ROWS,
+        ROWS,
+    ),
+    "bytes wrap around": (
+        lambda x: [(b := places(x, 256).byte()) >> 4, b << 3, ~b, b * 3 + 200, b & 0xF0, b.char() - 100],
+        ROWS,
+    ),
+    "scatter_reduce": (
+        lambda x, y: [
+            x.scatter_reduce(2, places(y, 3), y, kind, include_self=is_included)
+            for kind in ("sum", "prod", "mean", "amax", "amin")
+            for is_included in (True, False)
+        ],
+        CUBE,
+        CUBE,
+    ),
+    "scatter_reduce of integers": (
+        lambda x, y: [
+            places(x, 9).scatter_reduce(1, places(y, 3), places(y, 7) - 4, kind) for kind in ("mean", "amax")
+        ],
+        ROWS,
+        ROWS,
+    ),
+    "index_reduce": (lambda x, y: x.index_reduce(1, places(y[0, :, 0], 3), y, "amin", include_self=False), CUBE, CUBE),
+    "bags": (
+        lambda table, x: [
+            *(F.embedding_bag(places(x, 5), table, mode=mode, padding_idx=1) for mode in ("sum", "mean", "max")),
+            F.embedding_bag(places(x[0], 5), table, torch.tensor([0, 2, 2]), mode="sum", per_sample_weights=x[-1]),
+            F.embedding_bag(places(x[0], 5), table, torch.tensor([0, 0, 3]), mode="max"),
+        ],
+        (5, 3),
+        ROWS,
+    ),
+    "complex arithmetic": (
+        lambda x, y: [
+            torch.view_as_real(found)
+            for z, w in [(torch.complex(x, y), torch.complex(y + 3, x))]
+            for found in (
+                z / w,
+                1 / w,
+                z / (1 + z.abs()),
+                z * (1 + 2j) - 1j,
+                2 - z,
+                (1j * x).exp(),
+                w.log(),
+                w.sqrt(),
+                z**2,
+                -z.sum(1),
+                z @ w.mT.conj(),
+                torch.einsum("bn,cn->bc", z, x + 0j),
+                torch.where(x > 0, z, y),
+                torch.cat([z, x]).mean(0),
+                F.pad(z, (1, 0)),
+                z.sgn(),
+                torch.zeros_like(z) + x,
+            )
+        ],
+        (3, "n"),
+        (3, "n"),
+    ),
+    "istft": (
+        lambda x, y: torch.istft(x.exp() * torch.exp(1j * y), 8, 2, window=torch.hann_window(8)),
+        ("b", 5, 9),
+        ("b", 5, 9),
+    ),
+    "cond on a value": (
+        lambda x: [torch.cond(x[0, 0] > 0, torch.sin, torch.cos, (sign * x,)) for sign in (1, -1)],
+        ROWS,
+    ),
+    "cond on a size": (
+        lambda x: torch.cond(x.shape[1] > 6, lambda y: y.sqrt().nan_to_num(), lambda y: y * 2, (x,)),
+        ROWS,
+    ),
+    "cond in a cond": (
+        lambda x: torch.cond(
+            x.sum() > 0,
+            lambda y: (torch.cond(y[0, 0] > 0, torch.exp, torch.neg, (y,)), y + 1),
+            lambda y: (y * 2, y - 1),
+            (x,),
+        ),
+        ROWS,
+    ),
     "a mask of bytes": (lambda x: (x > 0).to(torch.uint8).sum(1), ROWS),
 }
 
@@ -170,6 +262,20 @@ LAYERS = {
     "instance norm": (lambda: nn.InstanceNorm2d(3, affine=True), IMAGE),
     "encoder": (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), CUBE),
 }
+
+
+def test_bilinear():
+    check(lambda layer, x, y: layer(x, y), CUBE, ("b", "n", 3), layers=[nn.Bilinear(4, 3, 5)])
+
+
+def test_a_program_that_was_decomposed_before_it_was_saved(cli, tmp_path):
+    layers = [nn.ReflectionPad2d(1), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.ReplicationPad2d(1)]
+    layers += [nn.AdaptiveAvgPool2d(5), nn.AdaptiveMaxPool2d(4), nn.LayerNorm(4), nn.AdaptiveAvgPool3d((2, 3, 4))]
+    layers += [nn.Flatten(1, 2), nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), nn.AdaptiveAvgPool1d(3)]
+    exported = torch.export.export(nn.Sequential(*layers).eval(), (torch.randn(2, 4, 6, 7),))
+    torch.export.save(exported.run_decompositions(), tmp_path / "net.pt2")
+    status, output, errors = cli("port", tmp_path / "net.pt2", "-o", tmp_path / "port")
+    assert status == 0, output + errors
 
 
 @pytest.mark.parametrize("name", LAYERS)

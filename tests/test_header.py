@@ -154,7 +154,12 @@ def test_gelu_erf_against_ggml():
     """Floats of every size, NaNs among them, and dense steps where the curve bends."""
     floats = np.arange(0, 1 << 32, 2003, dtype=np.uint64).astype(np.uint32).view(np.float32)
     steps = np.linspace(-9, 9, 1001 * 999, dtype=np.float32).reshape(1001, 999)
-    for values, is_strided in [(floats, False), (steps, False), (steps, True), (np.float32([np.inf, 0, 1]), False)]:
+    for values, is_strided in [
+        (floats, False),
+        (steps, False),
+        (steps, True),
+        (np.float32([np.inf, -np.inf, 0, 1]), False),
+    ]:
         with RawGgml() as raw:
             x = raw.strided(values) if is_strided else raw.tensor(values)
             ours = raw.compute(raw.lib.ggml_nd_host_gelu_erf(raw.lib.host, raw.ctx, x))

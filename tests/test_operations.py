@@ -101,7 +101,8 @@ def test_floats_divide_with_the_exact_remainder(line):
         "x ** 2", "x.cumsum(1)", "x.sum(0)", "(x > y).sum()", "(x > y) * 0.5", "x.clamp(-3, 2**40)", "x.amax(1)",
         "x.argmin(1)", "xp.where(x > 0, x, -y)", "x.masked_fill(x < y, 7)", "(x * 0.3).long()", "x.int()",
         "xp.cat([x, y + 1])", "F.pad(x, (1, 2), value=5)", "x.tril(40)", "F.one_hot(x % 3, 3)", "x @ y.T",
-        "x.roll(3, 1)",
+        "x.roll(3, 1)", "x & y", "x | y", "x ^ 77", "~x", "x & 7", "x << 3", "x >> y.abs()",
+        "(x * 90001) ^ (y * 400001)",
     ],
 )  # fmt: skip
 def test_integers(line):
@@ -156,6 +157,47 @@ def test_indexing_and_assignment(index):
 )  # fmt: skip
 def test_masks_and_integer_tensors(lines):
     assert_as_pytorch(lines, x=np.arange(60, dtype="f4").reshape(3, 4, 5), i=np.int64([2, 1]))
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "y = x; x += 1; y", "y = x; x *= x; x -= 2; x /= 4; y + x", "x[1] += 1; x[:, 1:] *= 2; x",
+        "x[x > 2] = 0; x **= 2; x",
+        "y = x.long(); z = y; y //= 2; y ^= 5; y <<= 1; z", "y = x.half(); y += x; y", "y = x.clone(); y %= 4; x - y",
+        "m = x[0] * 1; v = m + 1; F.batch_norm(x, m, v, training=True); m + v",
+        "m = x[:, 0] * 1; v = m + 1; F.instance_norm(x[None], m, v); m + v",
+        "F.embedding(arange(1), x, max_norm=1.0); x",
+    ],
+)  # fmt: skip
+def test_an_operation_in_place_changes_the_tensor_under_every_name(lines):
+    assert_as_pytorch(lines, x=np.arange(6, dtype="f4").reshape(2, 3))
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ("y = x.T; x += 1; y + 1", "assigned to since"), ("y = x[0]; y += 1; x + 1", "assigned to since"),
+        ("y = x[0]; y += 1; x[1] = y; x", "assigned to since"), ("y = x[0] * 1; y += x; y", "has the shape"),
+        ("y = x.long(); y /= 2; y", "has the type"),
+    ],
+)  # fmt: skip
+def test_an_operation_in_place_that_cannot_be_right_is_refused(ctx, lines, cause):
+    with pytest.raises(nd.GgmlNdError, match=cause):
+        by_us(ctx, lines, x=ctx.input((2, 3)))
+
+
+def test_python_cannot_branch_on_an_open_size(ctx):
+    x = ctx.input(("h", "w", 3))
+    h, w, _ = x.shape
+    for test in (
+        lambda: h == 7, lambda: h != 7, lambda: h == w, lambda: h % 2 == 0, lambda: x.size(0) in (7, 14),
+        lambda: h in {7}, lambda: h == np.int64(7),
+        lambda: x.shape == (7, 7, 3), lambda: x.numel() == 12, lambda: h / 2 == 3.5, lambda: ctx.size("k") == 1,
+    ):  # fmt: skip
+        with pytest.raises(nd.GgmlNdError, match="known only at run time"):
+            test()
+    assert x.transpose(0, 1).shape == (w, h, 3) and h + 1 != h and h != -1 and h is not None
 
 
 def test_assignment_to_a_reversed_slice(ctx):

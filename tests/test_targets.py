@@ -116,7 +116,10 @@ RULES = [
     ),
     ("image_limit", "cuda", has_many("pad_ext", dims=(1,)), lambda x: F.pad(x, (0, 1)), [(MANY, 2)]),
     ("image_limit", "cuda", has_many("im2col", dims=(1,)), lambda x: F.conv1d(x, floats(2, 1, 2)), [(1, 1, MANY + 1)]),
-    ("product_batch", "metal", lambda n: n.op == "mul_mat" and max(n.ne[2:]) > 32_767, lambda x: x @ x.mT, [(40_000, 3, 3)]),
+    (
+        "product_batch", "metal", lambda node: node.op == "mul_mat" and max(node.ne[2:]) > 32_767, lambda x: x @ x.mT,
+        [(40_000, 3, 3)],
+    ),
     (
         "flash_queries", "metal", lambda node: node.op == "flash_attn_ext" and node.sources[0].ne[1] >= MANY,
         lambda q, k: F.scaled_dot_product_attention(q, k, k), [(1, MANY, 40), (1, 2, 40)],

@@ -32,6 +32,22 @@ class Example(NamedTuple):
         wanted = (numbers(substitute(size, sizes) for size in shape) for shape in shapes)
         return self.with_tensors(list(map(resized, self.tensors, wanted)))
 
+    def placeholders_of(self, exported: Any) -> list[Any]:
+        """The arguments of an exported graph: the model's weights and constants, and these inputs."""
+        data, given = {**exported.constants, **exported.state_dict}, iter(pytree.tree_leaves(tuple(self)))
+        specs = exported.graph_signature.input_specs
+        return [next(given) if spec.kind.name == "USER_INPUT" else data[spec.target] for spec in specs]
+
+    def perturbed(self) -> Example:
+        """With distinct values, larger and smaller than before, in each tensor of floats. Others are rolled by one."""
+        generator = torch.Generator().manual_seed(0)
+
+        def other(x: Any) -> Any:
+            noise = torch.randn(x.shape, generator=generator).to(x)
+            return x * 1.5 + noise if x.is_floating_point() else x.flatten().roll(1).view(x.shape)
+
+        return self.with_tensors(list(map(other, self.tensors)))
+
     def results_of(self, model: Any) -> list[Array]:
         arguments, keywords = self.copy()
         with torch.no_grad():

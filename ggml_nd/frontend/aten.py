@@ -158,7 +158,8 @@ def _overlap_added(windows: Tensor, shape: Sequence[Any], dim: int, size: int, s
     """The reverse of `unfold`, as an inverse short-time Fourier transform needs."""
     axis = dim % len(shape)
     found = overlap_added(floats(windows).movedim(-1, axis + 1), axis, p.Window(size, step))
-    return result(windows, p.pad(found, [(0, wanted - own) for wanted, own in zip(shape, found.shape)]))
+    widths = [(0, shape[axis] - own if other == axis else 0) for other, own in enumerate(found.shape)]
+    return result(windows, p.pad(found, widths).broadcast_to(tuple(shape)))
 
 
 _OTHERS: dict[str, Handler] = {

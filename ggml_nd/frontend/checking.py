@@ -18,6 +18,7 @@ from ggml_nd.frontend.comparing import allowed_error, error_of, first_difference
 from ggml_nd.frontend.exporting import Imported
 from ggml_nd.frontend.size_search import other_sizes
 from ggml_nd.program.executable import Executable, compiler
+from ggml_nd.program.half_range import operands_in
 from ggml_nd.program.port import TOLERANCES, Port
 from ggml_nd.runtime.memory import Array
 from ggml_nd.shapes.size import names_in
@@ -85,7 +86,8 @@ class Check:
 
     def _set_tolerances(self, in_f32: float, as_stored: float) -> Iterator[str]:
         port, (inputs, outputs), rounding = self._port, self._runs[0], 0.0
-        if port.settings.target.name != "cpu" or port.type == "f16":  # beside which older ggml rounds on the CPU too
+        # Older ggml rounds the operands on the CPU too, if the weights are f16.
+        if operands_in(port.model) and (port.settings.target.name != "cpu" or port.type == "f16"):
             runner = port.runner(is_narrowed=True, is_rounded=True)
             rounding = error_of(runner(self._imported.program._fitted(inputs.tensors), None), outputs)
             yield f"products in f16, as on a GPU, add {rounding:.1e}"

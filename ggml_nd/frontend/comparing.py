@@ -10,7 +10,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ggml_nd.frontend.arguments import Example, as_numpy, tensors_in
-from ggml_nd.frontend.branches import placeholder_values
 from ggml_nd.frontend.importing import Importer
 from ggml_nd.frontend.modules import module_of, source_line
 from ggml_nd.lowering.functions import lowered
@@ -61,7 +60,7 @@ def allowed_error(exported: Any, example: Example) -> float:
     try:
         with torch.no_grad():
             narrow, wide = (
-                list(map(as_numpy, tensors_in(kind(exported.graph_module).run(*placeholder_values(exported, example)))))
+                list(map(as_numpy, tensors_in(kind(exported.graph_module).run(*example.placeholders_of(exported)))))
                 for kind in (torch.fx.Interpreter, _InDoubles)
             )
     except (RuntimeError, NotImplementedError):
@@ -81,7 +80,7 @@ def first_difference(
     exported, values = importer.exported, importer.values
     interpreter = torch.fx.Interpreter(exported.graph_module, garbage_collect_values=False)
     with torch.no_grad():
-        interpreter.run(*placeholder_values(exported, example))
+        interpreter.run(*example.placeholders_of(exported))
     nodes = [node for node, value in values.items() if isinstance(value, Tensor) and not value._value.is_constant]
     outputs = [values[node]._output for node in nodes]
     model = lowered(program._inputs, [output.value for output in outputs], settings)

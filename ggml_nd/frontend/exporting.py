@@ -17,19 +17,20 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.frontend.arguments import Example, as_numpy, example_of
+from ggml_nd.frontend.arguments import Example, as_numpy, example_of, tensors_in
 from ggml_nd.frontend.aten import Handler
 from ggml_nd.frontend.branches import BRANCHES, recorded_branches
+from ggml_nd.frontend.comparing import error_of, is_rounding
 from ggml_nd.frontend.conditionals import inline_conditionals
 from ggml_nd.frontend.importing import Importer, handler_for
 from ggml_nd.frontend.inputs import Declared
-from ggml_nd.frontend.modules import numbers_of, with_helpers_in_traces
+from ggml_nd.frontend.modules import numbers_of, source_line, with_helpers_in_traces
 from ggml_nd.frontend.size_guards import GuardTrial
 from ggml_nd.frontend.state import left_as_found, require_stateless
 from ggml_nd.program.compiled import Origin, Program
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.size import Size, symbol
-from ggml_nd.tensor import Context
+from ggml_nd.tensor import Context, Tensor
 
 _MOST_LINES = 6
 
@@ -110,18 +111,37 @@ def _declared_in(dynamic_shapes: Any, module: Any, example: Example) -> Declared
     return declared
 
 
+def _sufficing(found: Imported, example: Example | None) -> Program:
+    """The program, unless the model computes in f64 and f32 does not give its results on the example."""
+    program, importer = found
+    values = ((node, node.meta.get("val")) for node, ours in importer.values.items() if isinstance(ours, Tensor))
+    wide = [node for node, x in values if getattr(x, "dtype", None) == torch.float64]
+    if wide and example:
+        ours, exported = program(*example.tensors), importer.exported
+        with torch.no_grad():
+            wanted = tensors_in(exported.graph_module(*example.copy().placeholders_of(exported)))
+        error = error_of(ours if isinstance(ours, tuple) else [ours], list(map(as_numpy, wanted)))
+        if not is_rounding(error, exported, example):
+            place = next((f"\n      {': '.join(line)}" for line in map(source_line, wide) if line[0]), "")
+            raise GgmlNdError(f"the model needs f64, which ggml lacks: in f32 it is off by {error:.1e}{place}")
+    return program
+
+
 def from_torch(
     module: Any, inputs: Any, dynamic_shapes: Any, ctx: Context | None, ops: Mapping[str, Handler]
 ) -> Program:
     ctx = Context() if ctx is None else ctx
     if isinstance(module, torch.export.ExportedProgram):
-        return imported(module, ctx, {}, ops, None, module.example_inputs and Example(*module.example_inputs)).program
+        own = module.example_inputs and Example(*module.example_inputs)
+        return _sufficing(imported(module, ctx, {}, ops, None, own), own)
     if not isinstance(module, torch.nn.Module):
         raise GgmlNdError(f"expected a torch.nn.Module, not {type(module).__name__}")
     example = example_of(inputs).copy()
     require_stateless(module, example)
     exported = exported_from(module, example, dynamic_shapes)
-    return imported(exported, ctx, _declared_in(dynamic_shapes, module, example), ops, module, example).program
+    return _sufficing(
+        imported(exported, ctx, _declared_in(dynamic_shapes, module, example), ops, module, example), example
+    )
 
 
 def imported(

@@ -52,6 +52,8 @@ _TAKE_NUMBERS = frozenset(
         "where",
     ]
 )
+# With a `dtype`, these convert their operand before they compute.
+_CONVERT_FIRST = ("sum", "mean", "cumsum", "prod", "cumprod", "softmax", "log_softmax", "linalg_vector_norm")
 _TAKE_ARRAYS = ("index", "_unsafe_index", "index_put")
 # What is not finite becomes the least integer in PyTorch. Models convert log(0), and then do not choose it.
 _NO_NUMBER = -(2.0**20)
@@ -105,6 +107,10 @@ def _refuse_write(node: Any, spec: Any) -> None:
 def _stand_ins(node: Any) -> list[Any]:
     """Its arguments as export saw them."""
     return _leaves(map_arg((node.args, tuple(node.kwargs.values())), lambda source: source.meta.get("val")))
+
+
+def _shape_of(x: Any) -> Any:
+    return (x.real if isinstance(x, Complex) else x).shape
 
 
 def _is_complex(item: Any) -> bool:
@@ -227,14 +233,15 @@ class Importer:
             return self._conformed(handler(self._ctx, *arguments, **keywords), node.meta["val"])
         if name.endswith("_like") or name.startswith("new_"):  # they read no values
             first, *rest = _leaves(arguments)
-            if name in HANDLERS and is_known(first.shape) and not any(isinstance(x, Symbolic | Real) for x in rest):
+            shape = _shape_of(first)
+            if name in HANDLERS and is_known(shape) and not any(isinstance(x, Symbolic | Real) for x in rest):
                 self._static.add(node)
-                found = op(torch.empty(first.shape, dtype=node.args[0].meta["val"].dtype), *arguments[1:], **keywords)
+                found = op(torch.empty(shape, dtype=node.args[0].meta["val"].dtype), *arguments[1:], **keywords)
                 self._in_torch[node] = found.zero_() if "empty" in name else found
                 return found
         if name == "squeeze":  # export takes an open size for more than 1, and does not say so
             x, *dims = arguments
-            shape = (x.real if isinstance(x, Complex) else x).shape
+            shape = _shape_of(x)
             for size in (shape[axis] for axis in squeezed_axes(len(shape), *dims)):
                 self.scalars.conditions |= {} if isinstance(size, int) else {Condition(size, "!=", 1): None}
         if name == "split" and isinstance(arguments[0], Tensor):
@@ -262,6 +269,8 @@ class Importer:
             raise GgmlNdError("")
         if str(node.target) == "aten.view.dtype":
             raise GgmlNdError("ggml cannot read the bits of one type as another")
+        if any(isinstance(x, torch.Tensor) and x.is_floating_point() and x.itemsize == 1 for x in _leaves(expected)):
+            raise GgmlNdError("ggml cannot round to a float of 8 bits")
         # Arithmetic on narrow integers is done on wide ones, and its result then wraps around.
         is_widened = getattr(expected, "dtype", None) in _NARROW and name not in (*MOVES, "where", "masked_fill")
 
@@ -293,15 +302,16 @@ class Importer:
         keywords = {key: value for key, value in keywords.items() if key not in _WITHOUT_MEANING}
         if is_complex:
             return self._conformed(on_complex(name, self._ctx, handler, arguments, keywords, expected), expected)
-        if node.kwargs.get("dtype") and name in ("sum", "mean", "cumsum"):
-            arguments = (self._conformed_type(arguments[0], node.kwargs["dtype"]), *arguments[1:])
+        kinds = [x for x in (*node.args, *node.kwargs.values()) if isinstance(x, torch.dtype)]
+        if kinds and name in _CONVERT_FIRST:
+            arguments = (_in_halves(self._conformed_type(arguments[0], kinds[0]), expected), *arguments[1:])
         if name == "div" and not isinstance(arguments[1], Tensor) and _is_rounded(node):
             arguments = (arguments[0], filled(self._ctx, arguments[1], ()))  # a number would be inverted
         if name == "_to_copy" and _truncates(node):
             x, careful = floats(arguments[0]), floats(nd.where(arguments[0].isfinite(), arguments[0], _NO_NUMBER))
             arguments = (result(arguments[0], p.finite(p.unless_nan(x, x, p.finite(careful), minds_infinity=True))),)
         found = self._conformed(handler(self._ctx, *arguments, **keywords), expected)
-        is_converted = name == "_to_copy" and given[0].meta["val"].dtype != expected.dtype
+        is_converted = bool(kinds) and name in ("_to_copy", *_CONVERT_FIRST) and _stand_ins(node)[0].dtype != kinds[0]
         return _in_halves(found, expected) if is_converted or (self._rounds_each_op and name not in MOVES) else found
 
     def _lazy(self, node: Any) -> Any:
@@ -347,7 +357,7 @@ class Importer:
             found = Complex(*found)
         if not isinstance(found, Complex if expected.is_complex() else Tensor):
             raise GgmlNdError(f"it gave a {type(found).__name__} in place of a tensor of {expected.dtype}")
-        own = self.scalars.at_example((found.real if isinstance(found, Complex) else found).shape)
+        own = self.scalars.at_example(_shape_of(found))
         shape = tuple(size.node.hint if isinstance(size, torch.SymInt) else size for size in expected.shape)
         if len(own) != len(shape) or any(size not in (None, ours) for size, ours in zip(shape, own)):
             raise GgmlNdError(f"it gave the shape {own}, where PyTorch gives {shape}")

@@ -76,12 +76,15 @@ def input_shapes(
     return shapes
 
 
+def sets_0_or_1_apart(condition: Condition) -> bool:
+    """Whether it says only that some size is not 0, is not 1, or is neither."""
+    return condition.right in (0, 1) if condition.relation == "!=" else condition.left in (1, 2)
+
+
 def _may_be_needless(condition: Condition, scalars: Scalars) -> bool:
-    """A test of the model's own is doubted only where it sets 0 or 1 apart, as each of those can be tried."""
-    if condition not in scalars.asked:
-        return True
-    name, number = (condition.left, condition.right)[:: 1 if condition.relation == "!=" else -1]
-    return isinstance(sole_atom(name), str) and number in ((0, 1) if condition.relation == "!=" else (1, 2))
+    """A test of the model's own is doubted only where it fails at 0 or 1 of a plain name, as both can be tried."""
+    is_of_name = any(isinstance(sole_atom(side), str) for side in (condition.left, condition.right))
+    return condition not in scalars.asked or (is_of_name and sets_0_or_1_apart(condition))
 
 
 def _outcomes(tests: Sequence[Any], symbols: Mapping[str, Size], scalars: Scalars) -> list[Condition]:

@@ -11,11 +11,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ggml_nd.frontend.alike_exports import is_alike
 from ggml_nd.frontend.arguments import Example
-from ggml_nd.frontend.branches import is_alike
 from ggml_nd.frontend.comparing import error_of, is_rounding
 from ggml_nd.frontend.importing import Importer
-from ggml_nd.frontend.inputs import Declared
+from ggml_nd.frontend.inputs import Declared, sets_0_or_1_apart
 from ggml_nd.frontend.size_search import LONGEST_TRIED, Sizes, fits, least, with_size
 from ggml_nd.graph.limits import ggml_conditions
 from ggml_nd.program.compiled import Program
@@ -25,7 +25,10 @@ from ggml_nd.shapes.size import names_in, symbol
 
 
 def _from_the_end(example: Example, axes: Declared) -> Example:
-    """A batch's first row seldom has padding, and some models skip the mask where there is one row only."""
+    """The example with these axes reversed, so that a batch of 1 gets the last row and not the first.
+
+    Some models skip their mask for a single row, and only a row with padding shows that. The first seldom has any.
+    """
     flipped = ([axis for at, axis in axes if at == place] for place in range(len(example.tensors)))
     return example.with_tensors([x.flip(own) for x, own in zip(example.tensors, flipped)])
 
@@ -71,10 +74,10 @@ class GuardTrial:
         return [*self._certain, *self._needed]
 
     def _is_about_layout(self, guard: Condition) -> bool:
-        """Whether it is PyTorch's own, and rules out a single value, or 0 and 1. Those need no run to be dropped."""
+        """Whether a guard can be dropped without a run: it is PyTorch's own, and sets apart one value, or 0 and 1."""
         known = tuple(c.right - c.left for c in self._certain if c.relation == "<=")
         is_single = guard.relation == "!=" or bool(Condition(guard.left - 1, "<=", guard.right).truth(known))
-        return guard not in self._asked and (is_single or guard.left in (1, 2))
+        return guard not in self._asked and (is_single or sets_0_or_1_apart(guard))
 
     def _telling_sizes(self) -> Iterator[Sizes]:
         """Each name at its least, then pairs and all of them, and then the first sizes at which each guard fails."""
@@ -82,7 +85,7 @@ class GuardTrial:
         groups = [*itertools.combinations(self._sizes, 1), *itertools.combinations(asked, 2), tuple(self._sizes)]
         for names in dict.fromkeys(groups):
             yield least(self._conditions, self._sizes, names)
-        for guard in (c for c in self._doubted if c.left not in (1, 2) and c.right not in (0, 1)):
+        for guard in (c for c in self._doubted if not sets_0_or_1_apart(c)):
             for name in set(names_in(sides_of([guard]))) & set(self._sizes):
                 start = least(self._conditions, self._sizes, [other for other in self._sizes if other != name])
                 for values in (range(start[name] + 1, LONGEST_TRIED + 1), range(start[name] - 1, 0, -1)):
@@ -95,8 +98,9 @@ class GuardTrial:
         axes = {(at, axis): n for at, shape in enumerate(self._shapes) for axis, n in enumerate(shape) if names_in([n])}
         small = {key: n for key, n in axes.items() if any(sizes[name] < 2 for name in names_in([n]))}
         is_asked = not fits(self._asked, sizes)
-        examples = [self._example, *[_from_the_end(self._example, small)] * is_asked]
-        samples = [example.at(self._shapes, sizes) for example in examples]
+        samples = [self._example.at(self._shapes, sizes)]
+        if is_asked:
+            samples += [_from_the_end(self._example, small).at(self._shapes, sizes).perturbed()]
         try:
             if not all(self._gives_the_models_results(inputs) for inputs in samples):
                 return False

@@ -38,19 +38,23 @@ def least(conditions: Sequence[Condition], start: Sizes, names: Iterable[str]) -
 
 
 def with_size(conditions: Sequence[Condition], start: Sizes, name: str, size: int) -> Sizes:
-    """Unchanged if that does not fit."""
+    """The sizes with this one changed, or unchanged if the result would not fit."""
     return moved(conditions, start, [name], lambda *_: [size])
 
 
 def _greatest(conditions: Sequence[Condition], start: Sizes, name: str) -> Sizes:
-    """Only of a size with a low limit, such as the length of a table of positions."""
+    """The sizes with this one at its limit, if that is low enough to run, as a table of positions makes it."""
     if fits((c for c in conditions if c.relation == "<="), {**start, name: LONGEST_TRIED + 1}):
         return start
     return moved(conditions, start, [name], lambda *_: range(LONGEST_TRIED, start[name], -1))
 
 
 def other_sizes(conditions: Sequence[Condition], example: Sizes) -> Iterator[Sizes]:
-    """All changed at once and unequal where they can be, all at their least, and each at its greatest and at 0."""
+    """The sizes that `port` tries beside the example's.
+
+    First all names change at once, to values that differ from each other where they can. Then all are at their least.
+    Last, each name in turn is at its greatest, and each at 0.
+    """
 
     def nearby(name: str, sizes: Mapping[str, int]) -> Iterator[int]:
         own = example[name]

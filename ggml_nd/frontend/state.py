@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
-from collections import deque
+import operator
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,10 +15,27 @@ import torch
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontend.arguments import Example
 from ggml_nd.frontend.comparing import error_of
+from ggml_nd.runtime.memory import Array
 
 _MOST_COPIED = 1 << 24  # a larger tensor is a weight, and export itself records a write to one
 _DEEPEST = 6  # levels of containers and plain objects below a module
 _SAME = 1e-5  # threads may sum in another order from run to run
+
+
+def _contents(container: Any) -> list[Any]:
+    """For a dict, each key and then its value."""
+    return [x for pair in container.items() for x in pair] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    """Uses the built-in type's methods, as a subclass may forbid its own."""
+    kind: Any = next(kind for kind in (OrderedDict, dict, set, deque, list) if isinstance(container, kind))
+    kind.clear(container)
+    if isinstance(container, dict):
+        for key, value in zip(contents[::2], contents[1::2]):
+            kind.__setitem__(container, key, value)
+    else:
+        (kind.update if kind is set else kind.extend)(container, contents)
 
 
 class _Snapshot:
@@ -28,18 +45,29 @@ class _Snapshot:
         self._values: dict[str, Any] = {}
         self._copies: list[tuple[Any, Any]] = []
         self._seen: set[int] = set()
-        for path, part in module.named_modules():
-            self._visit(path, vars(part), 0)
+        self._visit_module("", module, 0)
+
+    def _visit_module(self, path: str, module: Any, depth: int) -> None:
+        """Submodules count as no deeper than their parent, and a class's own numbers as each instance's."""
+        for name, part in module.named_modules(prefix=path):
+            self._visit(name, vars(part), depth)
+            numbers = {key: x for key, x in vars(type(part)).items() if type(x) in (int, float)}
+            self._values |= {
+                f"{name}.{key}".lstrip("."): repr(x) for key, x in numbers.items() if key not in vars(part)
+            }
 
     def _visit(self, path: str, item: Any, depth: int) -> None:
         if isinstance(item, torch.Tensor | np.ndarray):
             self._keep_array(path, item)
         elif item is None or isinstance(item, int | float | str | np.generic):
             self._values[path] = repr(item)
-        elif id(item) not in self._seen and depth < _DEEPEST and not isinstance(item, torch.nn.Module):
+        elif isinstance(item, torch.nn.Module):
+            if id(vars(item)) not in self._seen:
+                self._visit_module(path, item, depth)
+        elif id(item) not in self._seen and depth < _DEEPEST and path.rpartition(".")[2] != "_modules":
             self._seen.add(id(item))
             if isinstance(item, dict | list | set | deque):
-                self._copies.append((item, copy.copy(item)))
+                self._copies.append((item, _contents(item)))
             if isinstance(item, dict):
                 for key, value in item.items():
                     self._visit(f"{path}.{key}".lstrip("."), value, depth + 1)
@@ -73,13 +101,13 @@ class _Snapshot:
     def restore(self) -> None:
         for item, old in self._copies:
             if isinstance(item, np.ndarray):
-                np.copyto(item, old, where=item != old) if item.flags.writeable else None
+                if item.tobytes() != old.tobytes():
+                    item[...] = old
             elif isinstance(item, torch.Tensor):
                 if item.shape != old.shape or not torch.equal(item, old):
                     item.data.resize_as_(old).copy_(old)
-            else:
-                item.clear()
-                item.update(old) if isinstance(item, dict | set) else item.extend(old)
+            elif len(new := _contents(item)) != len(old) or not all(map(operator.is_, new, old)):
+                _refill(item, old)
 
 
 @contextlib.contextmanager
@@ -92,32 +120,41 @@ def left_as_found(module: Any) -> Iterator[_Snapshot]:
         snapshot.restore()
 
 
-def _with_other_values(example: Example) -> Example:
-    rolled = (x.flatten().roll(1).view(x.shape) for x in example.tensors)
-    return example.with_tensors([x * 0.75 if x.is_floating_point() else x for x in rolled])
+_Outcome = tuple[_Snapshot, list[Array]]
 
 
-def _after(module: Any, calls: list[Example]) -> tuple[_Snapshot, list[Any]]:
-    with left_as_found(module), torch.random.fork_rng([]):
-        results = [call.results_of(module) for call in calls]
-        return _Snapshot(module), results[-1]
+def _call(module: Any, inputs: Example) -> _Outcome:
+    """The module after the call, and the results. Each call draws the same random numbers."""
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        results = inputs.results_of(module)
+    return _Snapshot(module), results
+
+
+def _pairs_to_compare(module: Any, example: Example, other: Example) -> Iterator[tuple[_Outcome, _Outcome]]:
+    """The outcomes of a call as the first one, and of the same call after others."""
+    with left_as_found(module) as before:
+        first, second, third = (_call(module, inputs) for inputs in (example, other, example))
+    yield first, third
+    if before.differences(first[0]):  # a layer may have calibrated itself on its first input
+        with left_as_found(module):
+            alone = _call(module, other)
+        yield alone, second
 
 
 def require_stateless(module: Any, example: Example) -> None:
-    """A call may fill a cache or record a result. But the next must then end as if it had been the first."""
-    try:
-        changed = _Snapshot(module).differences(_after(module, [example])[0])
-    except Exception:  # a model whose ops are supplied need not run in PyTorch
-        return
-    if not changed:
-        return
-    with contextlib.suppress(Exception):
-        other = _with_other_values(example)
-        (fresh, wanted), (used, found) = _after(module, [other]), _after(module, [example, other])
-        remembered = fresh.differences(used)
-        if not remembered and error_of(found, wanted) <= _SAME:
-            return
-        changed = remembered or changed
-    kind, path = "buffer" if "_buffers." in changed[0] else "attribute", changed[0].replace("_buffers.", "")
-    advice = "is it in eval()?" if module.training else "pass it in as an input, and return its new value"
-    raise GgmlNdError(f"the model changes its {kind} {path} from call to call, and a port keeps no state; {advice}")
+    """A call may fill a cache or record its result, but must end the same whichever calls came before it."""
+    pairs, before = [], _Snapshot(module)
+    for other in (example.perturbed(), example):
+        # A model may refuse other values, and one whose ops are supplied need not run in PyTorch at all.
+        with contextlib.suppress(Exception):
+            pairs = list(_pairs_to_compare(module, example, other))
+            break
+    for (fresh, wanted), (used, found) in pairs:
+        if fresh.differences(used) or error_of(found, wanted) > _SAME:
+            what = "gives other results when it is called again"
+            for path in (fresh.differences(used) or before.differences(used))[:1]:
+                kind = "buffer" if "_buffers." in path else "attribute"
+                what = f"changes its {kind} {path.replace('_buffers.', '')} from call to call"
+            advice = "is it in eval()?" if module.training else "pass it in as an input, and return its new value"
+            raise GgmlNdError(f"the model {what}, and a port keeps no state; {advice}")

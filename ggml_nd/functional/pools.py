@@ -88,7 +88,8 @@ def _max_pool(count: int) -> Callable[..., Any]:
                 for axis in range(2, x.ndim):
                     x = p.largest(cut(x, axis, -math.inf), [axis + 1])
             elif any(extra != 0 for extra in overhangs):
-                x = p.max_pool(padded(x, amounts, p.finite(p.full(-math.inf))), bare)  # which no window gives
+                # Each window holds an element of x, so the padding is never a result.
+                x = p.max_pool(padded(x, amounts, p.finite(p.full(-math.inf))), bare)
             else:
                 x = p.max_pool(x, sliding)
             return result(input, x if input.ndim == x.ndim else x[0])
@@ -127,13 +128,19 @@ def _avg_pool(count: int) -> Callable[..., Tensor]:
     return avg_pool
 
 
+def _lengths(starts: Value, ends: Value) -> Value:
+    """No window is empty. Range analysis is told so, or it would expect NaN from dividing by a length."""
+    lengths = p.binary("sub", ends, starts)
+    return p.with_range_of(p.each("clamp", lengths, 1.0, math.inf), lengths)
+
+
 def _counted_share(window: Window, count: Size, first: Size, last: Size) -> Value:
     """How much of each window lies between `first` and `last`."""
     starts, ends = (
         p.each("clamp", counted(count, window.stride, offset - window.padding), as_number(first), as_number(last))
         for offset in (0, window.kernel)
     )
-    return p.affine(p.binary("sub", ends, starts), 1 / window.kernel)
+    return p.affine(_lengths(starts, ends), 1 / window.kernel)
 
 
 def _uneven_windows(x: Value, axis: int, count: Size) -> tuple[Value, Value]:
@@ -145,7 +152,7 @@ def _uneven_windows(x: Value, axis: int, count: Size) -> tuple[Value, Value]:
         return p.each("floor", p.affine(p.arange(count), size / count, (2 * offset + 1) / (2 * count)))[:, None]
 
     starts = ends(0)
-    lengths = p.binary("sub", ends(size + count - 1), starts)
+    lengths = _lengths(starts, ends(size + count - 1))
     left = p.binary("sub", lengths, p.arange((size + 2 * count - 2) // count))
     places = p.binary("sub", p.binary("add", starts, lengths), p.each("clamp", left, 1.0, math.inf))
     return taken(x, axis, places), p.binary("div", p.each("step", left), lengths)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ def hazards(node: Node) -> Iterator[Hazard]:
     if node.op == "permute" and (max(ne) > _INT_MAX or node.dtype.byte_count(max(nb)) > _INT_MAX):
         yield Hazard("", "ggml_permute silently truncates strides of 2 GiB or more", WIDE_PERMUTE_VERSION)
     for fault in (fault for fault in FAULTS if fault.may_meet(node)):
+        if fault.cured_by and all(name in os.environ for name in fault.cured_by):
+            continue
         yield Hazard(fault.backend, f"ggml_{ggml_op(node)} {fault.effect}", fault.fixed_in, devices=fault.devices)
     if node.op != "cont":
         return

@@ -32,6 +32,7 @@ class Fault(NamedTuple):
     effect: str
     fixed_in: Version | None = None
     devices: tuple[str, ...] = ()  # parts of the descriptions of those that have it, unless all do
+    cured_by: tuple[str, ...] = ()  # variables of the environment, if all are set
 
     def may_meet(self, node: Node) -> bool:
         """With known sizes, whether the node does."""
@@ -59,6 +60,7 @@ def _drops_a_sum(threads: Size) -> list[Condition]:
 
 
 _NORMS, _SOFTMAX = ("norm", "rms_norm"), ("soft_max", "soft_max_ext")
+_NO_MATRIX_CORES = ("GGML_VK_DISABLE_COOPMAT", "GGML_VK_DISABLE_COOPMAT2")
 _PAST_GRID = f"aborts with ne[2] or ne[3] above {CUDA.outer_limit:,}"
 METAL_NORM_FAULTS = tuple(
     Fault("Metal", _NORMS, when, "is wrong for rows of this length", (0, 20, 0))
@@ -125,6 +127,14 @@ FAULTS = (
         lambda ne, _: _above(maximum(ne[0], ne[1]), VULKAN.product_rows),
         f"aborts above {VULKAN.product_rows:,} rows",
         (1, 0, 0),
+    ),
+    Fault(
+        "Vulkan",
+        ("mul_mat", "mul_mat_id", "flash_attn_ext"),
+        lambda *_: [],
+        f"is wrong on Mesa's emulated matrix cores; set {' and '.join(_NO_MATRIX_CORES)} to 1",
+        devices=("llvmpipe",),
+        cured_by=_NO_MATRIX_CORES,
     ),
     Fault(
         "Vulkan",

@@ -18,7 +18,7 @@ _TAKE_NOTHING_EMPTY = (
 
 
 def _nonempty_extents(node: Node) -> Iterator[Size]:
-    """Any other op takes empty tensors, and ggml skips it if its result is empty."""
+    """The extents that must be at least 1 for ggml to make this node. It skips a node whose result is empty."""
     if node.op in _TAKE_NOTHING_EMPTY:
         yield from (size for x in (node, *node.sources) for size in x.ne)
     elif node.op == "mul_mat":
@@ -30,7 +30,7 @@ def _nonempty_extents(node: Node) -> Iterator[Size]:
 
 
 def _within_count(nodes: Sequence[Node]) -> list[Condition]:
-    """Of counts that differ by a factor, the largest stands for all."""
+    """Keeps each tensor below ggml's limit on elements. Counts that differ only by a constant factor share a test."""
     largest: dict[Size, int] = {}
     for node in nodes:
         if node.op not in (*VIEWS, "leaf", "nd_permute") and not isinstance(node.count, int):

@@ -12,7 +12,6 @@ from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.size import Shape
 
-ORDINARY_LIMIT = 1e12  # an input from here up counts as infinite, since a few products could take it there
 Edit = Callable[[Node], Node]  # gives what takes a node's place, with the same type and ne; it must be hashable
 
 

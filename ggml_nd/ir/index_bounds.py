@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ggml_nd.ir.primitives import INTEGER_ENDS
 from ggml_nd.ir.value import Value, needed
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.moves import Slice
 from ggml_nd.shapes.reals import Real
-from ggml_nd.shapes.size import Size, is_nonnegative, maximum, minimum
+from ggml_nd.shapes.size import Size, is_nonnegative
 
 Ends = tuple[Size, Size]  # the least and the greatest element
 
@@ -43,9 +44,7 @@ def _ends_of(value: Value, operands: Sequence[Ends]) -> Ends | None:
                 return (a[0] + b[0], a[1] + b[1]) if name == "add" else (a[0] - b[1], a[1] - b[0])
         case "binary", [a, b] if name == "mul" and (1, 1) in (a, b):
             return a if b == (1, 1) else b
-        case "each", [x] if name in ("trunc", "floor", "ceil") or (
-            name == "clamp" and numbers == [-(2.0**63), 2.0**63]
-        ):
+        case "each", [x] if name in ("trunc", "floor", "ceil") or (name == "clamp" and tuple(numbers) == INTEGER_ENDS):
             return x  # as in a conversion to integers
         case "each", [(low, high)] if name == "neg":
             return -high, -low
@@ -55,7 +54,7 @@ def _ends_of(value: Value, operands: Sequence[Ends]) -> Ends | None:
             scale, bias = _whole(numbers[0]), _whole([*numbers, 0][1])
             if scale is not None and bias is not None:
                 ends = low * scale + bias, high * scale + bias
-                return ends if is_nonnegative(scale) else (minimum(*ends), maximum(*ends))
+                return ends if is_nonnegative(scale) else ends[::-1] if is_nonnegative(-scale) else None
     return None
 
 

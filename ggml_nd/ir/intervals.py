@@ -1,6 +1,7 @@
 """Interval arithmetic that also tracks infinities and NaN.
 
-A sum or a product of finite numbers is taken to stay finite, as any layer of a network could overflow otherwise.
+Any layer of a network overflows on large enough numbers. So overflow is judged apart from the bounds, by an interval's
+`reach`: its order of magnitude while each input and each layer's result is ordinary.
 """
 
 from __future__ import annotations
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+ORDINARY_LIMIT = 1e8  # an input from here up counts as infinite, since a few products could take it there
+HUGE = 1e30  # beside a number from here up, such as a mask's fill, any ordinary one vanishes
 LARGEST = float(np.finfo(np.float32).max)
 _TINIEST = float(np.finfo(np.float32).smallest_subnormal)
 
@@ -25,12 +28,13 @@ class Nan(IntEnum):
 
 
 class Interval(NamedTuple):
-    """What the elements of a tensor can be. `low` and `high` bound the finite ones."""
+    """What the elements of a tensor can be. `low` and `high` bound the finite ones, and cross if there are none."""
 
     low: float = -LARGEST
     high: float = LARGEST
     infinities: frozenset[float] = frozenset()
     nan: Nan = Nan.NEVER
+    reach: float = ORDINARY_LIMIT
 
     @property
     def is_finite(self) -> bool:
@@ -38,38 +42,72 @@ class Interval(NamedTuple):
 
     @property
     def points(self) -> Any:
-        """Each function that is applied to an interval is monotonic between these."""
+        """The elements at which a function is sampled: its ends, its infinities, and 0 with its neighbours.
+
+        That finds the extremes of any function that is monotonic on each side of 0.
+        """
         inner = (x for x in (-_TINIEST, 0.0, _TINIEST) if self.low < x < self.high)
-        return np.array([self.low, self.high, *inner, *self.infinities])
+        return np.array([*[self.low, self.high] * (self.low <= self.high), *inner, *self.infinities])
+
+    @property
+    def points_in_reach(self) -> Any:
+        points = self.points
+        return np.clip(points[np.isfinite(points)], -self.reach, self.reach)
 
     def with_nan(self, nan: Nan) -> Interval:
         return self._replace(nan=max(self.nan, nan))
 
 
 FINITE = Interval()
-ANYTHING = Interval(infinities=frozenset([-math.inf, math.inf]), nan=Nan.POSSIBLE)
+ANYTHING = Interval(infinities=frozenset([-math.inf, math.inf]), nan=Nan.POSSIBLE, reach=LARGEST)
+
+
+def _reach_of(magnitude: float) -> float:
+    """A magnitude that is not huge is rounded down to a power of the limit, or small factors would mount up."""
+    if magnitude >= HUGE:
+        return min(magnitude, LARGEST)
+    return ORDINARY_LIMIT ** math.floor(math.log(max(10 * magnitude, 2 * ORDINARY_LIMIT), ORDINARY_LIMIT))
 
 
 def around(numbers: Iterable[float]) -> Interval:
-    """The least interval that holds these numbers."""
+    """The least interval that holds these numbers, as f32 rounds them."""
     given = list(numbers)
-    finite = [min(max(x, -LARGEST), LARGEST) if abs(x) >= _TINIEST else 0.0 for x in given if math.isfinite(x)]
+    finite = [float(np.float32(min(max(x, -LARGEST), LARGEST))) for x in given if math.isfinite(x)]
     nan = Nan.POSSIBLE if any(map(math.isnan, given)) else Nan.NEVER
-    return Interval(min(finite, default=0.0), max(finite, default=0.0), frozenset(filter(math.isinf, given)), nan)
+    low, high, reach = min(finite, default=LARGEST), max(finite, default=-LARGEST), max(map(abs, finite), default=0.0)
+    return Interval(low, high, frozenset(filter(math.isinf, given)), nan, _reach_of(reach))
 
 
 def union(*parts: Interval) -> Interval:
-    low, high, infinities, nan = zip(*parts)
-    return Interval(min(low), max(high), frozenset().union(*infinities), max(nan))
+    low, high, infinities, nan, reach = zip(*parts)
+    return Interval(min(low), max(high), frozenset().union(*infinities), max(nan), max(reach))
+
+
+def scaled(x: Any, scale: Any, bias: Any) -> Any:
+    return x * scale + bias
 
 
 def applied(function: Callable[..., Any], *operands: Interval) -> Interval:
     """The results of a NumPy function on any elements of the operands."""
     with np.errstate(all="ignore"):
         results = function(*np.ix_(*(x.points for x in operands)))
-    return around(np.ravel(results).tolist()).with_nan(max(x.nan for x in operands))
+        reached = np.ravel(function(*np.ix_(*(x.points_in_reach for x in operands))))
+        reached = reached[np.isfinite(reached)]
+        overflows = frozenset(filter(math.isinf, reached.astype(np.float32).tolist()))
+    found = around(np.ravel(results).tolist()).with_nan(max(x.nan for x in operands))
+    # What multiplies a fill, as in `(1 - mask) * finfo.min`, is taken for a mask, which is 0 or 1.
+    is_filled = function in (np.multiply, scaled) and any(x.low == x.high and x.reach >= HUGE for x in operands)
+    infinities = found.infinities if is_filled else found.infinities | overflows
+    return found._replace(infinities=infinities, reach=_reach_of(float(abs(reached).max(initial=0))))
+
+
+def overflowing(x: Interval, largest: float) -> Interval:
+    """For an op whose results overflow on ordinary numbers: those from `largest` up may be infinite."""
+    beyond = {math.copysign(math.inf, end) for end in (x.low, x.high) if abs(end) >= largest and x.low <= x.high}
+    return x._replace(low=max(x.low, -largest), high=min(x.high, largest), infinities=x.infinities | beyond)
 
 
 def summed(terms: Interval, count: Interval) -> Interval:
-    total = applied(np.multiply, terms, count._replace(low=max(count.low, 1), high=max(count.high, 1)))
+    counts = Interval(max(count.low, 1), max(count.high, 1), reach=2.0 if terms.reach >= HUGE else 1.0)
+    total = applied(np.multiply, terms, counts)
     return total.with_nan(Nan.POSSIBLE if len(terms.infinities) == 2 else Nan.NEVER)

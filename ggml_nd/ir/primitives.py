@@ -15,6 +15,8 @@ from ggml_nd.shapes.orders import checked_shape
 from ggml_nd.shapes.reals import Number
 from ggml_nd.shapes.size import Shape, Size, product
 
+INTEGER_ENDS = (-(2.0**63), 2.0**63)
+
 
 class Window(NamedTuple):
     """How a convolution or a pool slides along one axis."""
@@ -68,6 +70,11 @@ def affine(x: Value, scale: Number, bias: Number = 0.0) -> Value:
     return each("scale", x, scale) if bias == 0 else each("scale_bias", x, scale, bias)
 
 
+def truncated(x: Value) -> Value:
+    """As a conversion to integers. It is finite, as `where` takes whole numbers to be, also for T5's log(0)."""
+    return exact(each("trunc", each("clamp", x, *INTEGER_ENDS)))
+
+
 def exact(x: Value) -> Value:
     """A whole number, which a run refuses where f32 may have rounded it."""
     return Value("exact", [x], (), x.shape, F32)
@@ -79,7 +86,7 @@ def finite(x: Value) -> Value:
 
 
 def with_range_of(estimate: Value, x: Value) -> Value:
-    """Tells range analysis that x, which only rounds less than the estimate does, lies in the same interval."""
+    """The value x. Range analysis gives it the estimate's interval, which is easier to find."""
     return Value("with_range_of", [estimate, x], (), x.shape, F32)
 
 
@@ -89,8 +96,8 @@ def unless_nan(x: Value, plain: Value, careful: Value, minds_infinity: bool = Fa
 
 
 def nan_marks(x: Value) -> Value:
-    """NaN where x is, and 0 elsewhere. It belongs in the careful form of `unless_nan`."""
-    return Value("nan_marks", [x], (), x.shape, F32)
+    """NaN where x is, and 0 elsewhere. The sigmoid keeps an infinity from giving NaN too."""
+    return affine(each("sigmoid", x), 0.0)
 
 
 def keeping_nan(name: str, x: Value, *numbers: Number) -> Value:

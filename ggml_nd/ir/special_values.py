@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ggml_nd.ir import primitives
-from ggml_nd.ir.intervals import Nan
+from ggml_nd.ir.intervals import HUGE, Interval, Nan
 from ggml_nd.ir.value import Value, needed, rewritten
-from ggml_nd.ir.value_ranges import ValueRanges
+from ggml_nd.ir.value_ranges import ValueRanges, size_limits
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import EXACT_LIMIT
-
-_HIDING = -1e30  # beside a fill below this, any score vanishes
 
 
 class Settled(NamedTuple):
@@ -24,7 +22,7 @@ class Settled(NamedTuple):
 def hiding_fill(value: Value) -> float | None:
     """The number of a fill that hides a score from a softmax."""
     number = value.unmoved.attributes[0] if value.unmoved.op == "full" else None
-    return number if isinstance(number, float) and number < _HIDING else None
+    return number if isinstance(number, float) and number <= -HUGE else None
 
 
 def _is_guard(value: Value) -> bool:
@@ -33,39 +31,42 @@ def _is_guard(value: Value) -> bool:
     return value.op in ("unless_nan", "exact", "finite", "with_range_of")
 
 
-def with_guards_settled(outputs: Sequence[Value], conditions: Iterable[Condition], trusts_inputs: bool) -> Settled:
-    """Each `unless_nan` becomes one of its two forms, and an `exact` that cannot fail is dropped."""
-    guards = [value for value in needed(outputs) if _is_guard(value)]
-    if not guards:
-        return Settled(list(outputs), set())
-    ranges, unguarded = ValueRanges(guards, conditions, trusts_inputs), list[Value]()
+def _beside_finite_fill(guard: Value, ranges: ValueRanges) -> list[Interval]:
+    """The scores that a `where` replaces with a finite fill. Adding the fill does the same only to ordinary ones."""
+    pairs = itertools.permutations(guard.inputs[1:]) if guard.op == "where" else ()
+    return [ranges[scores] for scores, fill in pairs if math.isfinite(hiding_fill(fill) or math.inf)]
 
-    def in_place_of(old: Value, new: Value) -> Value:
-        new.scope, new.serial = old.scope, old.serial
-        return new
+
+def _is_needed(guard: Value, ranges: ValueRanges) -> bool:
+    x = ranges[guard.inputs[0]]
+    match guard.op:
+        case "exact":
+            return not x.is_finite or max(-x.low, x.high) >= EXACT_LIMIT
+        case "unless_nan":
+            return bool(x.nan or (guard.attributes[0] and x.infinities))
+        case "where":  # which a mask that is added to the scores would not hide
+            is_below_fill = any(-math.inf in scores.infinities for scores in _beside_finite_fill(guard, ranges))
+            return is_below_fill or ranges[guard].nan == Nan.POSSIBLE or math.inf in ranges[guard].infinities
+    return False
+
+
+def with_guards_settled(outputs: Sequence[Value], conditions: Sequence[Condition], trusts_inputs: bool) -> Settled:
+    """Each `unless_nan` becomes one of its two forms, an `exact` that cannot fail is dropped, and so is every hint."""
+    values = needed(outputs)
+    guards, limits = list(filter(_is_guard, values)), size_limits(values, conditions)
+    ranges = ValueRanges(guards, limits, trusts_inputs=False)
+    at_worst = {guard for guard in guards if _is_needed(guard, ranges)}
+    kept = {guard for guard in guards if any(x.reach >= HUGE for x in _beside_finite_fill(guard, ranges))}
+    ranges = ValueRanges(guards, limits, trusts_inputs=True) if trusts_inputs and at_worst else ranges
+    kept |= {guard for guard in at_worst if _is_needed(guard, ranges)}
 
     def rule(old: Value, value: Value) -> Value:
-        if not _is_guard(old) and old.op != "nan_marks":
-            return value
-        x = ranges[old.inputs[0]]
-        match old.op:
-            case "exact" if not (x.is_finite and max(-x.low, x.high) <= EXACT_LIMIT):
-                return value
-            case "unless_nan" if x.nan or (old.attributes[0] and x.infinities):
-                return value.inputs[2]
-            case "unless_nan":
-                unguarded.append(old.inputs[0])
-                return value.inputs[1]
-            case "nan_marks":
-                bounded = in_place_of(old, primitives.each("sigmoid", value.inputs[0])) if x.infinities else None
-                return in_place_of(old, primitives.affine(bounded or value.inputs[0], 0.0))
-            case "where" if ranges[old].nan == Nan.POSSIBLE or math.inf in ranges[old].infinities:
-                return value.remade(value.inputs, attributes=("must choose",))  # an added mask would not hide these
-            case "where":
-                unguarded.append(old)
-                return value
-        return value.inputs[-1]
+        if old.op == "where":
+            return value.remade(value.inputs, attributes=("must choose",)) if old in kept else value
+        if old.op == "unless_nan":
+            return value.inputs[2 if old in kept else 1]
+        return value.inputs[-1] if _is_guard(old) and old not in kept else value
 
-    settled = rewritten(outputs, rule)
-    leaves = (x for x in needed(unguarded) if x.op in ("input", "wrapped"))
-    return Settled(settled, {x for x in leaves if not x.dtype.numpy or x.source.carrier.kind == "f"})
+    leaves = (x for x in needed(at_worst - kept) if x.op in ("input", "wrapped"))
+    trusted = {x for x in leaves if not x.dtype.numpy or x.source.carrier.kind == "f"}
+    return Settled(rewritten(outputs, rule) if guards else list(outputs), trusted)

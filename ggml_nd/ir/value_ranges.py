@@ -11,46 +11,84 @@ from typing import Any
 
 import numpy as np
 
-from ggml_nd.ir.intervals import ANYTHING, FINITE, Interval, Nan, applied, around, summed, union
+from ggml_nd.ir.intervals import (
+    ANYTHING,
+    FINITE,
+    LARGEST,
+    Interval,
+    Nan,
+    applied,
+    around,
+    overflowing,
+    scaled,
+    summed,
+    union,
+)
 from ggml_nd.ir.value import Source, Value, needed
 from ggml_nd.shapes.conditions import Condition
-from ggml_nd.shapes.dtypes import BF16, EXACT_LIMIT, F16, F16_LARGEST, DType
+from ggml_nd.shapes.dtypes import BF16, EXACT_LIMIT, F16, F16_LARGEST, F32, DType
+from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.reals import Real
-from ggml_nd.shapes.size import Atom, Choice, Quotient, Signed, Size, Symbolic, product, sole_atom, terms_of
+from ggml_nd.shapes.size import (
+    Atom,
+    Choice,
+    Quotient,
+    Signed,
+    Size,
+    Symbolic,
+    exact_divide,
+    product,
+    sole_atom,
+    terms_of,
+)
 
 _MOST_ELEMENTS = 2**31
 _ZERO, _UNIT, _ANY_COUNT = around([0]), around([0, 1]), around([1, _MOST_ELEMENTS])
 
 
-def _in_f32(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For a function that overflows on ordinary numbers."""
-    return lambda x: function(x).astype(np.float32)
+_ELEMENTWISE = ("each", "binary", "where", "cast", "unless_nan", "exact", "finite", "with_range_of")
+_MOST_STEPS = 12  # from a softmax back to where its mask is made
+_GATED = ("gelu", "gelu_erf", "gelu_quick", "silu", "hardswish")
+_DEEPEST_DIP = -0.5  # of those below 0
+_STEEPEST = 100.0  # the exponential of this is past f32's range, and within that of f64
+_SIGNIFICANT_BITS = {F16: 11, BF16: 8}
 
 
-def _gated(x: Any) -> Any:
-    """Bounds x * gate(x) for a gate such as a sigmoid, which dips below 0 and is NaN at minus infinity."""
-    return np.where(x > 0, x, np.where(x == 0, -0.5, x * 0))
+def _gated(x: Interval) -> Interval:
+    """Bounds x * gate(x), for a gate from 0 to 1. Minus infinity times 0 gives NaN."""
+    nan = Nan.POSSIBLE if -math.inf in x.infinities else x.nan
+    return Interval(_DEEPEST_DIP if x.low < 0 else 0.0, max(x.high, 0.0), x.infinities - {-math.inf}, nan, x.reach)
 
 
-# For each elementwise op, a function with the same range, or a wider one. It takes the op's numbers too.
+def _rounded(x: Interval, dtype: DType) -> Interval:
+    """To a float of 16 bits, in which a small number such as an eps becomes 0."""
+
+    def nearest(numbers: Any) -> Any:
+        exponents = np.maximum(np.frexp(numbers)[1] - _SIGNIFICANT_BITS[dtype], -24 if dtype == F16 else -133)
+        return np.ldexp(np.round(np.ldexp(numbers, -exponents)), exponents)
+
+    return overflowing(applied(nearest, x), F16_LARGEST) if dtype == F16 else applied(nearest, x)
+
+
+# For each elementwise op, the NumPy function that computes it. It takes the op's numbers too.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "sqrt", "log", "floor", "ceil", "trunc", "tanh", "reciprocal")},
-    **dict.fromkeys(("sigmoid", "hardsigmoid"), lambda x: np.clip(np.sign(x) * 2.0 + 0.5, 0, 1)),
-    **dict.fromkeys(("gelu", "gelu_erf", "gelu_quick", "silu", "hardswish"), _gated),
     **{"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "**": np.power},
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
     "neg": np.negative,
     "sgn": np.sign,
     "sqr": np.square,
-    "exp": _in_f32(np.exp),
-    "expm1": _in_f32(np.expm1),
+    "exp": lambda x: np.exp(np.minimum(x, _STEEPEST)),
+    "expm1": lambda x: np.expm1(np.minimum(x, _STEEPEST)),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "hardsigmoid": lambda x: np.clip(x / 6 + 0.5, 0, 1),
     "rsqrt": lambda x: x**-0.5,
     "step": lambda x: (x > 0) * 1.0,
     "relu": lambda x: np.maximum(x, 0),
     "elu": lambda x: np.where(x > 0, x, np.expm1(x)),
     "softplus": lambda x: np.logaddexp(x, 0),
     "scale": np.multiply,
-    "scale_bias": lambda x, scale, bias: x * scale + bias,
+    "scale_bias": scaled,
     "clamp": lambda x, least, most: np.minimum(np.maximum(x, least), most),
     "leaky_relu": lambda x, slope: np.where(x > 0, x, x * slope),
 }
@@ -59,7 +97,7 @@ _of_sources = weakref.WeakKeyDictionary[Source, Interval]()
 
 def _of_constant(source: Source, dtype: DType) -> Interval:
     if source.recipe is not None:
-        return ValueRanges([source.recipe], (), trusts_inputs=True)[source.recipe]
+        return ValueRanges([source.recipe], {}, trusts_inputs=True)[source.recipe]
     array = source.array
     if array is None or not array.size or not (dtype.numpy or dtype == BF16):
         return FINITE
@@ -74,8 +112,11 @@ def _of_constant(source: Source, dtype: DType) -> Interval:
     return ends if ends.low > 0 else union(ends, _ZERO)
 
 
-def _size_limits(values: Iterable[Value], conditions: Iterable[Condition]) -> dict[Atom, float]:
-    """The most that some open sizes can be. One whose square counts a tensor's elements is below 2^15.5."""
+def size_limits(values: Iterable[Value], conditions: Iterable[Condition]) -> dict[Atom, float]:
+    """Upper limits on open sizes, from the conditions and from ggml's limit on a tensor's elements.
+
+    A table of (n, n) distances, for example, keeps n below the square root of that limit.
+    """
     limits: dict[Atom, float] = {}
 
     def limit(atom: Atom, most: float) -> None:
@@ -90,20 +131,32 @@ def _size_limits(values: Iterable[Value], conditions: Iterable[Condition]) -> di
     return limits
 
 
+def _keeps_first_column(moved: Value) -> bool:
+    """Whether each row of a move's result starts where a row of its operand does."""
+    shape = tuple(map(moved.facts.simplify, moved.inputs[0].shape))
+    layout: Layout | None = Layout.dense(shape)
+    for move in moved.attributes:
+        layout = layout and layout.moved(move)
+    if not layout or not shape or 0 in shape:
+        return False
+    steps = (layout.offset, *(factor.stride for axis in layout.axes[:-1] for factor in axis))
+    return all(step == 0 or exact_divide(step, shape[-1]) is not None for step in steps)
+
+
 class ValueRanges:
     """With `trusts_inputs`, inputs are taken to be finite, and whoever runs the graph has to test that."""
 
-    def __init__(self, outputs: Sequence[Value], conditions: Iterable[Condition], trusts_inputs: bool) -> None:
-        values = needed(outputs)
-        self._limits, self._trusts_inputs = _size_limits(values, conditions), trusts_inputs
+    def __init__(self, outputs: Sequence[Value], limits: dict[Atom, float], trusts_inputs: bool) -> None:
+        self._limits, self._trusts_inputs = limits, trusts_inputs
         self._found: dict[Value, Interval] = {}
-        for value in values:
+        for value in needed(outputs):
             self._found[value] = self._of_value(value, [self._found[x] for x in value.inputs])
 
     def __getitem__(self, value: Value) -> Interval:
         return self._found[value]
 
     def _of_atom(self, atom: Atom) -> Interval:
+        """A name counts from 1, as at 0 the tensors that it sizes have no elements."""
         if isinstance(atom, Choice):
             return union(self._of_number(atom.below), self._of_number(atom.otherwise))
         if isinstance(atom, Quotient):
@@ -135,7 +188,28 @@ class ValueRanges:
         return FINITE if self._trusts_inputs or value.dtype.quantized else ANYTHING
 
     def _product(self, a: Interval, b: Interval, count: Size | None = None) -> Interval:
-        return summed(applied(np.multiply, a, b), _ANY_COUNT if count is None else self._of_number(count))
+        """A sum of products, which is a layer's result and so is taken to be ordinary."""
+        terms = applied(np.multiply, *(x._replace(reach=1.0) for x in (a, b)))
+        return summed(terms, _ANY_COUNT if count is None else self._of_number(count))
+
+    def _of_first_column(self, value: Value, steps: int = _MOST_STEPS) -> Interval:
+        """Of `value[..., 0]`. A causal mask never hides that, and so hides no row entirely."""
+        whole = self._found[value]
+        if not steps or not value.shape or not (value.is_constant or -math.inf in whole.infinities):
+            return whole
+        if value.op == "arange":
+            return _ZERO
+        width = value.shape[-1]
+        if (
+            value.op == "constant"
+            and value.dtype == F32
+            and (array := value.source.array) is not None
+            and isinstance(width, int)
+        ):
+            return around(np.unique(array.flat[:: max(width, 1)]).tolist())
+        if value.op not in _ELEMENTWISE and not (value.op == "move" and _keeps_first_column(value)):
+            return whole
+        return self._of_value(value, [self._of_first_column(x, steps - 1) for x in value.inputs])
 
     def _of_value(self, value: Value, operands: Sequence[Interval]) -> Interval:
         name = value.attributes[0] if value.attributes else None
@@ -148,26 +222,28 @@ class ValueRanges:
                 return around([0, min(self._of_number(value.shape[0]).high, EXACT_LIMIT) - 1])
             case "full", _:
                 return self._of_number(name)
-            case "cast", [x] if value.dtype == F16:
-                return applied(lambda n: np.where(abs(n) > F16_LARGEST, n * math.inf, n), x)._replace(
-                    low=max(x.low, -F16_LARGEST), high=min(x.high, F16_LARGEST)
-                )
+            case "cast", [x] if value.dtype in _SIGNIFICANT_BITS:
+                return _rounded(x, value.dtype)
             case ("move" | "cast" | "roll", [x]) | ("take" | "with_range_of", [x, _]):
                 return x
             case "finite", [x]:
-                return Interval(x.low, x.high)
+                return Interval(x.low, x.high, reach=x.reach) if x.low <= x.high else _ZERO
             case "exact", [x]:
                 return Interval(max(x.low, 1 - EXACT_LIMIT), min(x.high, EXACT_LIMIT - 1))
             case "unless_nan", [x, plain, careful]:
                 return plain if x.is_finite else union(plain, careful._replace(nan=x.nan))
-            case "nan_marks", _:
-                return _ZERO.with_nan(nan)
+            case "where", [condition, a, b] if condition.low == condition.high:
+                return a if condition.low else b
             case ("concat", parts) | ("where", [_, *parts]):
                 return union(*parts)
             case "pad", [x]:
                 return union(x, _ZERO)
             case "each", _ if name in ("sin", "cos"):
                 return Interval(-1, 1, nan=spoilt)
+            case "each", [x] if name in _GATED:
+                return _gated(x)
+            case "each", [x] if name in ("exp", "expm1"):
+                return overflowing(applied(_FUNCTIONS[name], x), LARGEST)
             case "each", [x]:
                 found = applied(_FUNCTIONS[str(name)], x, *map(self._of_number, value.attributes[1:]))
                 return union(found._replace(nan=Nan.NEVER), _ZERO) if nan and name in ("step", "sgn") else found
@@ -180,7 +256,8 @@ class ValueRanges:
                 return FINITE.with_nan(spoilt if value.attributes[1] > 0 else Nan.POSSIBLE)
             case "softmax", _:
                 is_spoilt = any(math.inf in x.infinities for x in operands)
-                return _UNIT.with_nan(spoilt if is_spoilt else max(nan, min(spoilt, Nan.FROM_HIDDEN_ROW)))
+                may_be_hidden = any(self._of_first_column(x).infinities for x in value.inputs)
+                return _UNIT.with_nan(spoilt if is_spoilt else max(nan, Nan.FROM_HIDDEN_ROW if may_be_hidden else nan))
             case "reduce", [x] if name == "sum_rows":
                 return summed(x, self._of_number(product(value.inputs[0].shape[axis] for axis in value.attributes[1])))
             case "reduce" | "pool", [x]:

@@ -13,8 +13,9 @@ import numpy as np
 
 from ggml_nd.emit.c import to_c
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.model import ORDINARY_LIMIT, Model
+from ggml_nd.graph.model import Model
 from ggml_nd.graph.node import count_copies
+from ggml_nd.ir.intervals import ORDINARY_LIMIT
 from ggml_nd.ir.value import Value
 from ggml_nd.lowering.functions import lowered
 from ggml_nd.lowering.space import Settings

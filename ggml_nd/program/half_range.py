@@ -1,6 +1,7 @@
-"""Keeps the operands of products within f16's range.
+"""The operands of products, as backends that round them to f16 see them.
 
-GPUs round them to f16 whatever the weights' type, and so does the CPU of older ggml beside f16 weights.
+GPUs do so whatever the weights' type, and so does the CPU of older ggml beside f16 weights. One edit of a model keeps
+the operands within f16's range, and the other imitates the rounding, so that its cost can be measured.
 """
 
 from __future__ import annotations

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.reals import Real
@@ -50,6 +52,7 @@ def _kept_for_user(method: Callable[..., Any]) -> Callable[..., Any]:
 
 class UserSize(Symbolic):
     def __eq__(self, other: object) -> bool:
+        other = other.item() if isinstance(other, np.number) else other
         is_same = super().__eq__(other)
         if is_same or not isinstance(other, int | float | Symbolic | Real) or not _is_asked_by_user():
             return is_same

@@ -164,6 +164,4 @@ def astype(x: Tensor, dtype: Any) -> Tensor:
         return result(x, floats(x), wanted)
     if wanted.carrier.itemsize == 4:
         return x._made(p.cast(p.cast(value, F32), I32), wanted.carrier)
-    # `where` takes whole numbers to be finite, and T5's buckets convert log(0) and then choose another.
-    finite = p.each("clamp", p.cast(value, F32), -(2.0**63), 2.0**63)
-    return result(x, p.exact(p.each("trunc", finite)), wanted)
+    return result(x, p.truncated(p.cast(value, F32)), wanted)

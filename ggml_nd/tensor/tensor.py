@@ -230,6 +230,9 @@ class Tensor(Movable):
     def where(self, condition: Any, other: Any) -> Tensor:
         return logic.where(condition, self, other)
 
+    def __pos__(self) -> Tensor:
+        return self
+
     reshape_as = view_as
     astype = to = elementwise.astype
     apply = elementwise.apply

@@ -9,8 +9,8 @@ from ggml_nd.emit.model.code import INDENT, TENSOR, filled, quoted
 from ggml_nd.emit.model.functions import Functions
 from ggml_nd.graph.faults import FAULTS, GGML_OPS, Fault
 from ggml_nd.graph.marks import WHOLE_NUMBERS_NAME
-from ggml_nd.graph.model import ORDINARY_LIMIT
 from ggml_nd.graph.node import in_order
+from ggml_nd.ir.intervals import ORDINARY_LIMIT
 from ggml_nd.shapes.orders import GGML_DIMS
 from ggml_nd.shapes.rendering import C_DIVISION
 from ggml_nd.shapes.size import symbol
@@ -36,6 +36,7 @@ def _fault_line(fault: Fault) -> str:
     tests = [_either([f"node->op == {op}" for op in dict.fromkeys(map(GGML_OPS.get, fault.ops))])]
     tests += [condition.render(None, C_DIVISION) for condition in fault.when(ne, first)]
     tests += [_either([f"strstr(description, {quoted(part)})" for part in fault.devices])] if fault.devices else []
+    tests += [_either([f"!getenv({quoted(name)})" for name in fault.cured_by])] if fault.cured_by else []
     version = ".".join(map(str, fault.fixed_in or ()))
     return f"FAULT({quoted(fault.backend)}, {' && '.join(tests)}, {quoted(fault.effect)}, {quoted(version)})"
 

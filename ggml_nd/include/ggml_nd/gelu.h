@@ -21,7 +21,8 @@
             GGML_ND_I_FOR(k, 8) { p = GGML_ND_I_FMA_##bits(p, a, GGML_ND_I_ALL(terms[k])); }                 \
             GGML_ND_I_FOR(k, 3) { p *= p; }                                                                  \
             const vector tail = (vector) ((mask) (0.5f*a*p) & (mask) (a < 5.7f));                            \
-            *(vector *) (y + i) = (vector) ((mask) v & ~(mask) (v < 0.0f)) - tail;                           \
+            const mask nan = (mask) (v < -3.4028235e38f);  /* as ggml and PyTorch give for -inf */           \
+            *(vector *) (y + i) = (vector) (((mask) v & ~(mask) (v < 0.0f)) | nan) - tail;                   \
         }                                                                                                    \
     }
 

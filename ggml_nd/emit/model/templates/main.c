@@ -54,7 +54,7 @@ struct tensor_file {
     const char * path;
     struct gguf_context * keys;
     struct ggml_context * tensors;
-    ggml_backend_buffer_t buffer;
+    ggml_backend_buffer_t buffer, spare;
     bool * is_used;
 };
 
@@ -66,20 +66,41 @@ static void * allocate(size_t size) {
     return data;
 }
 
+// Gives memory to each tensor that is too large for the device, and to each empty one, which the scheduler needs too.
+static ggml_backend_buffer_t place_on_cpu(struct ggml_context * tensors, ggml_backend_t backend) {
+    const size_t alignment = ggml_backend_buft_get_alignment(ggml_backend_cpu_buffer_type());
+    size_t size = alignment;
+    for (struct ggml_tensor * x = ggml_get_first_tensor(tensors); x; x = ggml_get_next_tensor(tensors, x)) {
+        size += ggml_backend_supports_op(backend, x) ? 0 : GGML_PAD(ggml_nbytes(x), alignment);
+    }
+    ggml_backend_buffer_t buffer = ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), size);
+    if (!buffer) {
+        FAIL("not enough memory");
+    }
+    struct ggml_tallocr allocator = ggml_tallocr_new(buffer);
+    for (struct ggml_tensor * x = ggml_get_first_tensor(tensors); x; x = ggml_get_next_tensor(tensors, x)) {
+        if (ggml_is_empty(x) || !ggml_backend_supports_op(backend, x)) {
+            ggml_tallocr_alloc(&allocator, x);
+        }
+    }
+    return buffer;
+}
+
 static struct tensor_file load(const char * path, ggml_backend_t backend) {
-    struct tensor_file file = { path, NULL, NULL, NULL, NULL };
+    struct tensor_file file = { path, NULL, NULL, NULL, NULL, NULL };
     const struct gguf_init_params params = { true, &file.tensors };
     FILE * stream = ggml_fopen(path, "rb");
     if (!stream || !(file.keys = gguf_init_from_file(path, params))) {
         FAIL("cannot read %s as GGUF", path);
     }
     file.is_used = (bool *) allocate(gguf_get_n_tensors(file.keys) * sizeof(bool));
+    file.spare = place_on_cpu(file.tensors, backend);
     file.buffer = ggml_backend_alloc_ctx_tensors(file.tensors, backend);
     static char chunk[1 << 22];
     for (int64_t id = 0; id < gguf_get_n_tensors(file.keys); id++) {
         struct ggml_tensor * tensor = ggml_get_tensor(file.tensors, gguf_get_tensor_name(file.keys, id));
         const size_t size = ggml_nbytes(tensor);
-        if (size && !file.buffer) {
+        if (!tensor->buffer) {
             FAIL("not enough memory on %s for %s", ggml_backend_name(backend), path);
         }
         bool is_read = SEEK(stream, gguf_get_data_offset(file.keys) + gguf_get_tensor_offset(file.keys, id)) == 0;
@@ -98,6 +119,7 @@ static struct tensor_file load(const char * path, ggml_backend_t backend) {
 
 static void unload(struct tensor_file file) {
     ggml_backend_buffer_free(file.buffer);
+    ggml_backend_buffer_free(file.spare);
     ggml_free(file.tensors);
     gguf_free(file.keys);
     free(file.is_used);
@@ -258,40 +280,75 @@ static void require_range(const struct ggml_tensor * integers, int64_t least, in
     }
 }
 
-static bool drops_nan(const struct ggml_tensor * node) {
+// Whether the port relies on this node's first operand to hold no NaN. A softmax adds its mask, and so would spread a
+// hidden NaN. The second sum of a long cumsum, which mends the first, gets NaN from an infinite term.
+static bool relies_on_numbers(const struct ggml_tensor * node) {
     if (node->op == GGML_OP_UNARY) {
         return ggml_get_unary_op(node) == GGML_UNARY_OP_RELU || ggml_get_unary_op(node) == GGML_UNARY_OP_HARDSIGMOID;
     }
     return node->op == GGML_OP_LEAKY_RELU || node->op == GGML_OP_CLAMP || node->op == GGML_OP_POOL_2D ||
-           node->op == GGML_OP_ARGSORT || node->op == GGML_OP_SOFT_MAX; // which adds its mask, and so spreads a hidden one
+           node->op == GGML_OP_ARGSORT || node->op == GGML_OP_SOFT_MAX || node->op == GGML_OP_CUMSUM;
 }
 
-// A tensor that is tested as soon as it is computed, for the sake of a node that reads it.
+#define F16_LARGEST 65504
+
+// A tensor that must lie within bounds, and hold no NaN, for `node` to be right.
 struct main_watch {
-    const struct ggml_tensor * operand, * reader;
-    int64_t n_rows; // that it picks from, if it is an index
+    const struct ggml_tensor * operand, * node;
+    double least, most;
 };
 
 static void test_operand(const struct main_watch * watch) {
-    const double most = watch->reader->op == GGML_OP_SOFT_MAX ? FLT_MAX : INFINITY;
     double found = 0;
     if (watch->operand->type == GGML_TYPE_I32) {
-        require_range(watch->operand, 0, watch->n_rows - 1);
-    } else if (find_outside(watch->operand, -INFINITY, most, &found)) {
-        FAIL("an input holds NaN, an infinity or a huge number, and %s would mistreat the %g that comes of it",
-                ggml_op_desc(watch->reader), found);
+        require_range(watch->operand, (int64_t) watch->least, (int64_t) watch->most);
+    } else if (watch->most == F16_LARGEST) {
+        if (find_outside(watch->operand, watch->least, watch->most, &found) && isfinite(found)) {
+            FAIL("an operand of %s reaches %.3g, past f16's range; port again with an example like these inputs", ggml_op_desc(watch->node), found);
+        }
+    } else if (find_outside(watch->operand, watch->least, watch->most, &found)) {
+        FAIL("an input holds NaN, an infinity or a huge number, and %s would mistreat what comes of it", ggml_op_desc(watch->node));
     }
 }
 
-// Each index, as ggml aborts or reads astray on a bad one, and with `minds_nan` each operand whose NaN would be lost.
-// Those that hold their values already are tested at once. The list ends with an empty item.
+// Lists the tensors to test as soon as they are computed, and tests those that hold their values already. Each index is
+// among them, as ggml aborts or reads astray on a bad one. `minds_nan` adds those that an input that is not finite could
+// make wrong. The list ends with an empty item.
 static struct main_watch * watches_for(struct ggml_cgraph * graph, bool minds_nan) {
-    struct main_watch * watches = (struct main_watch *) allocate((ggml_graph_n_nodes(graph) + 1) * sizeof(*watches));
+    struct main_watch * watches = (struct main_watch *) allocate((2 * ggml_graph_n_nodes(graph) + 1) * sizeof(*watches));
     for (int i = 0, count = 0; i < ggml_graph_n_nodes(graph); i++) {
         const struct ggml_tensor * node = ggml_graph_node(graph, i);
         const int place = node->op == GGML_OP_GET_ROWS ? 1 : node->op == GGML_OP_MUL_MAT_ID ? 2 : 0;
-        if (!ggml_is_empty(node) && (place || (minds_nan && drops_nan(node)))) {
-            const struct main_watch watch = { node->src[place], node, node->src[0]->ne[place] };
+        if (ggml_is_empty(node) || !(place || (minds_nan && relies_on_numbers(node)))) {
+            continue;
+        }
+        const double most = place ? (double) node->src[0]->ne[place] - 1 : node->op == GGML_OP_SOFT_MAX ? FLT_MAX : INFINITY;
+        const struct main_watch watch = { node->src[place], node, place ? 0 : -INFINITY, most };
+        if (watch.operand->op == GGML_OP_NONE) {
+            test_operand(&watch);
+        } else {
+            watches[count++] = watch;
+        }
+        if (node->op == GGML_OP_POOL_2D) { // the maximum of nothing but -inf comes out as the lowest finite number
+            const struct main_watch result = { node, node, nextafterf(-FLT_MAX, 0), INFINITY };
+            watches[count++] = result;
+        }
+    }
+    return watches;
+}
+
+// The same for the operands of products, which GPUs round to f16, as older ggml does on the CPU beside f16 weights.
+static struct main_watch * f16_watches_for(struct ggml_cgraph * graph, bool is_gpu) {
+    struct main_watch * watches = (struct main_watch *) allocate((3 * ggml_graph_n_nodes(graph) + 1) * sizeof(*watches));
+    for (int i = 0, count = 0; i < ggml_graph_n_nodes(graph); i++) {
+        const struct ggml_tensor * node = ggml_graph_node(graph, i);
+        const bool is_product = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID || node->op == GGML_OP_CONV_2D;
+        const int n_operands = node->op == GGML_OP_FLASH_ATTN_EXT ? 3 : is_product ? 2 : 0;
+        for (int j = 0; j < n_operands && (is_gpu || node->src[0]->type == GGML_TYPE_F16); j++) {
+            const struct main_watch watch = { node->src[j], node, -F16_LARGEST, F16_LARGEST };
+            if (watch.operand->type != GGML_TYPE_F32) {
+                continue;
+            }
             if (watch.operand->op == GGML_OP_NONE) {
                 test_operand(&watch);
             } else {
@@ -476,6 +533,24 @@ static void assign_to_cpu(ggml_backend_sched_t scheduler, struct ggml_cgraph * g
     }
 }
 
+static void compute(ggml_backend_sched_t scheduler, struct ggml_cgraph * graph, struct main_watch * watches) {
+    ggml_backend_sched_set_eval_callback(scheduler, watches->operand ? on_node : NULL, watches);
+    if (!ggml_backend_sched_alloc_graph(scheduler, graph) || ggml_backend_sched_graph_compute(scheduler, graph) != GGML_STATUS_SUCCESS) {
+        FAIL("%s could not compute the graph, perhaps for lack of memory", ggml_backend_name(ggml_backend_sched_get_backend(scheduler, 0)));
+    }
+    free(watches);
+}
+
+static bool are_finite(struct ggml_tensor * const outputs[]) {
+    double found = 0;
+    for (int i = 0; i < ${NAME}_N_OUTPUTS; i++) {
+        if (find_outside(outputs[i], -FLT_MAX, FLT_MAX, &found)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 // ggml aborts where it cannot get memory for its own records, threads or scratch space.
 static void on_abort(int number) {
     GGML_UNUSED(number);
@@ -569,13 +644,15 @@ $read_sizes    char error[256];
         ggml_free(built.ctx);
         built = build_graph(&model, inputs$sizes, minds_nan);
         assign_to_cpu(scheduler, built.graph, false);
-        struct main_watch * watches = watches_for(built.graph, minds_nan);
-        ggml_backend_sched_set_eval_callback(scheduler, watches->operand ? on_node : NULL, watches);
-        if (ggml_backend_sched_graph_compute(scheduler, built.graph) != GGML_STATUS_SUCCESS) {
-            FAIL("%s could not compute the graph, perhaps for lack of memory", ggml_backend_name(backend));
-        }
+        compute(scheduler, built.graph, watches_for(built.graph, minds_nan));
         require_exact(built.graph);
-        free(watches);
+        if (!are_finite(built.outputs)) { // a second run finds out whether f16's range is the cause
+            ggml_backend_sched_reset(scheduler);
+            ggml_free(built.ctx);
+            built = build_graph(&model, inputs$sizes, minds_nan);
+            assign_to_cpu(scheduler, built.graph, false);
+            compute(scheduler, built.graph, f16_watches_for(built.graph, backend != cpu));
+        }
     }
 
     int64_t stated = backend == cpu ? -1 : key_of(given, "ggml_nd.gpu_tolerance", GGUF_TYPE_FLOAT32);

@@ -1,0 +1,59 @@
+"""Small PyTorch modules as compiled ports, run beside PyTorch."""
+
+import numpy as np
+import ports
+import torch
+
+import ggml_nd as nd
+from ggml_nd.frontend.arguments import as_numpy, tensors_in
+from ggml_nd.frontend.comparing import error_of
+
+
+class Net(torch.nn.Module):
+    """`function` takes the module and the inputs. A tensor among the members becomes a parameter."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, torch.nn.Parameter(member) if torch.is_tensor(member) else member)
+        self.eval().requires_grad_(False)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def program_of(module, example, open_axes=None, **options):
+    """`open_axes` has, for each input, the axes that stay open."""
+    axes = open_axes and (tuple(dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in open_axes),)
+    return nd.from_torch(module, example, axes, **options)
+
+
+def results_of(module, inputs):
+    return [as_numpy(x) for x in tensors_in(module(*(x.clone() for x in inputs)))]
+
+
+def assert_right(found, wanted, tolerance=1e-5):
+    found = found if isinstance(found, tuple | list) else [found]
+    assert error_of(*([np.atleast_1d(x) for x in side] for side in (found, wanted))) <= tolerance, (found, wanted)
+
+
+class Ported:
+    """`is_old` builds on ggml 0.12.0, which has a Vulkan device too."""
+
+    def __init__(self, folder, module, example, open_axes=None, is_old=False, **options):
+        self.module, self.folder, self.weights = module, folder / "port", folder / "port" / "model.gguf"
+        self.program = program_of(module, example, open_axes)
+        self.program.save(self.folder, **options)
+        self.main = ports.build(self.folder, is_old=is_old)
+        self.source = (self.folder / "model.c").read_text()
+
+    def assert_right(self, *inputs, device="cpu", tolerance=1e-5):
+        found = ports.outputs_of(self.main, self.weights, inputs, device)
+        assert_right(found, results_of(self.module, inputs), tolerance)
+
+    def refusal(self, *inputs, device="cpu"):
+        tensors = {f"input.{at}": ports.as_input(x) for at, x in enumerate(inputs)}
+        status, text = ports.attempt(self.main, self.weights, tensors, device)
+        assert status == 2 and "aborted" not in text, text
+        return text

@@ -72,6 +72,12 @@ def test_a_name_of_the_checkpoints_holds_the_checkpoints_values(tmp_path):
     assert "convs.1.weight.changed is missing" in attempt(main, plain, {"input.0": image})[1]
 
 
+def test_a_kept_constant_of_wide_integers(tmp_path):
+    ctx = nd.Context()
+    _, main, weights = saved(tmp_path, lambda _, x: x + ctx.tensor([3, 1]), (2,), ctx=ctx, keep_weights=True)
+    assert outputs_of(main, weights, [np.ones(2, "f4")])[0].tolist() == [4, 2]
+
+
 def test_the_file_follows_ggufs_rules_and_can_be_split(tmp_path):
     def layers(weight, x):
         return F.linear(F.linear(x, weight("a", 5, 32), weight("b", 5)), weight("c", 7, 5), weight("d", 7))

@@ -136,7 +136,11 @@ def from_torch(
         return _sufficing(imported(module, ctx, {}, ops, None, own), own)
     if not isinstance(module, torch.nn.Module):
         raise GgmlNdError(f"expected a torch.nn.Module, not {type(module).__name__}")
-    example = example_of(inputs).copy()
+    example = example_of(inputs)
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the caller's tensors, not our copies
+        with _tracing():
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *example)
+    example = example.copy()
     require_stateless(module, example)
     exported = exported_from(module, example, dynamic_shapes)
     return _sufficing(

@@ -192,6 +192,12 @@ def idefics3():
 
 add("idefics3_connector", idefics3, (2, 64, 32))
 add(
+    "t5",
+    hf("T5ForConditionalGeneration", vocab_size=100, d_model=32, d_kv=8, d_ff=64, num_layers=3, num_heads=4),
+    lambda: [*ids(9)(), *ids(5)()],
+    lambda model, source, target: model(input_ids=source, decoder_input_ids=target, use_cache=False),
+)
+add(
     "llama_gqa",
     hf(
         "LlamaForCausalLM",

@@ -7,27 +7,26 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from ggml_nd.emit import plan_json
-from ggml_nd.emit.c import to_c
-from ggml_nd.emit.explanation import explain
-from ggml_nd.emit.listing import DEFAULT_NAME, function_of
-from ggml_nd.emit.python import to_python
+from ggml_nd.codegen.c import to_c
+from ggml_nd.codegen.listing import DEFAULT_NAME, function_of
+from ggml_nd.codegen.python import to_python
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.notation.requests import from_axes, from_pattern
-from ggml_nd.notation.sizes import as_shape, checked_sizes, parse_axes, run_time_sizes
-from ggml_nd.planner.lowering import Rewrite, lower
+from ggml_nd.patterns.requests import from_axes, from_pattern
+from ggml_nd.patterns.sizes import as_shape, checked_sizes, parse_axes, run_time_sizes
+from ggml_nd.planner import plan_json
 from ggml_nd.planner.options import Options, checked_ggml
+from ggml_nd.planner.rewrite import Rewrite
 from ggml_nd.runtime import callers_graph, chain, library
-from ggml_nd.runtime.devices import Backend, available_cores
+from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.memory import Array, as_array, viewed
 from ggml_nd.runtime.one_pass import gathered
-from ggml_nd.runtime.tuning import tuned
-from ggml_nd.shapes.dtypes import dtype_of
-from ggml_nd.shapes.moves import Permute, Request, Reshape
+from ggml_nd.runtime.tuning import rewrite_for
+from ggml_nd.shapes.moves import Permute, Reshape
 from ggml_nd.shapes.orders import checked_permutation
 from ggml_nd.shapes.size import numbers
-from ggml_nd.verify.comparison import prove
-from ggml_nd.verify.positions import check_by_positions
+from ggml_nd.tools.explain.plan_text import explain
+from ggml_nd.tools.oracles.comparison import prove
+from ggml_nd.tools.oracles.positions import check_by_positions
 
 if TYPE_CHECKING:
     from ggml_nd.tensor import Context, Program
@@ -113,12 +112,8 @@ class Plan:
         return True
 
 
-def rewrite_for(request: Request, dtype: Any, options: Options, tune: bool | str) -> Rewrite:
-    rewrite = lower(request, dtype_of(dtype), options)
-    if not tune:
-        return rewrite
-    device = tune if isinstance(tune, str) else "cpu" if options.target == "any" else options.target
-    return tuned(rewrite, Backend(library.default(), device, min(options.threads, available_cores())))
+def _options(target: str, threads: int, view: bool, native: bool, ggml: str | None) -> Options:
+    return Options.given(target, threads=threads, view=bool(view), native=bool(native), ggml=checked_ggml(ggml))
 
 
 def plan(
@@ -143,9 +138,7 @@ def plan(
     2
     """
     request = from_axes(as_shape(shape), parse_axes(axes) if isinstance(axes, str) else axes, {})
-    return Plan(
-        rewrite_for(request, dtype, Options(target, threads, bool(view), bool(native), ggml=checked_ggml(ggml)), tune)
-    )
+    return Plan(rewrite_for(request, dtype, _options(target, threads, view, native, ggml), tune))
 
 
 def plan_pattern(
@@ -167,9 +160,7 @@ def plan_pattern(
     [{'op': 'reshape', 'ne': ['d', 8, 't', 'b']}, {'op': 'permute', 'axes': [0, 2, 1, 3]}]
     """
     request = from_pattern(pattern, None if shape is None else as_shape(shape), checked_sizes(sizes))
-    rewrite = rewrite_for(
-        request, dtype, Options(target, threads, bool(view), bool(native), ggml=checked_ggml(ggml)), tune
-    )
+    rewrite = rewrite_for(request, dtype, _options(target, threads, view, native, ggml), tune)
     again = partial(
         plan_pattern, pattern, sizes=sizes, dtype=dtype, target=target, threads=threads, native=native, ggml=ggml
     )
@@ -225,7 +216,7 @@ def from_torch(
     names such as "aten.topk" to functions of the context and the op's arguments. The weights are not copied.
     """
     try:
-        from ggml_nd.frontend import exporting
+        from ggml_nd.frontends.torch import exporting
     except ImportError as error:
         raise GgmlNdError(f"this needs PyTorch: pip install 'ggml-nd[torch]' ({error})") from None
     return exporting.from_torch(module, example_inputs, dynamic_shapes, ctx, ops or {})

@@ -15,9 +15,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ggml_nd.graph.concat_copies import BY_CONCAT, real_calls
-from ggml_nd.graph.node import leaf
-from ggml_nd.graph.rules import call
+from ggml_nd.calls.builders import call
+from ggml_nd.calls.concat_copies import BY_CONCAT, real_calls
+from ggml_nd.calls.node import leaf
 from ggml_nd.planner import concat_model, cpu_model
 from ggml_nd.runtime import library
 from ggml_nd.runtime.devices import Backend

@@ -1,4 +1,4 @@
-"""Adds to ggml_nd/emit/taken_names.txt the names that a printed function would clash with.
+"""Adds to ggml_nd/codegen/taken_names.txt the names that a printed function would clash with.
 
 Those are the names that the compiler refuses for a function, after ggml's headers and C's standard ones. Give the
 include folder of each ggml that users may have.
@@ -12,9 +12,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-from ggml_nd.emit.names import is_free_function_name
+from ggml_nd.codegen.names import is_free_function_name
 
-LIST = Path(__file__).parents[1] / "ggml_nd" / "emit" / "taken_names.txt"
+LIST = Path(__file__).parents[1] / "ggml_nd" / "codegen" / "taken_names.txt"
 GGML_HEADERS = "ggml ggml-alloc ggml-backend ggml-cpu gguf"
 C_HEADERS = "assert ctype errno float inttypes limits locale math setjmp signal stdarg stdlib string time wchar wctype"
 

@@ -21,12 +21,12 @@ import numpy as np
 import torch
 
 from ggml_nd import GgmlNdError, Plan
-from ggml_nd.notation.paste import Reading, read_python
-from ggml_nd.planner.lowering import lower
+from ggml_nd.frontends.source.move_requests import MoveReading, read_python
 from ggml_nd.planner.options import Options
+from ggml_nd.planner.rewrite import lower
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.size import Size, numbers, substitute
-from ggml_nd.verify.samples import samples
+from ggml_nd.tools.oracles.samples import samples
 
 PACKAGES = ("transformers", "diffusers", "timm")
 RESHAPES = ("view", "reshape", "unflatten", "flatten", "unsqueeze", "contiguous")
@@ -88,7 +88,7 @@ class _Substitution(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-def in_pytorch(code: str, reading: Reading, sizes: dict[str, int], x: torch.Tensor) -> Any:
+def in_pytorch(code: str, reading: MoveReading, sizes: dict[str, int], x: torch.Tensor) -> Any:
     """What the last statement gives."""
     values: dict[str, Any] = {}
     items: dict[str, dict[int, Any]] = {}

@@ -138,7 +138,7 @@ def classify(swin: Swin, image: Path) -> None:
 def compare(swin: Swin, model: str) -> bool:
     import torch
 
-    from ggml_nd.frontend.sources import allow_torchvision
+    from ggml_nd.tools.port.sources import allow_torchvision
 
     allow_torchvision()
     from transformers import SwinForImageClassification

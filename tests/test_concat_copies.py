@@ -11,7 +11,7 @@ from support import TESTS, assert_same_bytes, cases, needs, numbered, run_python
 from test_other_ggml import THEIRS, conda_variables
 
 import ggml_nd as nd
-from ggml_nd.graph.concat_copies import real_calls
+from ggml_nd.calls.concat_copies import real_calls
 from ggml_nd.runtime import library
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.graph import Graph

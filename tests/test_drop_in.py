@@ -14,7 +14,7 @@ from test_other_ggml import THEIRS
 import ggml_nd as nd
 from ggml_nd.planner.shortcuts import shortcuts
 from ggml_nd.runtime.graph import upstream
-from ggml_nd.verify import comparison
+from ggml_nd.tools.oracles import comparison
 
 VIDEO = "(b c) (t pt) (h ph) (w pw) -> b (t h w) (c pt ph pw)"
 CALLERS = """

@@ -17,8 +17,8 @@ from python_forms import damaged
 from support import ROOT
 
 import ggml_nd as nd
-from ggml_nd.lowering import arithmetic, joins
-from ggml_nd.notation.python import calls, computations
+from ggml_nd.compiler.lowering import arithmetic, joins
+from ggml_nd.frontends.source import calls, computations
 from ggml_nd.runtime.abi import head
 
 torch = pytest.importorskip("torch")

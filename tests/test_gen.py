@@ -7,7 +7,7 @@ import pytest
 from compiled_c import RawGgml, compile_functions, stored
 from support import ROOT, TESTS, assert_same_bytes, numbered
 
-from ggml_nd.emit import names
+from ggml_nd.codegen import names
 from ggml_nd.runtime import library
 
 OPS = TESTS / "fixtures" / "ops-v1.toml"

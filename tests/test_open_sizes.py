@@ -11,15 +11,15 @@ from compiled_c import RawGgml, compile_functions, stored
 from support import numbered
 
 import ggml_nd as nd
-from ggml_nd.notation.requests import from_spec
-from ggml_nd.notation.sizes import parse_shape, parse_size
-from ggml_nd.planner.lowering import lower
+from ggml_nd.patterns.sizes import parse_shape, parse_size
 from ggml_nd.planner.options import Options
+from ggml_nd.planner.rewrite import lower
 from ggml_nd.runtime.abi import head
 from ggml_nd.runtime.graph import upstream
 from ggml_nd.shapes.dtypes import dtype_of
 from ggml_nd.shapes.ranges import is_provable
 from ggml_nd.shapes.size import maximum, minimum, parameter, render, substitute, symbol
+from ggml_nd.tools.specs import from_spec
 
 SWEEP = range(-3, 10)
 RETURN_ON_FAILURE = "#undef GGML_ASSERT\n#define GGML_ASSERT(x) if (!(x)) return NULL\n"

@@ -9,8 +9,8 @@ from compiled_c import RawGgml, compile_functions, run_printed, stored
 
 import ggml_nd as nd
 import ggml_nd.functional as F
-from ggml_nd.graph.node import VIEWS
-from ggml_nd.ir import expansions
+from ggml_nd.calls.node import VIEWS
+from ggml_nd.compiler.ir import expansions
 
 SHAPE = (2, 4, 3, 6)
 

@@ -10,12 +10,12 @@ from compiled_c import RawGgml, compile_functions, stored
 from support import assert_same_bytes, numbered
 
 import ggml_nd as nd
-from ggml_nd.emit.axes import pattern_of
-from ggml_nd.notation.requests import from_spec
-from ggml_nd.notation.sizes import parse_shape
-from ggml_nd.planner.lowering import lower
+from ggml_nd.codegen.axis_names import pattern_of
+from ggml_nd.patterns.sizes import parse_shape
 from ggml_nd.planner.options import Options
+from ggml_nd.planner.rewrite import lower
 from ggml_nd.shapes.dtypes import F32
+from ggml_nd.tools.specs import from_spec
 
 PARTITION = "x.view(B, H // ws, ws, W // ws, ws, C).permute(0, 1, 3, 2, 4, 5).contiguous().view(-1, ws, ws, C)"
 X = numbered((2, 12, 4, 6))

@@ -11,7 +11,7 @@ from support import TESTS
 from test_paste import NUMPY_LINES, plan_of
 
 import ggml_nd as nd
-from ggml_nd.verify.comparison import MismatchError
+from ggml_nd.tools.oracles.comparison import MismatchError
 
 ROUNDS = int(os.environ.get("GGML_ND_FUZZ_ROUNDS", 1000))
 VALUES = [None, True, False, 0, 1, 2, 3, -1, 7, 32, 2**31, 2**62, 2**63, -(2**63), 10**40, 1.0, float("nan"), [], {}]

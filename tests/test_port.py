@@ -7,7 +7,7 @@ from support import ROOT, run
 from test_docs import blocks
 
 import ggml_nd as nd
-from ggml_nd.program.port import Port
+from ggml_nd.runtime.saved_port import Port
 
 torch = pytest.importorskip("torch")
 nn, Dim = torch.nn, torch.export.Dim
@@ -275,7 +275,7 @@ def test_port_runs_the_c_and_f32_weights_too(cli, net, tmp_path, monkeypatch):
 
 
 def test_no_fill_and_no_large_index_hides_an_error():
-    from ggml_nd.frontend.comparing import error_of
+    from ggml_nd.frontends.torch.comparing import error_of
 
     assert error_of([np.float32([-1e9, 1, -2])], [np.float32([-1e9, -1, 2])]) == 2
     assert error_of([np.float32([1999, 1500])], [np.int64([1998, 1500])]) == 0.5

@@ -120,7 +120,7 @@ def test_a_cache_or_a_record_is_no_state():
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    from ggml_nd.frontend.sources import allow_torchvision
+    from ggml_nd.tools.port.sources import allow_torchvision
 
     allow_torchvision()
     transformers = pytest.importorskip("transformers")

@@ -132,7 +132,7 @@ def net():
 
 
 def test_a_decoder_takes_one_token_and_a_full_context(tmp_path):
-    from ggml_nd.frontend.sources import allow_torchvision
+    from ggml_nd.tools.port.sources import allow_torchvision
 
     allow_torchvision()
     transformers = pytest.importorskip("transformers")

@@ -15,15 +15,15 @@ from python_forms import FORMS, REFUSED, SHAPE, damaged, random_program
 from support import numbered
 
 import ggml_nd as nd
-from ggml_nd.notation.paste import request_of
-from ggml_nd.notation.python.paths import Branch, read_paths
-from ggml_nd.notation.python.selection import from_pasted
-from ggml_nd.notation.python.state import Task
-from ggml_nd.notation.python.unknowns import GivenShape
-from ggml_nd.notation.requests import from_spec
-from ggml_nd.notation.sizes import parse_shape
+from ggml_nd.frontends.source.move_requests import request_of
+from ggml_nd.frontends.source.paths import Branch, read_paths
+from ggml_nd.frontends.source.selection import from_pasted
+from ggml_nd.frontends.source.state import Task
+from ggml_nd.frontends.source.unknowns import GivenShape
+from ggml_nd.patterns.sizes import parse_shape
 from ggml_nd.shapes.questions import answer_at
-from ggml_nd.verify.oracle import source_positions
+from ggml_nd.tools.oracles.oracle import source_positions
+from ggml_nd.tools.specs import from_spec
 
 torch = pytest.importorskip("torch")
 ROUNDS = int(os.environ.get("GGML_ND_FUZZ", "1"))

@@ -12,8 +12,8 @@ from compiled_c import RawGgml, stored
 from support import assert_same_bytes, numbered, run_python
 
 import ggml_nd as nd
-from ggml_nd.graph.rules import call
-from ggml_nd.planner.lowering import Rewrite
+from ggml_nd.calls.builders import call
+from ggml_nd.planner.rewrite import Rewrite
 from ggml_nd.shapes.dtypes import TYPES
 
 SHAPE, AXES = (2, 3, 5, 7, 4), (1, 3, 0, 4, 2)

@@ -15,7 +15,7 @@ from test_docs import blocks
 
 import ggml_nd as nd
 import ggml_nd.functional as F
-from ggml_nd.emit.model.weights import shortened
+from ggml_nd.codegen.model.weights import shortened
 
 FILES = {"model.h", "model.c", "model.gguf", "main.c", "CMakeLists.txt", ".ggml-nd-port.json"}
 RELEASED = TESTS / "fixtures" / "port-v1"

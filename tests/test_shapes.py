@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import numbered
 
 import ggml_nd as nd
-from ggml_nd.notation.sizes import parse_assignments, parse_axes, parse_shape, parse_size
+from ggml_nd.patterns.sizes import parse_assignments, parse_axes, parse_shape, parse_size
 from ggml_nd.shapes.size import exact_divide, parameter, render, substitute, symbol
 
 shapes = st.lists(st.integers(1, 3), max_size=7)

@@ -11,7 +11,7 @@ SCRIPT = ROOT / "scripts" / "swin.py"
 
 def test_it_matches_transformers_and_runs_from_gguf_without_torch(tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-    pytest.importorskip("ggml_nd.frontend.sources").allow_torchvision()
+    pytest.importorskip("ggml_nd.tools.port.sources").allow_torchvision()
     torch.manual_seed(0)
     config = transformers.SwinConfig(
         image_size=48, patch_size=2, embed_dim=12, depths=[2, 2, 2], num_heads=[2, 3, 4], window_size=6

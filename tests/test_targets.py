@@ -12,10 +12,10 @@ from support import run_python
 
 import ggml_nd as nd
 import ggml_nd.functional as F
-from ggml_nd import targets
-from ggml_nd.graph.backends import hazards
-from ggml_nd.graph.node import in_order
-from ggml_nd.graph.rules import OPS, bound
+from ggml_nd.calls import targets
+from ggml_nd.calls.builders import OPS, bound
+from ggml_nd.calls.hazards import hazards
+from ggml_nd.calls.node import in_order
 from ggml_nd.runtime.declarations import signatures
 from ggml_nd.shapes.size import product
 

@@ -5,8 +5,8 @@ import ports
 import torch
 
 import ggml_nd as nd
-from ggml_nd.frontend.arguments import as_numpy, tensors_in
-from ggml_nd.frontend.comparing import error_of
+from ggml_nd.frontends.torch.arguments import as_numpy, tensors_in
+from ggml_nd.frontends.torch.comparing import error_of
 
 
 class Net(torch.nn.Module):

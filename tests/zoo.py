@@ -9,7 +9,7 @@ from importlib import import_module
 import torch
 from torch import nn, randn
 
-from ggml_nd.frontend.sources import allow_torchvision
+from ggml_nd.tools.port.sources import allow_torchvision
 
 ZOO = {}
 

@@ -1,16 +1,13 @@
-"""The command's inputs: text files, and the arguments that make up a request."""
+"""The command's inputs: text files, and the arguments that make up a SPEC."""
 
 from __future__ import annotations
 
 import argparse
 import os
 import sys
-from collections.abc import Mapping
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.notation.requests import from_axes, from_spec
-from ggml_nd.notation.sizes import parse_axes, parse_shape
-from ggml_nd.shapes.moves import Request
+from ggml_nd.tools.specs import TypedSpec
 
 _MAX_FILE_CHARACTERS = 2_000_000
 
@@ -42,12 +39,5 @@ def spec_text(arguments: argparse.Namespace) -> str | None:
     return spec
 
 
-def request_of(arguments: argparse.Namespace, text: str | None, sizes: Mapping[str, int]) -> Request:
-    if len(arguments.shapes) > 1:
-        raise GgmlNdError("a pattern or --axes takes one --shape")
-    shape = parse_shape(arguments.shapes[0]) if arguments.shapes else None
-    if text is not None:
-        return from_spec(text, shape, sizes)
-    if shape is None:
-        raise GgmlNdError("--axes needs --shape, which takes names too, as in --shape B,C,H,W")
-    return from_axes(shape, parse_axes(arguments.axes), sizes)
+def typed_spec(arguments: argparse.Namespace, text: str | None) -> TypedSpec:
+    return TypedSpec(text, arguments.axes, arguments.shapes, arguments.sizes, arguments.dtype)

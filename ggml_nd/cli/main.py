@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ggml_nd.cli.arguments import parse_arguments
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.verify.comparison import MismatchError
+from ggml_nd.tools.oracles.comparison import MismatchError
 
 _DIFFERENCE, _BAD_INPUT, _INTERRUPTED, _CLOSED_PIPE = 1, 2, 130, 141
 

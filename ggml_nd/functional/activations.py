@@ -8,10 +8,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import along
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value
 from ggml_nd.shapes.orders import checked_axis
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.tensor import Tensor

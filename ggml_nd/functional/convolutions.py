@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.primitives import Window
+from ggml_nd.compiler.ir.value import Value, assume
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import along, at_least, batched, for_each_axis, windows_of
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.primitives import Window
-from ggml_nd.ir.value import Value, assume
 from ggml_nd.shapes.dtypes import F32, FLOATS
 from ggml_nd.shapes.size import Size, as_size, maximum, minimum, product
 from ggml_nd.tensor import Tensor

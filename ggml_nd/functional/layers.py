@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value, assume, is_fixed
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import at_least
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value, assume, is_fixed
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.lookups import picked, table_of, taken

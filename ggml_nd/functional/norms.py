@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import along, at_least
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value
 from ggml_nd.shapes.movable import spread
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Shape, as_size, product

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import at_least
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.orders import as_tuple
 from ggml_nd.shapes.size import Size, as_size, maximum

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.primitives import Window
+from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import along, at_least, batched, for_each_axis, windows_of
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.primitives import Window
-from ggml_nd.ir.value import Value
 from ggml_nd.shapes.orders import is_sequence
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Size, maximum, minimum, product

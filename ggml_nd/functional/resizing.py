@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import along, at_least, for_each_axis
 from ggml_nd.functional.pools import adaptive
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value
 from ggml_nd.shapes.reals import Number, as_number
 from ggml_nd.shapes.size import Size, exact_divide, is_known, maximum
 from ggml_nd.tensor import Tensor

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ggml_nd.graph.concat_copies import BY_CONCAT
-from ggml_nd.graph.node import Node
-from ggml_nd.graph.rules import call
+from ggml_nd.calls.builders import call
+from ggml_nd.calls.concat_copies import BY_CONCAT
+from ggml_nd.calls.node import Node
 from ggml_nd.planner import concat_model, cpu_model, gpu_model
 from ggml_nd.planner.block_moves import Ints
 from ggml_nd.planner.options import Options

@@ -6,9 +6,9 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
-from ggml_nd.graph.copies import may_mislead_cuda
-from ggml_nd.graph.node import COPIES, Node, span
-from ggml_nd.graph.rules import call, refuse_moved_blocks, reshape
+from ggml_nd.calls.builders import call, refuse_moved_blocks, reshape
+from ggml_nd.calls.cuda_copies import may_mislead_cuda
+from ggml_nd.calls.node import COPIES, Node, span
 from ggml_nd.planner.costs import cheapest_copy
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.permutation import plan_copies
@@ -18,7 +18,6 @@ from ggml_nd.shapes.layout import Layout, dense_factors
 from ggml_nd.shapes.moves import Move, shape_after
 from ggml_nd.shapes.orders import GGML_DIMS, inverse, stored_ne
 from ggml_nd.shapes.size import Shape, Size, choose, product
-from ggml_nd.targets import TARGETS
 
 
 def as_permutation(factors: Sequence[Factor]) -> tuple[Shape, tuple[int, ...]]:
@@ -87,7 +86,7 @@ class Gatherer:
 
     def _copyable_view(self, tensor: Placed, factors: Sequence[Factor]) -> Node | None:
         view = tensor.view(factors)
-        if view is None or not TARGETS[self.options.target].misreads_slices or not may_mislead_cuda(view):
+        if view is None or not self.options.copy_target.misreads_slices or not may_mislead_cuda(view):
             return view
         spaced = tensor.view([factors[0], Factor(1, 0), *factors[1:]]) if len(factors) == 3 else None
         return None if spaced is None or may_mislead_cuda(spaced) else spaced

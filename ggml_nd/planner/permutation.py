@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from ggml_nd.graph.concat_copies import BY_CONCAT
+from ggml_nd.calls.concat_copies import BY_CONCAT
 from ggml_nd.planner.costs import Costs
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.search import EXACT_RANK, BlockCopy, cheapest_routes, fewest_copies, greedy_copy, least_copies
@@ -45,7 +45,7 @@ def plan_copies(shape: Shape, axes: tuple[int, ...], dtype: DType, options: Opti
         return ()
     may_split = is_known(shape) and not dtype.quantized
     element, may_concat = dtype.block_bytes / dtype.block, options.may_concat and not dtype.quantized
-    costs = Costs(options.target, options.threads, element, dtype.quantized, may_split, may_concat)
+    costs = Costs(options.copy_target.name, options.threads, element, dtype.quantized, may_split, may_concat)
     sizes = _typical_sizes(shape)
     if len(axes) > EXACT_RANK:
         first = greedy_copy(sizes, axes, costs)
@@ -53,7 +53,7 @@ def plan_copies(shape: Shape, axes: tuple[int, ...], dtype: DType, options: Opti
 
     fewest, count = fewest_copies(axes, dtype.quantized), options.choice + 1
     found = [(route.cost, route, shape) for route in cheapest_routes(sizes, axes, fewest, costs, count)]
-    if options.target != "any":
+    if options.copy_target.name != "any":
         splits = _with_split_axes(shape, axes, costs) if fewest <= _MOST_COPIES_TO_SPLIT else [(shape, axes)]
         for split_shape, split_axes in splits:
             routes = cheapest_routes(_typical_sizes(split_shape), split_axes, fewest + 1, costs, count, _BEAM)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from ggml_nd.graph.node import Node, dense_nb
-from ggml_nd.graph.rules import call, reshape
+from ggml_nd.calls.builders import call, reshape
+from ggml_nd.calls.node import Node, dense_nb
 from ggml_nd.shapes.collapse import Factor, coalesce
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Move

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.planner.lowering import Rewrite, lower
+from ggml_nd.planner.rewrite import Rewrite, lower
 from ggml_nd.shapes.size import symbol
 from ggml_nd.shapes.typical import typical
 

@@ -1,1 +1,1 @@
-"""The ctypes binding, and calls to a computed graph."""
+"""Loading ggml, and running, printing and saving programs."""

@@ -6,11 +6,11 @@ import ctypes
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ggml_nd.calls.arguments import ArrayArgument, Bytes, Int, Named, Operand, whole_call
+from ggml_nd.calls.hazards import hazards
+from ggml_nd.calls.marks import PRECISION_F32
+from ggml_nd.calls.node import VIEWS, Node, leaf
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.backends import hazards
-from ggml_nd.graph.marks import PRECISION_F32
-from ggml_nd.graph.node import VIEWS, Node, leaf
-from ggml_nd.graph.spelling import Array, Bytes, Int, Named, Operand, whole_call
 from ggml_nd.runtime.abi import InitParams, head
 from ggml_nd.runtime.library import Library, bundled
 from ggml_nd.shapes.dtypes import DType, dtype_by_id
@@ -104,7 +104,7 @@ def _c_argument(argument: Any, dtype: DType) -> tuple[Any, Any]:
             return ctypes.c_int, value
         case Bytes(elements):
             return ctypes.c_size_t, dtype.byte_count(numbers([elements])[0])
-        case Array(c_type, values):
+        case ArrayArgument(c_type, values):
             element = ctypes.c_int if c_type == "int" else ctypes.c_int64
             return ctypes.c_void_p, (element * len(values))(*numbers(values))
         case DType():

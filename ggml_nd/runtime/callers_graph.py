@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ggml_nd.calls.builders import bound, reshape
+from ggml_nd.calls.concat_copies import real_calls
+from ggml_nd.calls.cuda_copies import careful_copy, guarded
+from ggml_nd.calls.node import in_order, needs_contiguous
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.concat_copies import real_calls
-from ggml_nd.graph.copies import careful_copy, guarded
-from ggml_nd.graph.node import in_order, needs_contiguous
-from ggml_nd.graph.rules import bound, reshape
-from ggml_nd.planner.lowering import Rewrite
+from ggml_nd.planner.rewrite import Rewrite
 from ggml_nd.runtime.abi import address_of, context_address, pointer_like
 from ggml_nd.runtime.building import add_nodes, describe
 from ggml_nd.runtime.library import Library

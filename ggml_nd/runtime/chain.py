@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ggml_nd.graph.concat_copies import real_calls
-from ggml_nd.graph.node import VIEWS, Node, in_order
-from ggml_nd.graph.rules import bound, call
-from ggml_nd.planner.lowering import Rewrite
+from ggml_nd.calls.builders import bound, call
+from ggml_nd.calls.concat_copies import real_calls
+from ggml_nd.calls.node import VIEWS, Node, in_order
+from ggml_nd.planner.rewrite import Rewrite
 from ggml_nd.runtime.building import byte_count
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.graph import Graph

@@ -9,8 +9,8 @@ import weakref
 from dataclasses import dataclass
 from functools import cache
 
+from ggml_nd.calls.hazards import backend_of
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.backends import backend_of
 from ggml_nd.planner.options import MAX_THREADS, checked_threads
 from ggml_nd.runtime.abi import DEVICE_CPU
 from ggml_nd.runtime.library import Library, bundled

@@ -6,8 +6,8 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from ggml_nd.calls.node import VIEWS, Node, in_order
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.node import VIEWS, Node, in_order
 from ggml_nd.runtime.abi import head
 from ggml_nd.runtime.building import (
     add_node,
@@ -21,21 +21,20 @@ from ggml_nd.runtime.building import (
 )
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.inspection import Inspection, inspections
-from ggml_nd.runtime.memory import Array, allocate, require_memory
+from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, require_memory
 from ggml_nd.runtime.probe import require_safe
 from ggml_nd.shapes.orders import shape_of
 from ggml_nd.shapes.size import numbers
+from ggml_nd.traversal import postorder
+
+
+def room_for(node: Node) -> Array:
+    return allocate(node.dtype.carrier_shape(numbers(shape_of(node.ne))), node.dtype.carrier)
 
 
 def upstream(tensors: Iterable[int]) -> list[int]:
     """These ggml tensors and all that they are computed from."""
-    found = dict.fromkeys(tensors)
-    pending = list(found)
-    while pending:
-        sources = [source for source in head(pending.pop()).src if source and source not in found]
-        found.update(dict.fromkeys(sources))
-        pending += sources
-    return list(found)
+    return postorder(tensors, lambda tensor: [source for source in head(tensor).src if source])
 
 
 class Graph:
@@ -179,3 +178,17 @@ def _release(free: Callable[[int], None], allocator: int, saved: Sequence[tuple[
         fields = head(tensor)
         fields.data, fields.buffer, fields.flags = None, buffer, flags
     free(allocator)
+
+
+def compute_once(backend: Backend, outputs: Sequence[Node], arrays: Mapping[Node, Array]) -> list[Array]:
+    """The values of contiguous outputs, given those of the leaves. Nothing stays allocated afterwards."""
+    on_device = {} if backend.device.is_cpu else {node: DeviceTensor(backend, node) for node in arrays}
+    for node, tensor in on_device.items():
+        tensor.write(arrays[node])
+    existing = {node: tensor.tensor for node, tensor in on_device.items()}
+    graph = Graph(backend, outputs, existing, {} if on_device else arrays)
+    try:
+        graph.compute()
+        return [graph.read(node, room_for(node)) for node in outputs]
+    finally:
+        graph.release()

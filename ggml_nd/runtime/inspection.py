@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from ggml_nd.calls.arguments import spell
+from ggml_nd.calls.node import CHECKED_INDEX, EXACT, LOOKUPS, Node
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.node import CHECKED_INDEX, EXACT, LOOKUPS, Node
-from ggml_nd.graph.spelling import spell
 from ggml_nd.runtime.memory import Array
 from ggml_nd.shapes.dtypes import EXACT_LIMIT
 from ggml_nd.shapes.size import numbers

@@ -11,9 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ggml_nd.calls.faults import Version
+from ggml_nd.calls.hazards import parse_version
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.backends import parse_version
-from ggml_nd.graph.faults import Version
 from ggml_nd.runtime.abi import HOST_FUNCTIONS, SIGNATURES
 
 VARIABLE = "GGML_ND_LIBRARY"

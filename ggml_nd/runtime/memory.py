@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggml_nd.calls.node import Node
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.node import Node
 from ggml_nd.runtime.building import byte_count, new_context, new_tensor
 from ggml_nd.runtime.devices import Backend
 

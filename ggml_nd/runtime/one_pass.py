@@ -24,7 +24,7 @@ def header_text() -> str:
     def part(include: re.Match[str]) -> str:
         return (_INCLUDE / include[1]).read_text(encoding="utf-8") + "\n"
 
-    return re.sub(r'#include "(ggml_nd/\w+\.h)"\n+', part, (_INCLUDE / "ggml_nd.h").read_text(encoding="utf-8"))
+    return re.sub(r'#include "(ggml_nd/[\w/]+\.h)"\n+', part, (_INCLUDE / "ggml_nd.h").read_text(encoding="utf-8"))
 
 
 def _check_out(view: Array, out: Array) -> None:

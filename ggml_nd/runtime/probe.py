@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from ggml_nd.calls.builders import call
+from ggml_nd.calls.node import Node, leaf
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.node import Node, leaf
-from ggml_nd.graph.rules import call
 from ggml_nd.runtime.abi import head
 from ggml_nd.runtime.building import add_node, byte_count, context_bytes, describe, most_nodes, new_context, new_tensor
 from ggml_nd.runtime.devices import Backend

@@ -8,16 +8,22 @@ import time
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from ggml_nd.emit.plan_json import steps_of
+from ggml_nd.calls.targets import ANY
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.planner.lowering import Rewrite, lower
+from ggml_nd.planner.options import Options
+from ggml_nd.planner.plan_json import steps_of
+from ggml_nd.planner.rewrite import Rewrite, lower
+from ggml_nd.runtime import library
 from ggml_nd.runtime.building import byte_count
 from ggml_nd.runtime.chain import Buffers, Chain
-from ggml_nd.runtime.devices import Backend
+from ggml_nd.runtime.devices import Backend, available_cores
 from ggml_nd.runtime.memory import allocate
+from ggml_nd.shapes.dtypes import dtype_of
+from ggml_nd.shapes.moves import Request
 
 _CANDIDATES = 8
 _SECONDS_PER_RACE = 0.25
@@ -69,3 +75,12 @@ def tuned(rewrite: Rewrite, backend: Backend) -> Rewrite:
         if tried < held:
             best, champion = other, challenger
     return best
+
+
+def rewrite_for(request: Request, dtype: Any, options: Options, tune: bool | str) -> Rewrite:
+    """`tune` races the best candidates: on the device that it names, or else on the target's."""
+    rewrite = lower(request, dtype_of(dtype), options)
+    if not tune:
+        return rewrite
+    device = tune if isinstance(tune, str) else "cpu" if options.target is ANY else options.target.name
+    return tuned(rewrite, Backend(library.default(), device, min(options.threads, available_cores())))

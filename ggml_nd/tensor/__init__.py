@@ -1,6 +1,6 @@
 """The lazy N-d tensor, and its operations as functions."""
 
-from ggml_nd.program.compiled import Program
+from ggml_nd.runtime.program import Program
 from ggml_nd.tensor.arithmetic import add, div, floor_divide, fmod, lerp, mul, pow, remainder, square, sub
 from ggml_nd.tensor.context import Context
 from ggml_nd.tensor.elementwise import (

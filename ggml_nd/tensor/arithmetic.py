@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value
-from ggml_nd.program import exchange
+from ggml_nd.runtime import exchange
 from ggml_nd.shapes.dtypes import F32, FLOATS
 from ggml_nd.shapes.reals import Number, Real, as_number
 from ggml_nd.tensor.logic import where

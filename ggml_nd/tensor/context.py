@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ggml_nd.calls.builders import need_whole_blocks
+from ggml_nd.compiler.ir import primitives
+from ggml_nd.compiler.ir.value import Source, Value, entered, within
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.rules import need_whole_blocks
-from ggml_nd.ir import primitives
-from ggml_nd.ir.value import Source, Value, entered, within
-from ggml_nd.notation.sizes import as_shape, parse_size
-from ggml_nd.program import exchange
-from ggml_nd.program.compiled import Program
-from ggml_nd.program.workspace import Workspace
+from ggml_nd.patterns.sizes import as_shape, parse_size
+from ggml_nd.runtime import exchange
+from ggml_nd.runtime.program import Program
+from ggml_nd.runtime.program_graph import ProgramGraph
+from ggml_nd.runtime.workspace import Workspace
 from ggml_nd.shapes.dtypes import carrier_of, dtype_of
 from ggml_nd.shapes.orders import as_tuple, stored_ne
 from ggml_nd.shapes.size import Size, as_int, as_size, maximum, names_in, parameter, substitute
@@ -125,7 +126,9 @@ class Context:
             raise GgmlNdError(f"the tensor of shape {tensor.shape} did not come from input()")
         if not results or len(set(leaves)) < len(leaves):
             raise GgmlNdError("a program needs an output, and each of its inputs once")
-        program = Program(self._space, leaves, [tensor._output for tensor in results], isinstance(outputs, Tensor))
+        program = Program(
+            ProgramGraph(self._space, leaves, [tensor._output for tensor in results]), isinstance(outputs, Tensor)
+        )
         _ = program._runner  # so that what cannot be lowered is refused here
         return program
 

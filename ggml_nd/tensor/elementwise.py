@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value
 from ggml_nd.shapes.dtypes import F32, FLOATS, I32, dtype_of
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.tensor.operands import CONVERT_FIRST, attempt, floats, kind_named, operation, promoted, result, tensor

@@ -9,10 +9,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from ggml_nd.calls.arguments import Named, Operand
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value, facts_of
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.graph.spelling import Named, Operand
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value, facts_of
 from ggml_nd.runtime.declarations import constants, signatures
 from ggml_nd.runtime.probe import Outcome, tried
 from ggml_nd.shapes.conditions import sides_of

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value, assume, is_fixed
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value, assume, is_fixed
-from ggml_nd.program import exchange
+from ggml_nd.runtime import exchange
 from ggml_nd.runtime.memory import Array, as_array
 from ggml_nd.shapes.dtypes import I32
 from ggml_nd.shapes.indexing import index_moves, is_basic

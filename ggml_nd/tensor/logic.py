@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value
 from ggml_nd.shapes.dtypes import BF16, F16, F16_LARGEST, F32
 from ggml_nd.shapes.reals import Real, as_number
 from ggml_nd.tensor.operands import (

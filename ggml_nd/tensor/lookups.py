@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.primitives import Window
+from ggml_nd.compiler.ir.value import Value, assume
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.primitives import Window
-from ggml_nd.ir.value import Value, assume
 from ggml_nd.shapes.dtypes import F32, FLOATS, I32
 from ggml_nd.shapes.movable import either, spread
 from ggml_nd.shapes.moves import Broadcast, Slice

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value
-from ggml_nd.program import exchange
+from ggml_nd.runtime import exchange
 from ggml_nd.shapes.dtypes import F32, FLOATS, I32, DType, carrier_of, dtype_of
 from ggml_nd.shapes.reals import as_number, is_number
 from ggml_nd.shapes.size import Symbolic

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value
-from ggml_nd.program import exchange
+from ggml_nd.runtime import exchange
 from ggml_nd.shapes.dtypes import F32, FLOATS
 from ggml_nd.shapes.moves import Slice
 from ggml_nd.shapes.size import product

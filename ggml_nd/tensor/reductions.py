@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ggml_nd.ir import primitives as p
-from ggml_nd.ir.value import Value
-from ggml_nd.program import exchange
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir.value import Value
+from ggml_nd.runtime import exchange
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.movable import either
 from ggml_nd.shapes.orders import checked_axes, checked_axis, is_sequence

@@ -12,12 +12,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.ir.value import Value
-from ggml_nd.program import exchange
-from ggml_nd.program.running import Output
-from ggml_nd.program.workspace import Workspace
+from ggml_nd.runtime import exchange
 from ggml_nd.runtime.memory import Array
+from ggml_nd.runtime.runner import Output
+from ggml_nd.runtime.workspace import Workspace
 from ggml_nd.shapes.conditions import Assumptions
 from ggml_nd.shapes.dtypes import BF16
 from ggml_nd.shapes.movable import Movable

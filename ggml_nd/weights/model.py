@@ -21,7 +21,7 @@ _MOST_MISSING_NAMED = 5
 
 
 @dataclass(frozen=True)
-class Model:
+class GgufModel:
     parts: tuple[Header, ...]  # the first holds the metadata
 
     @property
@@ -79,7 +79,7 @@ def _padded_like(part: Header, first: Header) -> Header:
     return replace(part, data_start=start) if len(part.data) == end + -end % first.alignment else part
 
 
-def _check_parts(model: Model) -> None:
+def _check_parts(model: GgufModel) -> None:
     count, total = len(model.parts), sum(len(part.entries) for part in model.parts)
     homes: dict[str, Header] = {}
     for index, part in enumerate(model.parts):
@@ -96,13 +96,13 @@ def _check_parts(model: Model) -> None:
             raise GgmlNdError(f"cannot read {part.path}: {problem}")
 
 
-def read_model(path: str | os.PathLike[str]) -> Model:
+def read_model(path: str | os.PathLike[str]) -> GgufModel:
     """Any part stands for the whole."""
     given = read_header(path)
     count = _integer(given, _COUNT) or 1  # llama-gguf-split --merge leaves a count of 0
     if count == 1:
-        return Model((given,))
+        return GgufModel((given,))
     first, *others = (given if path == given.path else read_header(path) for path in _sibling_paths(given, count))
-    model = Model((first, *(_padded_like(part, first) for part in others)))
+    model = GgufModel((first, *(_padded_like(part, first) for part in others)))
     _check_parts(model)
     return model

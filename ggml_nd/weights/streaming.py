@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from gguf.constants import GGUF_DEFAULT_ALIGNMENT, GGUF_MAGIC, GGUF_VERSION, GGUFValueType
+from numpy.typing import NDArray
 
-from ggml_nd.runtime.memory import Array
 from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.orders import GGML_DIMS
 from ggml_nd.weights.header import FORMATS, encoded
@@ -22,7 +22,7 @@ class Pending(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int, ...]
-    pieces: Callable[[], Iterable[Array]]  # contiguous, and in order
+    pieces: Callable[[], Iterable[NDArray[Any]]]  # contiguous, and in order
 
 
 def packed_string(text: str) -> bytes:

@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ggml_nd.graph.node import Node, leaf
-from ggml_nd.graph.rules import call
+from ggml_nd.calls.builders import call
+from ggml_nd.calls.node import Node, leaf
 from ggml_nd.shapes.dtypes import F32
 
 Case = dict[str, Any]

@@ -10,7 +10,7 @@ from typing import Any
 
 import ggml_nd as nd
 from benchmarks.common import optional_torch, print_row, print_summary
-from ggml_nd.program.port import Port
+from ggml_nd.runtime.saved_port import Port
 from ggml_nd.runtime.tuning import median_seconds
 
 MODELS = ("vit_small_patch16_224", "resnet50", "convnext_tiny", "swin_tiny_patch4_window7_224")
@@ -30,7 +30,7 @@ def ported(model: Any, image: Any, threads: int, kind: str, folder: Path) -> Cal
 def run(arguments: argparse.Namespace) -> None:
     if (torch := optional_torch()) is None:
         return
-    from ggml_nd.frontend.sources import allow_torchvision
+    from ggml_nd.tools.port.sources import allow_torchvision
 
     allow_torchvision()
     import timm

@@ -18,12 +18,12 @@ import numpy as np
 
 import ggml_nd as nd
 from benchmarks.common import cases, print_row
-from ggml_nd.planner import lowering, permutation, search
+from ggml_nd.planner import permutation, rewrite, search
 from ggml_nd.runtime.tuning import median_seconds
 
 
 def _uncached_ms(planner: Callable[[], object]) -> float:
-    for cached in (lowering.lower, permutation.plan_copies, search.fewest_copies, search._table):
+    for cached in (rewrite.lower, permutation.plan_copies, search.fewest_copies, search._table):
         cached.cache_clear()
     start = time.perf_counter()
     planner()

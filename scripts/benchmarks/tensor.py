@@ -15,7 +15,7 @@ import swin
 
 import ggml_nd as nd
 from benchmarks.common import cases, optional_torch, print_row
-from ggml_nd.graph.node import COPIES
+from ggml_nd.calls.node import COPIES
 from ggml_nd.planner import permutation
 from ggml_nd.runtime.building import new_context
 from ggml_nd.runtime.graph import Graph
@@ -34,7 +34,7 @@ def _moves_alone(graph: Graph) -> Callable[[], object]:
 
 
 def _pytorch(torch: ModuleType, pixels: np.ndarray, threads: int) -> Callable[[], object]:
-    from ggml_nd.frontend.sources import allow_torchvision
+    from ggml_nd.tools.port.sources import allow_torchvision
 
     allow_torchvision()
     from transformers import SwinForImageClassification

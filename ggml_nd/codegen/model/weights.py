@@ -1,0 +1,63 @@
+"""What each weight is called, in the structs and in the file, and which may have any type."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import cache
+
+from ggml_nd.calls.model import Instance, Routine, Weight
+from ggml_nd.calls.node import Node, ggml_op
+from ggml_nd.patterns.sizes import fresh_name
+from ggml_nd.shapes.dtypes import F32
+from ggml_nd.shapes.size import exact_divide
+
+MOST_NAME_BYTES, KEPT_NAME_BYTES = 63, 54
+CHANGED = ".changed"  # ends the name of a weight that is not as the checkpoint has it, so that none can take its place
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def shortened(name: str) -> str:
+    """ggml's names have 63 bytes. A longer one becomes its 32-bit FNV-1a hash, a tilde, and its end."""
+    data, digest = name.encode(), 2166136261
+    if len(data) <= MOST_NAME_BYTES:
+        return name
+    for byte in data:
+        digest = (digest ^ byte) * 16777619 % 2**32
+    return f"{digest:08x}~{data[-KEPT_NAME_BYTES:].decode(errors='ignore')}"
+
+
+def _matrices(routine: Routine) -> set[Node]:
+    """The fields that only ggml_mul_mat and ggml_get_rows read, in whole rows."""
+    others = {port.node.owner for port in routine.outputs}
+    for node in routine.nodes:
+        for place, source in enumerate(node.sources):
+            keeps_rows = node.op == "reshape" and exact_divide(node.ne[0], source.ne[0]) is not None
+            if not keeps_rows and not (place == 0 and ggml_op(node) in ("mul_mat", "mul_mat_id", "get_rows")):
+                others.add(source.owner)
+    return {node for node in routine.fields if node not in others and node.dtype == F32}
+
+
+class Weights:
+    def __init__(self, root: Instance) -> None:
+        self.matrices_of = cache(_matrices)
+        self.fields: dict[tuple[Instance, Node], str] = {}  # a module asks for its path and this
+        self.names: dict[Weight, str] = {}  # in the file, before they are shortened
+        asked: dict[str, Weight] = {}
+        paths, exact = defaultdict[Weight, list[str]](list), set[Weight]()
+        for instance in root.walk():
+            for node, weight in instance.weights.items():
+                field, tried = instance.routine.fields[node], set[str]()
+                # A module that is called twice may want one weight in two layouts.
+                while asked.setdefault(joined(instance.path, own := fresh_name(field, tried)), weight) is not weight:
+                    pass
+                self.fields[instance, node] = own
+                paths[weight].append(joined(instance.path, own))
+                exact |= set() if node in self.matrices_of(instance.routine) else {weight}
+        for weight, found in paths.items():
+            is_free = weight.name is not None and asked.setdefault(weight.name, weight) is weight
+            self.names[weight] = weight.name if weight.name and is_free else found[0]
+            self.names[weight] += CHANGED * weight.is_changed
+        self.matrices = set(paths) - exact

@@ -1,0 +1,1 @@
+"""The N-d graph and its way to ggml calls. `pipeline.py` lists the steps."""

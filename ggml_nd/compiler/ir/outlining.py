@@ -1,0 +1,159 @@
+"""Scopes to functions. Scopes that make the same operations on the same shapes share one."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ggml_nd.compiler.ir.value import Frame, Source, Value, needed
+from ggml_nd.patterns.sizes import fresh_name
+from ggml_nd.shapes.dtypes import F32
+
+_MOST_INLINED = 2
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """Its body has a "call" value for each child, with the child's function and number, and "result" values."""
+
+    kind: str
+    parameters: tuple[Value, ...]
+    constants: tuple[Value, ...]  # those of its first module stand for all
+    fields: tuple[str, ...]  # what the constants are called within the module
+    outputs: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    path: str
+    function: Subgraph
+    sources: tuple[Source, ...]  # one for each of the function's constants
+    children: tuple[Module, ...]
+
+
+def _floating(values: Sequence[Value]) -> set[Value]:
+    """Constants and their moves belong to whichever scope uses them, so that it can choose their layout."""
+    found: set[Value] = set()
+    for value in values:
+        if value.op in ("constant", "full") or (value.op in ("move", "cast") and value.inputs[0] in found):
+            found.add(value)
+    return found
+
+
+def _kind_of(frame: Frame) -> str:
+    """Without a class, by its name: `blocks.3` is a block."""
+    last = re.sub(r"(\.\d+)+$", "", frame.path).rpartition(".")[2]
+    return frame.kind or (last.removesuffix("s") or last if frame.path[-1:].isdigit() else last)
+
+
+def _field(source: Source, path: str) -> str:
+    name = source.name or "constant"
+    is_own = not path or name.startswith(f"{path}.")
+    return name.removeprefix(f"{path}.") if is_own else name.rpartition(".")[2]
+
+
+def _is_slight(values: Sequence[Value], frame: Frame) -> bool:
+    """A call would force a copy where a scope only moves data, and an activation's class deserves no function."""
+    steps = [value for value in values if value.op != "move"]
+    if not steps or not frame.kind or len(steps) > _MOST_INLINED:
+        return not steps
+    return not any(x.op == "constant" for x in needed(x for step in steps for x in step.inputs if x.is_constant))
+
+
+class _Outliner:
+    def __init__(self, outputs: Sequence[Value], is_flat: bool) -> None:
+        values = needed(outputs)
+        self._floating, self._is_flat = _floating(values), is_flat
+        self.owned = [v for v in values if v not in self._floating and v.op not in ("input", "wrapped")]
+        if not is_flat:
+            self.owned.sort(key=lambda value: value.serial)
+        places = {value: place for place, value in enumerate(self.owned)}
+        self._last_use = {x: places[value] for value in self.owned for x in value.inputs}
+        self._last_use |= dict.fromkeys(outputs, len(self.owned))
+        self._places = places
+        self._functions: dict[tuple[Any, ...], Subgraph] = {}
+
+    def _frame(self, value: Value, depth: int) -> Frame | None:
+        return value.scope[depth] if len(value.scope) > depth and not self._is_flat else None
+
+    def _child(self, values: list[Value], frame: Frame, depth: int) -> tuple[Module, list[Value], list[Value]]:
+        inside, end = set(values), self._places[values[-1]]
+        taken = {x: None for value in values for x in value.inputs if x not in inside and x not in self._floating}
+        given = [value for value in values if self._last_use[value] > end]
+        return self.module(values, list(taken), given, frame, depth), list(taken), given
+
+    def module(
+        self, values: list[Value], inputs: list[Value], outputs: Sequence[Value], frame: Frame, depth: int
+    ) -> Module:
+        # Each step is what makes some values, from others. Its number names it in the key.
+        steps: list[tuple[Any, Sequence[Value], Sequence[Value]]] = []
+        numbers = {value: number for number, value in enumerate(inputs)}
+        key: list[Any] = [_kind_of(frame), *((x.shape, x.dtype) for x in inputs)]
+        constants: dict[Value, str] = {}
+        children: list[Module] = []
+        names: set[str] = set()
+
+        def add(maker: Any, what: Any, taken: Sequence[Value], given: Sequence[Value]) -> None:
+            steps.append((maker, taken, given))
+            key.append((what, *(numbers[x] for x in taken)))
+            numbers.update({value: len(numbers) + offset for offset, value in enumerate(given)})
+
+        def add_value(value: Value) -> None:
+            if value.op == "constant":
+                constants[value] = fresh_name(_field(value.source, frame.path), names)
+            attributes = constants.get(value) or repr(value.attributes) if value.op != "move" else value.attributes
+            add(value, (value.op, attributes, value.shape, value.dtype), value.inputs, [value])
+
+        def add_floating(wanted: Sequence[Value]) -> None:
+            for value in needed(x for x in wanted if x in self._floating and x not in numbers):
+                if value not in numbers:
+                    add_value(value)
+
+        for inner, run in itertools.groupby(values, lambda value: self._frame(value, depth)):
+            members = list(run)
+            if inner is None or _is_slight(members, inner):
+                for value in members:
+                    add_floating(value.inputs)
+                    add_value(value)
+            else:
+                child, taken, given = self._child(members, inner, depth + 1)
+                add((child.function, len(children)), (child.function, child.path[len(frame.path) :]), taken, given)
+                children.append(child)
+        add_floating(outputs)
+        key.append(tuple(numbers[value] for value in outputs))
+        if (function := self._functions.get(tuple(key))) is None:
+            function = self._functions[tuple(key)] = _function(key[0], inputs, steps, constants, outputs)
+        return Module(frame.path, function, tuple(value.source for value in constants), tuple(children))
+
+
+def _function(
+    kind: str,
+    inputs: Sequence[Value],
+    steps: Sequence[tuple[Any, Sequence[Value], Sequence[Value]]],
+    constants: dict[Value, str],
+    outputs: Sequence[Value],
+) -> Subgraph:
+    def parameter(x: Value) -> Value:
+        return Value("input", (), (Source(None, np.dtype("f4")),), x.shape, x.dtype, x.facts)
+
+    made = {x: x if x.op == "wrapped" and not kind else parameter(x) for x in inputs}
+    for maker, taken, given in steps:
+        operands = [made[x] for x in taken]
+        if isinstance(maker, Value):
+            made[maker] = maker.remade(operands)
+            continue
+        call = Value("call", operands, maker, (), F32, given[0].facts)
+        made |= {x: Value("result", [call], (place,), x.shape, x.dtype) for place, x in enumerate(given)}
+    parameters, results = (tuple(made[x] for x in values) for values in (inputs, outputs))
+    return Subgraph(kind, parameters, tuple(constants), tuple(constants.values()), results)
+
+
+def outlined(inputs: Sequence[Value], outputs: Sequence[Value], is_flat: bool = False) -> Module:
+    """The root has no kind. `inputs` must hold every leaf that is no constant."""
+    outliner = _Outliner(outputs, is_flat)
+    return outliner.module(outliner.owned, list(inputs), outputs, Frame("", "", 0), 0)

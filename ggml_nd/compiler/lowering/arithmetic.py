@@ -1,0 +1,153 @@
+"""Arithmetic on each element, at any rank. Elements stay as they lie wherever they can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ggml_nd.calls.builders import call
+from ggml_nd.calls.node import Node
+from ggml_nd.compiler.lowering.space import Space
+from ggml_nd.planner.gather import tiling_pairs
+from ggml_nd.planner.placed import Placed, is_dense, is_run, memory_order
+from ggml_nd.shapes.collapse import Factor
+from ggml_nd.shapes.dtypes import BF16, F32, DType
+from ggml_nd.shapes.layout import Layout, regroup
+from ggml_nd.shapes.moves import Permute, Reshape
+from ggml_nd.shapes.orders import GGML_DIMS, shape_of
+from ggml_nd.shapes.reals import Number
+from ggml_nd.shapes.size import Size, product
+from ggml_nd.shapes.typical import typical
+
+_FEW = 1 << 15
+# A minimax fit of logit(ndtr(x)) / x in x^2, highest power first, up to where the sigmoid is 0 or 1 in f32.
+_GELU_SLOPE, _GELU_REACH = (2.22526424e-06, -6.09344114e-05, -2.50952324e-04, 7.29398614e-02, 1.59565515), 5.3
+
+
+def _repeats(tensor: Placed) -> bool:
+    return any(factor.stride == 0 for factor in tensor.layout.factors)
+
+
+def in_memory_order(x: Placed) -> Placed | None:
+    """Each distinct element once, as they lie, unless there are gaps between them."""
+    distinct = [factor for axis in x.layout.axes for factor in axis if factor.stride != 0]
+    if not is_dense(distinct):
+        return None
+    return Placed(x.node, Layout.of(([distinct[index]] for index in memory_order(distinct)), x.layout.offset), x.count)
+
+
+def map_elements(space: Space, x: Placed, op: Callable[[Node], Node]) -> Placed:
+    """For an op that does not mind their order. Repeated ones are done once."""
+    if (source := in_memory_order(x)) is None:
+        if not _repeats(x):
+            return Placed.whole(op(space.dense(x)), x.shape)
+        return map_elements(space, _compacted(space, x), op)
+    return Placed(op(space.dense(source, space.natural_ne(source))), Layout(x.layout.axes), product(source.shape))
+
+
+def distinct_elements(x: Placed) -> Placed:
+    factors = [factor for factor in x.layout.factors if factor.stride != 0]
+    return Placed(x.node, Layout.of([factors], x.layout.offset), x.count)
+
+
+def _compacted(space: Space, x: Placed) -> Placed:
+    """The same tensor over a copy of its distinct elements."""
+    axes, stride = [], product([])
+    for axis in reversed(x.layout.axes):
+        factors = []
+        for size, step in reversed(axis):
+            factors.append(Factor(size, 0 if step == 0 else stride))
+            stride = stride if step == 0 else stride * size
+        axes.append(factors[::-1])
+    return Placed(space.dense(distinct_elements(x)), Layout.of(axes[::-1]), stride)
+
+
+def cast(space: Space, x: Placed, dtype: DType) -> Placed:
+    if x.node.dtype == dtype:
+        return x
+    if x.node.dtype.quantized:  # whole, since the layout may cut through blocks
+        return cast(space, Placed(call("cast", [x.node], F32), x.layout, x.count), dtype)
+    if F32 not in (x.node.dtype, dtype):  # the only conversions that every backend has
+        x = cast(space, x, F32)
+    return map_elements(space, x, lambda node: call("cast", [node], dtype))
+
+
+def _gelu(x: Node) -> Node:
+    """x * sigmoid(x * q), which is silu(x * q) / q."""
+    square = call(
+        "clamp", [call("sqr", [x], note="ggml_gelu_erf to within 4e-6, and twice as fast")], 0.0, _GELU_REACH**2
+    )
+    q = call("scale_bias", [square], *_GELU_SLOPE[:2])
+    for coefficient in _GELU_SLOPE[2:]:
+        q = call("scale_bias", [call("mul", [q, square])], 1.0, coefficient)
+    return call("div", [call("silu", [call("mul", [x, q])]), q])
+
+
+def each(space: Space, x: Placed, name: str, numbers: Sequence[Number], is_shared: bool) -> Placed:
+    def op(node: Node) -> Node:
+        if name in ("rsqrt", "reciprocal"):
+            divisor = call("sqrt", [node]) if name == "rsqrt" else node
+            return call("div", [call("fill", [divisor], 1.0), divisor])
+        if name == "step" and space.target.steps_at_zero:
+            return call("relu", [call("sgn", [node])], note="Vulkan's ggml_step may give 1 at 0")
+        if name == "expm1" and not space.target.has_expm1:
+            return call("scale_bias", [call("exp", [node])], 1.0, -1.0)
+        if (
+            name == "gelu_erf"
+            and space.target.has_slow_erf
+            and space.options.tunes_stock_calls
+            and typical(node.count) > _FEW
+        ):
+            return _gelu(node)
+        if name == "clamp" and is_shared:
+            node = call("dup", [node], note="ggml_clamp overwrites its input through ggml 0.21")
+        return call(name, [node], *numbers, *([False] if name == "leaky_relu" else []))
+
+    return map_elements(space, x, op)
+
+
+def binary(space: Space, op: str, a: Placed, b: Placed) -> Placed:
+    """Both have the result's shape. ggml tiles its second operand only, so that must be the one that repeats."""
+    if a.node.dtype == BF16 and not space.target.has_half_kernels:
+        return cast(space, binary(space, op, cast(space, a, F32), cast(space, b, F32)), BF16)
+    if op in ("add", "mul") and _awkwardness(b) < _awkwardness(a):
+        a, b = b, a
+
+    # Where the first operand is merely permuted, working in its memory order spares it a copy.
+    factors = [factor for axis in a.layout.axes for factor in axis]
+    aligned = b.moved(Reshape(tuple(factor.size for factor in factors))) if is_dense(factors) else None
+    if aligned is None or (not is_run(factors) and not _repeats(b) and is_run(b.layout.factors)):
+        return Placed.whole(_tiled(space, op, a, b), a.shape)
+    order = Permute(tuple(memory_order(factors)))
+    own = Placed(a.node, Layout.of(([factor] for factor in factors), a.layout.offset), a.count)
+    node = _tiled(space, op, space.moved(own, order), space.moved(aligned, order))
+    return Placed(node, Layout(a.layout.axes), product(a.shape))
+
+
+def _awkwardness(tensor: Placed) -> tuple[bool, bool, bool]:
+    return _repeats(tensor), not is_dense(tensor.layout.factors), not is_run(tensor.layout.factors)
+
+
+def _tiled(space: Space, op: str, a: Placed, b: Placed) -> Node:
+    pairs, ne = tiling_pairs(b.layout.factors), space.natural_ne(a)
+    if len(pairs) > GGML_DIMS or not _repeats(b):
+        return call(op, [space.dense(a, ne), space.dense(b, ne)])
+    dims = _along(b, ne) or _spread(pairs)
+    tile = space.dense(distinct_elements(b), [size for size, _ in dims])
+    return call(op, [space.dense(a, [size * times for size, times in dims]), tile])
+
+
+def _along(b: Placed, ne: Sequence[Size]) -> list[tuple[Size, Size]] | None:
+    """The tiling of extents that the other operand has already, if each of their dims is either given or repeated."""
+    axes = regroup(b.layout.factors, shape_of(ne))
+    pairs = [tiling_pairs(axis) or [(1, 1)] for axis in reversed(axes or [])]
+    is_plain = axes is not None and all(len(found) == 1 and 1 in found[0] for found in pairs)
+    return [found[0] for found in pairs] if is_plain and ne[0] != 1 else None
+
+
+def _spread(pairs: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
+    """Threads share rows, so a tiling gets a dim of its own wherever one is free."""
+    dims: list[tuple[Size, Size]] = []
+    for index, (size, times) in enumerate(pairs):
+        has_room = len(dims) + len(pairs) - index < GGML_DIMS
+        dims += [(size, 1), (1, times)] if has_room and 1 not in (size, times) else [(size, times)]
+    return dims + [(1, 1)] * (GGML_DIMS - len(dims))

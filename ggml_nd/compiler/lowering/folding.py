@@ -1,0 +1,71 @@
+"""Calls on constants alone become constants, so that each is stored as its consumer reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from ggml_nd.calls.arguments import sizes_used, spell
+from ggml_nd.calls.definitions import exceeds
+from ggml_nd.calls.node import VIEWS, Node, in_order, leaf
+from ggml_nd.compiler.ir.preparing import MOST_GROWTH, SMALL_CONSTANT
+from ggml_nd.shapes.dtypes import F32
+from ggml_nd.shapes.size import Size, is_known
+
+
+def _foldable(nodes: Sequence[Node], constants: Collection[Node], only_moves: bool) -> dict[Node, Size]:
+    """Each node that constants settle, and how many of their elements it needs."""
+    needs: dict[Node, Size] = {}
+    for node in nodes:
+        if node.op == "leaf":
+            needs |= {node: node.count} if node in constants else {}
+            continue
+        is_move = node.op in VIEWS or node.op in ("cont", "nd_permute")
+        is_widening = node.op == "cast" and node.sources[0].dtype.block_bytes / node.sources[0].dtype.block < 4
+        is_widening = is_widening and node.dtype == F32 and exceeds(node.count, SMALL_CONSTANT)
+        if node.op in ("call", "result", "choose", "repeat", "foreign") or is_widening or (only_moves and not is_move):
+            continue
+        if node.is_known and all(source in needs for source in node.sources) and is_known(sizes_used(node)):
+            count = sum(needs[source] for source in node.sources)
+            if not exceeds(node.count, SMALL_CONSTANT) or not exceeds(node.count, count * MOST_GROWTH):
+                needs[node] = count
+    # Through ggml 0.21 a clamp overwrites its operand, which therefore has to be made anew in each run.
+    for node in (node for node in nodes if node not in needs and spell(node)[0] == "ggml_clamp"):
+        while (node := node.sources[0]).op in VIEWS:
+            needs.pop(node, None)
+        needs.pop(node, None)
+    return needs
+
+
+def folded(
+    outputs: Sequence[Node], constants: Collection[Node], has_inputs: bool, stores_tables: bool
+) -> dict[Node, Node]:
+    """A new leaf for each node that is worth storing. Without inputs, only a product's operands are."""
+    nodes = in_order(outputs)
+    needs = _foldable(nodes, constants, only_moves=not has_inputs)
+    consumers = [node for node in nodes if node not in needs and (has_inputs or node.op == "mul_mat")]
+    wanted = [*(source for node in consumers for source in node.sources), *(outputs if has_inputs else [])]
+    readers: dict[Node, dict[Node, None]] = {}
+    for node in (node for node in wanted if node in needs and node.count != 0):
+        # A plain range or a fill is cheaper to compute than to store.
+        if needs[node] != 0 or (stores_tables and node.owner.op not in ("arange", "fill")):
+            readers.setdefault(node.owner, {})[node] = None
+    stored: dict[Node, Node] = {}
+    for owner, views in readers.items():
+        # One that is only ever read in one shape is stored in that shape.
+        tops = [view if view.op == "reshape" or view is owner else view.sources[0] for view in views]
+        is_one_shape = all(top.op == "reshape" and top.sources[0] is owner and top.ne == tops[0].ne for top in tops)
+        if is_one_shape:
+            stored |= dict.fromkeys(tops, leaf(owner.dtype, tops[0].ne))
+        elif owner.op != "leaf" and owner.is_contiguous:
+            stored[owner] = leaf(owner.dtype, owner.ne)
+    return stored
+
+
+def with_leaves(outputs: Sequence[Node], stored: dict[Node, Node]) -> dict[Node, Node]:
+    """Each node's counterpart, once those that are stored are leaves."""
+    made = dict(stored)
+    for node in in_order(outputs, stored):
+        sources = tuple(made[source] for source in node.sources)
+        made[node] = node if sources == node.sources else replace(node, sources=sources)
+    return made

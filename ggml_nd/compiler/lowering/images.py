@@ -1,0 +1,160 @@
+"""Convolutions, pools and resizing. A product leaves the channels innermost, and what follows keeps them there."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ggml_nd.calls.arguments import Named
+from ggml_nd.calls.builders import call, reshape
+from ggml_nd.calls.definitions import exceeds
+from ggml_nd.calls.node import Node
+from ggml_nd.compiler.ir.expansions import MOST_COLUMNS, column_count
+from ggml_nd.compiler.ir.primitives import EXACT_LIMIT, Window, replaced
+from ggml_nd.compiler.ir.value import Value
+from ggml_nd.compiler.lowering.arithmetic import binary, cast
+from ggml_nd.compiler.lowering.joins import with_zeros
+from ggml_nd.compiler.lowering.matmul import matmul
+from ggml_nd.compiler.lowering.rows import POOLS
+from ggml_nd.compiler.lowering.space import Space, unordered
+from ggml_nd.planner.placed import Placed
+from ggml_nd.shapes.collapse import Factor
+from ggml_nd.shapes.conditions import Condition
+from ggml_nd.shapes.dtypes import F32, I32
+from ggml_nd.shapes.moves import Broadcast, Permute, Reshape, Slice
+from ggml_nd.shapes.orders import inverse, stored_ne
+from ggml_nd.shapes.size import Shape, Size, product
+
+_CHANNELS_LAST = (0, 2, 3, 1)
+_SHORTEST_PIXEL = 16  # with fewer channels, copying pixels one by one is slower than ggml_im2col
+_RESIZING = {
+    "bilinear": Named("GGML_SCALE_MODE_BILINEAR", 1),
+    "bicubic": Named("GGML_SCALE_MODE_BICUBIC", 2),
+    "align_corners": Named("GGML_SCALE_FLAG_ALIGN_CORNERS", 1 << 8),
+    "antialias": Named("GGML_SCALE_FLAG_ANTIALIAS", 1 << 9),
+}
+
+
+def _numbers(windows: Sequence[Window]) -> Shape:
+    """ggml's strides, paddings and dilations, each innermost first."""
+    return tuple(window[field] for field in (1, 2, 3) for window in reversed(windows))
+
+
+def conv(space: Space, value: Value, x: Placed, weight: Placed, bias: Placed | None = None) -> Placed:
+    (groups, is_lean), windows = value.attributes[:2], [Window(*window) for window in value.attributes[2:]]
+    shape, channels = value.shape, x.shape[1]
+    # A weight that is stored in another order costs nothing to read that way.
+    is_free = space.options.folds_constants and value.inputs[1].is_constant
+    is_pixelwise = is_free and groups == 1 and x.layout.axes[1] == (Factor(channels, 1),)
+    is_large = exceeds(column_count(value), MOST_COLUMNS) or exceeds(shape[-1], space.target.image_limit)
+    is_large = is_large or exceeds(product(weight.shape[2:]), space.target.im2col_taps)
+    if len(windows) == 3:
+        operands = [space.dense(cast(space, weight, F32)), space.dense(x)]
+        result = Placed.whole(call("conv_3d_direct", operands, _numbers(windows), channels, *shape[:2]), shape)
+    elif groups == channels != 1:
+        result = _depthwise(space, x, cast(space, weight, F32), windows, shape)
+    elif all(w.padding == 0 and (w.kernel == 1 or (w.kernel == w.stride and w.dilation == 1)) for w in windows):
+        result = _patches(space, x, weight, windows, shape, groups, is_pixelwise)
+    elif groups == 1 and (is_lean or is_large):
+        operands = [space.dense(cast(space, weight, F32)), space.dense(x)]
+        result = Placed.whole(call("conv_2d_direct", operands, _numbers(windows)), shape)
+    elif (
+        is_free and groups == 1 and exceeds(channels + 1, _SHORTEST_PIXEL) and not exceeds(_pixels(x) + 1, EXACT_LIMIT)
+    ):
+        result = _product(space, _gathered(space, x, windows), space.moved(weight, Permute(_CHANNELS_LAST)), shape, 1)
+    else:
+        if space.options.is_flat or not space.options.is_printed:
+            template = space.dense(weight, (*weight.shape[:1:-1], channels, shape[1] // groups))
+        else:  # a port's weight may be quantized, and Vulkan's ggml_im2col aborts on such a template
+            template = _template((*weight.shape[:1:-1], channels, 1))
+        node = call("im2col", [template, space.dense(x)], _numbers(windows), True, F32)
+        result = _product(space, Placed.whole(node, [node.count]), weight, shape, groups)
+    if bias is None:
+        return result
+    offsets = space.moved(bias, Reshape((1, shape[1], *[1] * len(windows))), Broadcast(shape))
+    return binary(space, "add", result, offsets)
+
+
+def _template(ne: Shape) -> Node:
+    """A kernel for ggml_im2col, which reads only its shape."""
+    return reshape(call("arange", [], 0, product(ne), 1), ne)
+
+
+def _pixels(x: Placed) -> Size:
+    return x.shape[0] * product(x.shape[2:])
+
+
+def _product(space: Space, columns: Placed, weight: Placed, shape: Shape, groups: Size) -> Placed:
+    """`columns` holds, for each pixel of the result and each group, what a kernel covers."""
+    pixels, width = (shape[0], *shape[2:]), product(weight.shape[1:])
+    rows = space.moved(columns, Reshape((product(pixels), groups, width)), Permute((1, 0, 2)))
+    result = matmul(space, rows, space.moved(weight, Reshape((groups, shape[1] // groups, width))))
+    return space.moved(result, Permute((1, 0, 2)), Reshape((*pixels, shape[1])), Permute(inverse(_CHANNELS_LAST)))
+
+
+def _patches(
+    space: Space, x: Placed, weight: Placed, windows: Sequence[Window], shape: Shape, groups: Size, is_pixelwise: bool
+) -> Placed:
+    """Windows that do not overlap are a permutation of the input."""
+    for axis, (window, count) in enumerate(zip(windows, shape[2:]), 2):
+        cut = Slice(axis, 0, count * window.kernel, window.stride if window.kernel == 1 else 1)
+        x = x if cut.count == x.shape[axis] else space.moved(x, cut)
+    x = space.moved(x, Reshape((*x.shape[:2], shape[2], windows[0].kernel, shape[3], windows[1].kernel)))
+    if is_pixelwise:
+        weight = space.moved(weight, Permute(_CHANNELS_LAST))
+    columns = space.moved(x, Permute((0, 2, 4, 3, 5, 1) if is_pixelwise else (0, 2, 4, 1, 3, 5)))
+    return _product(space, columns, weight, shape, groups)
+
+
+def _gathered(space: Space, x: Placed, windows: Sequence[Window]) -> Placed:
+    """im2col with the channels innermost: the pixels are numbered, and each window looks its numbers up."""
+    (batch, channels, height, width), (tall, wide) = x.shape, (window.kernel for window in windows)
+    count, first = _pixels(x), int(any(window.padding != 0 for window in windows))
+    space.conditions[Condition(count + 1, "<=", EXACT_LIMIT)] = None
+    pixels: Node = space.dense(space.moved(x, Permute(_CHANNELS_LAST)), (channels, count, 1, 1))
+    if first:
+        pixels = with_zeros(space, pixels, (0, 0, 1, 0, 0, 0, 0, 0), note="pixel 0 is the padding")
+    numbered = reshape(call("arange", [], first, count + first, 1), (width, height, 1, batch))
+    template = _template((wide, tall, 1, 1))
+    places = call("im2col", [template, numbered], _numbers(windows), True, F32, note="the pixels under each window")
+    node = call("get_rows", [pixels, reshape(call("cast", [places], I32), (places.count, 1, 1, 1))])
+    return Placed.whole(node, [node.count])
+
+
+def _depthwise(space: Space, x: Placed, weight: Placed, windows: Sequence[Window], shape: Shape) -> Placed:
+    if (times := shape[1] // x.shape[1]) != 1:
+        split = replaced(x.shape, 1, x.shape[1], 1)
+        x = space.moved(
+            x, Reshape(split), Broadcast(replaced(split, 2, times)), Reshape(replaced(x.shape, 1, shape[1]))
+        )
+    # ggml tells by the strides that channels are innermost, which is much faster, and a width of 1 would hide it.
+    if not (exceeds(x.shape[3], 1) and exceeds(shape[1], 1)):
+        return Placed.whole(call("conv_2d_dw_direct", [space.dense(weight), space.dense(x)], _numbers(windows)), shape)
+    kernel = call("permute", [space.dense(space.moved(weight, Permute((2, 3, 1, 0))))], (3, 2, 0, 1))
+    image = call("permute", [space.dense(space.moved(x, Permute(_CHANNELS_LAST)))], (2, 0, 1, 3))
+    node = call("conv_2d_dw_direct", [kernel, image], _numbers(windows))
+    return unordered(call("permute", [node], (1, 2, 0, 3)), shape, _CHANNELS_LAST)
+
+
+def pool(space: Space, x: Placed, name: str, windows: Sequence[Window], shape: Shape) -> Placed:
+    """ggml pools its two innermost dims. Other axes take a call each, as both kinds of pool are separable."""
+    rank, order = len(shape), space.axis_order(x)
+    pending = {axis: w for axis, w in enumerate(windows, rank - len(windows)) if w[:3] != (1, 1, 0)}
+    while pending:
+        sizes = [x.shape[axis] for axis in order]
+        last = max(order.index(axis) for axis in pending)
+        if last == rank - 1:
+            axes, ne = [order[last], order[last - 1] if last else -1], stored_ne(sizes)
+        else:
+            axes, ne = [-1, order[last]], (product(sizes[last + 1 :]), sizes[last], product(sizes[:last]), 1)
+        kernel, strides, paddings, _ = zip(*(pending.pop(axis, Window(1)) for axis in axes))
+        source = space.dense(space.moved(x, Permute(order)), ne)
+        node = call("pool_2d", [source], POOLS[name], kernel, strides, paddings)
+        x = unordered(node, tuple(x.shape[axis] if axis in pending else shape[axis] for axis in range(rank)), order)
+    return x
+
+
+def resize(space: Space, x: Placed, shape: Shape, words: Sequence[str]) -> Placed:
+    parts = [_RESIZING[word] for word in words]
+    text = " | ".join(part.text if len(parts) == 1 else f"(uint32_t) {part.text}" for part in parts)
+    node = call("interpolate", [space.dense(x)], stored_ne(shape), Named(text, sum(part.value for part in parts)))
+    return Placed.whole(node, shape)

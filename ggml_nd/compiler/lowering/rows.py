@@ -1,0 +1,117 @@
+"""Norms, softmax and reductions: ops that treat each row by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ggml_nd.calls.arguments import Named
+from ggml_nd.calls.builders import call, reshape
+from ggml_nd.calls.definitions import exceeds
+from ggml_nd.calls.faults import METAL_NORM_FAULTS
+from ggml_nd.calls.node import Node
+from ggml_nd.calls.targets import UNLIMITED
+from ggml_nd.compiler.lowering.arithmetic import binary, each, in_memory_order
+from ggml_nd.compiler.lowering.space import Space, outermost_first, unordered
+from ggml_nd.planner.gather import tiling_pairs
+from ggml_nd.planner.placed import Placed
+from ggml_nd.shapes.collapse import Factor, coalesce
+from ggml_nd.shapes.layout import Layout
+from ggml_nd.shapes.moves import Permute
+from ggml_nd.shapes.reals import Number
+from ggml_nd.shapes.size import product
+
+POOLS = {"max": Named("GGML_OP_POOL_MAX", 0), "avg": Named("GGML_OP_POOL_AVG", 1)}
+
+
+def _map_rows(space: Space, x: Placed, op: Callable[[Node], Node]) -> Placed:
+    """Rows stay as they lie, and repeated ones are done once."""
+    width, source = x.shape[-1], in_memory_order(x)
+    if source is None or x.layout.axes[-1] != (Factor(width, 1),) or not space.options.has_passes:
+        return Placed.whole(op(space.dense(x)), x.shape)
+    node = op(space.dense(source, space.natural_ne(source, width)))
+    return Placed(node, Layout(x.layout.axes), product(source.shape))
+
+
+def _launchable(space: Space, x: Node) -> Node:
+    """With all its rows in dim 1, unless the outer dims are known to be within the target's limit."""
+    limit = space.target.outer_limit
+    is_within = limit == UNLIMITED or all(exceeds(limit + 1, size) for size in x.ne[2:])
+    return x if is_within else reshape(x, (x.ne[0], product(x.ne[1:]), 1, 1))
+
+
+def rows(space: Space, x: Placed, name: str, numbers: Sequence[Number]) -> Placed:
+    def op(node: Node) -> Node:
+        if any(exceeds(size, space.target.outer_limit) for size in node.ne[2:]):
+            node = _launchable(space, node)
+        if space.target.drops_from_norms and name in ("norm", "rms_norm") and _is_misread_by_metal(node):
+            centred = call("sub", [node, call("mean", [node])]) if name == "norm" else node
+            return _spelled_rms_norm(centred, numbers[0], f"before 0.20, Metal's ggml_{name} is wrong for such rows")
+        if name == "rms_norm":
+            return _rms_norm(space, node, numbers[0])
+        if name == "norm" and space.target.cancels_in_norm:
+            node = call("sub", [node, call("mean", [node])], note="or CUDA and Vulkan give NaN on a constant row")
+        return call(name, [_launchable(space, node) if name == "cumsum" else node], *numbers)
+
+    return _map_rows(space, x, op)
+
+
+def _is_misread_by_metal(x: Node) -> bool:
+    return any(all(test.truth() for test in fault.when(x.ne, x.ne)) for fault in METAL_NORM_FAULTS)
+
+
+def _spelled_rms_norm(x: Node, eps: Number, note: str = "") -> Node:
+    root = call("sqrt", [call("scale_bias", [call("mean", [call("sqr", [x])])], 1.0, eps)])
+    return call("div", [x, root], note=note)
+
+
+def _rms_norm(space: Space, x: Node, eps: Number) -> Node:
+    limit, count = space.target.rms_limit, product(x.ne[1:])
+    doubtful = [size for size in x.ne[1:] if not exceeds(limit + 1, size)]
+    if not doubtful or limit == UNLIMITED:
+        return call("rms_norm", [x], eps)
+    if isinstance(count, int):
+        part = next(part for part in range(min(limit, count), 0, -1) if count % part == 0)
+        if count // part <= limit:
+            return call("rms_norm", [reshape(x, (x.ne[0], part, count // part, 1))], eps)
+    plain = _spelled_rms_norm(x, eps)
+    if any(isinstance(size, int) for size in doubtful):
+        return plain
+    note = f"Vulkan's ggml_rms_norm ends at {limit} rows"
+    return call("choose", [call("rms_norm", [x], eps), plain], product(doubtful) - limit - 1, note=note)
+
+
+def softmax(space: Space, x: Placed, scale: Number, mask: Placed | None) -> Placed:
+    def unmasked(node: Node) -> Node:
+        node = _launchable(space, node)
+        return call("soft_max", [node]) if scale == 1 else call("soft_max_ext", [node], None, scale, 0.0)
+
+    if mask is None:
+        return _map_rows(space, x, unmasked)
+    # ggml repeats a mask over dims 2 and 3, but never over rows.
+    batch = coalesce(factor for axis in mask.layout.axes[:-2] for factor in axis)
+    pairs = [*tiling_pairs(batch), (1, 1), (1, 1), (1, 1)]
+    if 1 not in pairs[0] and pairs[1] == (1, 1):
+        pairs[:2] = [(pairs[0][0], 1), (1, pairs[0][1])]
+    outer, plane = [size * times for size, times in pairs[:2]], (*x.shape[::-1], 1)[:2]
+    if pairs[2] != (1, 1) or any(exceeds(size, space.target.outer_limit) for size in outer):
+        scaled = x if scale == 1 else each(space, x, "scale", [scale], True)
+        return softmax(space, binary(space, "add", scaled, mask), 1.0, None)
+    layout = Layout.of([[f for f in batch if f.stride != 0], *mask.layout.axes[-2:]], mask.layout.offset)
+    distinct = space.dense(Placed(mask.node, layout, mask.count), (*plane, pairs[0][0], pairs[1][0]))
+    return Placed.whole(call("soft_max_ext", [space.dense(x, (*plane, *outer)), distinct], scale, 0.0), x.shape)
+
+
+def reduce(space: Space, x: Placed, name: str, axes: Sequence[int]) -> Placed:
+    """Both groups of axes keep their order in memory, which needs the fewest copies."""
+    kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+    shape, width = tuple(x.shape[axis] for axis in kept), product(x.shape[axis] for axis in axes)
+    order = outermost_first(x, kept)
+    source = space.moved(x, Permute((*order, *outermost_first(x, axes))))
+    if name == "max":
+        window = (width, 1)
+        node = call(
+            "pool_2d", [space.dense(source, (width, 1, product(shape), 1))], POOLS[name], window, window, (0, 0)
+        )
+    else:
+        node = call(name, [space.dense(source, space.natural_ne(source, width))])
+    return unordered(node, shape, [kept.index(axis) for axis in order])

@@ -1,1 +1,0 @@
-"""Calls to C, Python, JSON and the explanation."""

@@ -1,0 +1,167 @@
+"""ATen ops that the tensor lacks, and that take several of its operations."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import string
+from typing import Any
+
+import ggml_nd.functional as F
+import ggml_nd.tensor as nd
+from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.frontends.torch.aten import handles
+from ggml_nd.shapes.size import Size
+from ggml_nd.tensor import Tensor
+from ggml_nd.tensor.elementwise import polynomial
+from ggml_nd.tensor.operands import floats, result
+
+_BILINEAR, _NEAREST, _BICUBIC = range(3)
+_ZEROS, _BORDER, _REFLECTION = range(3)
+_SHARPNESS = -0.75
+_FEW_ROWS = 25
+# The Chebyshev fit of Numerical Recipes, section 6.2, which is within 1.2e-7 of the value.
+_ERFC_TERMS = (
+    0.17087277,
+    -0.82215223,
+    1.48851587,
+    -1.13520398,
+    0.27886807,
+    -0.18628806,
+    0.09678418,
+    0.37409196,
+    1.00002368,
+)
+_ERFC_CONSTANT = -1.26551223
+
+
+def _inside(places: Tensor, size: Size, padding: int, align_corners: bool) -> Tensor:
+    if padding == _REFLECTION and size != 1:
+        edge, span = (0.0, size - 1) if align_corners else (-0.5, size)
+        places = span - (nd.remainder(places - edge, 2 * span) - span).abs() + edge
+    return places if padding == _ZEROS else places.clamp(0, size - 1)
+
+
+def _taps(grid: Tensor, size: Size, mode: int, padding: int, align_corners: bool) -> list[tuple[Tensor, Any]]:
+    """Along one axis, the pixels that each point reads and their weights."""
+    places = (grid + 1) * ((size - 1) / 2) if align_corners else (grid + 1) * (size / 2) - 0.5
+    if mode != _BICUBIC:
+        places = _inside(places, size, padding, align_corners)
+    below = places.round() if mode == _NEAREST else places.floor()
+    part = places - below
+    taps: list[tuple[Tensor, Any]] = [(below, 1.0)] if mode == _NEAREST else [(below, 1 - part), (below + 1, part)]
+    if mode == _BICUBIC:
+        near = [((_SHARPNESS + 2) * d - _SHARPNESS - 3) * d * d + 1 for d in (part, 1 - part)]
+        far = [_SHARPNESS * d * (1 - d) ** 2 for d in (part, 1 - part)]
+        weights = enumerate([far[0], *near, far[1]], -1)
+        taps = [(_inside(below + step, size, padding, align_corners).round(), weight) for step, weight in weights]
+    return [(kept := place.clamp(0, size - 1), (kept == place) * weight) for place, weight in taps]
+
+
+@handles("grid_sampler grid_sampler_2d grid_sampler_3d")
+def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
+    """All taps are one lookup of whole pixels."""
+    batch, channels, *sizes = x.shape
+    points = grid.flatten(1, -2)
+    axes = [_taps(points[..., -1 - axis], size, mode, padding, align_corners) for axis, size in enumerate(sizes)]
+    places, weights = (nd.stack(part, -1) for part in zip(*axes[0]))
+    for size, taps in zip(sizes[1:], axes[1:]):
+        own_places, own_weights = (nd.stack(part, -1).unsqueeze(-2) for part in zip(*taps))
+        places = (places.unsqueeze(-1) * size + own_places).flatten(-2)
+        weights = (weights.unsqueeze(-1) * own_weights).flatten(-2)
+    index = places.astype("i64").flatten(1).unsqueeze(-1).expand(-1, -1, channels)
+    pixels = x.flatten(2).swapaxes(1, 2).gather(1, index).reshape(*places.shape, channels)
+    return (pixels * weights.unsqueeze(-1)).sum(2).swapaxes(1, 2).reshape(batch, channels, *grid.shape[1:-1])
+
+
+@handles("_cdist_forward cdist")
+def _distances(a: Tensor, b: Tensor, order: float = 2.0, _: Any = None) -> Tensor:
+    """Between many rows, PyTorch too takes Euclid's from a product."""
+    if order != 2 or all(isinstance(n, int) and n <= _FEW_ROWS for n in (a.shape[-2], b.shape[-2])):
+        return (a.unsqueeze(-2) - b.unsqueeze(-3)).norm(order, -1)
+    squares = a.square().sum(-1).unsqueeze(-1) + b.square().sum(-1).unsqueeze(-2)
+    return (squares - 2 * (a @ b.swapaxes(-1, -2))).clamp(0).sqrt()
+
+
+@handles("cumprod")
+def running_product(x: Tensor, dim: int) -> Tensor:
+    """Each step doubles the number of factors."""
+    rows = x.astype("f32").swapaxes(dim, -1)
+    if not isinstance(count := rows.shape[-1], int):
+        raise GgmlNdError("its axis is open")
+    for shift in itertools.takewhile(count.__gt__, (2**power for power in itertools.count())):
+        rows = rows * F.pad(rows[..., :-shift], (shift, 0), value=1.0)
+    return rows.swapaxes(dim, -1)
+
+
+@handles("prod")
+def _product(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    rows = x.flatten() if dim is None else x
+    found: Tensor = running_product(rows, dim or 0).select(dim or 0, -1)
+    return found.unsqueeze(dim or 0) if keepdim else found
+
+
+@handles("signbit")
+def _has_sign(x: Tensor) -> Tensor:
+    """Only its reciprocal tells -0.0 from 0.0."""
+    return x < 0 if x._kind.is_whole else (x < 0) | (1 / x < 0)
+
+
+@handles("copysign")
+def with_sign_of(x: Tensor, other: Any) -> Any:
+    return x.abs() * (nd.where(_has_sign(other), -1.0, 1.0) if isinstance(other, Tensor) else math.copysign(1, other))
+
+
+@handles("atan2")
+def angle(y: Tensor, x: Tensor) -> Any:
+    """In the first octant by the series, after halving the angle twice."""
+    high, low = nd.maximum(y.abs(), x.abs()), nd.minimum(y.abs(), x.abs())
+    ratio = nd.where(high == low, (high > 0).astype("f32"), low / high)  # which may be 0 or infinite
+    for _ in range(2):
+        ratio = ratio / (1 + (1 + ratio.square()).sqrt())
+    square = ratio.square()
+    turn = 4 * ratio * (1 - square * (1 / 3 - square * (1 / 5 - square * (1 / 7 - square / 9))))
+    turn = nd.where(y.abs() > x.abs(), math.pi / 2 - turn, turn)
+    found = with_sign_of(nd.where(_has_sign(x), math.pi - turn, turn), y)
+    estimate = p.affine(p.binary("add", *(p.each("tanh", floats(side)) for side in (x, y))), math.pi)
+    return result(found, p.with_range_of(estimate, floats(found)))
+
+
+@handles("erfc")
+def _tail(x: Tensor) -> Tensor:
+    """1 - erf(x) would have no digits left in the tail."""
+    t = (1 + x.abs() / 2).reciprocal()
+    tail = t * (result(t, polynomial(floats(t), _ERFC_TERMS)) + _ERFC_CONSTANT - x.square()).exp()
+    return nd.where(x < 0, 2 - tail, tail)
+
+
+def _asinh(x: Tensor) -> Any:
+    """log(|x| + hypot(x, 1)), in a form that neither cancels near 0 nor overflows."""
+    size = x.abs()
+    return with_sign_of((size + size / (1 / size + (1 + 1 / size.square()).sqrt())).log1p(), x)
+
+
+@handles("_trilinear")
+def _trilinear(*arguments: Any) -> Tensor:
+    """Three operands, the axes that each lacks, and those that are summed, as nn.Bilinear has them."""
+    operands, missing, summed = arguments[:3], arguments[3:6], arguments[6]
+    rank = operands[0].ndim + len(missing[0])
+    terms = [
+        "".join(
+            letter for axis, letter in enumerate(string.ascii_letters[:rank]) if axis not in {n % rank for n in axes}
+        )
+        for axes in (*missing, summed)
+    ]
+    return nd.einsum(f"{','.join(terms[:3])}->{terms[3]}", *operands)
+
+
+for _name, _function in {
+    "atan": lambda x: angle(x, nd.ones_like(x)),
+    "asin": lambda x: angle(x, ((1 - x) * (1 + x)).sqrt()),
+    "acos": lambda x: angle(((1 - x) * (1 + x)).sqrt(), x),
+    "atanh": lambda x: (x.log1p() - (-x).log1p()) / 2,
+    "asinh": _asinh,
+    "acosh": lambda x: (x + (x - 1).sqrt() * (x + 1).sqrt()).log(),
+}.items():
+    handles(_name)(_function)

@@ -1,0 +1,183 @@
+"""From a module to an exported graph, and from that to a program."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import io
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.frontends.torch.arguments import Example, as_numpy, example_of, tensors_in
+from ggml_nd.frontends.torch.aten import Handler
+from ggml_nd.frontends.torch.comparing import error_of, is_rounding
+from ggml_nd.frontends.torch.conditionals import inline_conditionals
+from ggml_nd.frontends.torch.importer import Importer, handler_for
+from ggml_nd.frontends.torch.inputs import Declared
+from ggml_nd.frontends.torch.module_paths import numbers_of, source_line, with_helpers_in_traces
+from ggml_nd.frontends.torch.size_guards import GuardTrial
+from ggml_nd.frontends.torch.size_tests import BRANCHES, recorded_branches
+from ggml_nd.frontends.torch.state import left_as_found, require_stateless
+from ggml_nd.runtime.program import Program
+from ggml_nd.runtime.program_graph import Origin, ProgramGraph
+from ggml_nd.shapes.conditions import Condition
+from ggml_nd.shapes.size import Size, symbol
+from ggml_nd.tensor import Context, Tensor
+
+_MOST_LINES = 6
+
+
+class Imported(NamedTuple):
+    program: Program
+    importer: Importer
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """Unless it is oblivious of sizes, export takes each open one for at least 2, and records no such assumption."""
+    try:
+        with (
+            torch.fx.experimental._config.patch(backed_size_oblivious=True),
+            torch.no_grad(),
+            warnings.catch_warnings(),
+            contextlib.redirect_stderr(io.StringIO()),  # a failure prints the whole graph so far
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    except Exception as error:
+        lines = [line for line in str(error).splitlines() if line.strip()][:_MOST_LINES]
+        if isinstance(error, GuardOnDataDependentSymNode):
+            lines = ["a tensor's values steer the model's Python, or give a size, and a graph cannot follow that"]
+        frames = [x for x in traceback.extract_tb(error.__traceback__)[2:] if "torch" not in Path(x.filename).parts]
+        lines += [f"at {x.filename}:{x.lineno}: {x.line}" for x in frames if x.line][-1:]
+        raise GgmlNdError("\n  ".join([f"torch.export failed with {type(error).__name__}:", *lines])) from error
+
+
+def exported_from(module: Any, example: Example, dynamic_shapes: Any) -> Any:
+    with left_as_found(module), _tracing(), with_helpers_in_traces(), recorded_branches() as branches:
+        exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
+    exported.graph_module.meta[BRANCHES] = branches
+    return exported
+
+
+def exported_as_declared(module: Any, example: Example, declared: Declared) -> Any:
+    """Export is told which sizes have one name, and the keywords that go to **kwargs, on which it would fail."""
+    if not declared:
+        return exported_from(module, example, None)
+    forward, collection = module.forward, torch.export.ShapesCollection()
+    for place, tensor in enumerate(example.tensors):
+        if axes := {axis: torch.export.Dim.DYNAMIC for at, axis in declared if at == place}:
+            collection[tensor] = axes
+
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        tensors, first = Example(arguments, {key: keywords[key] for key in example.keywords}).tensors, dict[Size, Any]()
+        for (place, axis), name in declared.items():
+            torch._check(tensors[place].shape[axis] == first.setdefault(name, tensors[place].shape[axis]))
+        return forward(*arguments, **keywords)
+
+    named = {key: x for key, x in inspect.signature(forward).parameters.items() if x.kind != x.VAR_KEYWORD}
+    more = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY) for key in example.keywords if key not in named]
+    checked.__signature__ = inspect.Signature([*named.values(), *more])  # type: ignore[attr-defined]
+    with mock.patch.object(module, "forward", checked):
+        return exported_from(module, example, collection)
+
+
+def _declared_in(dynamic_shapes: Any, module: Any, example: Example) -> Declared:
+    """The names of the caller's `Dim`s."""
+    if not isinstance(dynamic_shapes, dict | tuple | list):
+        return {}
+    arguments = inspect.signature(module.forward).bind(*example.arguments, **example.keywords).arguments
+    specs = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(arguments, dynamic_shapes))
+    places = {id(tensor): place for place, tensor in enumerate(example.tensors)}
+    declared: dict[tuple[int, int], Size] = {}
+
+    def visit(value: Any, spec: Any) -> None:
+        for key, part in spec.items() if isinstance(spec, dict) else enumerate(spec or ()):
+            if not isinstance(value, torch.Tensor):
+                with contextlib.suppress(LookupError, TypeError):  # a size without a name gets one
+                    visit(value[key], part)
+            elif getattr(part, "__name__", "").isidentifier():
+                declared[places[id(value)], key % value.ndim] = symbol(part.__name__)
+
+    visit(arguments, specs)
+    return declared
+
+
+def _sufficing(found: Imported, example: Example | None) -> Program:
+    """The program, unless the model computes in f64 and f32 does not give its results on the example."""
+    program, importer = found
+    values = ((node, node.meta.get("val")) for node, ours in importer.values.items() if isinstance(ours, Tensor))
+    wide = [node for node, x in values if getattr(x, "dtype", None) == torch.float64]
+    if wide and example:
+        ours, exported = program(*example.tensors), importer.exported
+        with torch.no_grad():
+            wanted = tensors_in(exported.graph_module(*example.copy().placeholders_of(exported)))
+        error = error_of(ours if isinstance(ours, tuple) else [ours], list(map(as_numpy, wanted)))
+        if not is_rounding(error, exported, example):
+            place = next((f"\n      {': '.join(line)}" for line in map(source_line, wide) if line[0]), "")
+            raise GgmlNdError(f"the model needs f64, which ggml lacks: in f32 it is off by {error:.1e}{place}")
+    return program
+
+
+def from_torch(
+    module: Any, inputs: Any, dynamic_shapes: Any, ctx: Context | None, ops: Mapping[str, Handler]
+) -> Program:
+    ctx = Context() if ctx is None else ctx
+    if isinstance(module, torch.export.ExportedProgram):
+        own = module.example_inputs and Example(*module.example_inputs)
+        return _sufficing(imported(module, ctx, {}, ops, None, own), own)
+    if not isinstance(module, torch.nn.Module):
+        raise GgmlNdError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    example = example_of(inputs)
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the caller's tensors, not our copies
+        with _tracing():
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *example)
+    example = example.copy()
+    require_stateless(module, example)
+    exported = exported_from(module, example, dynamic_shapes)
+    return _sufficing(
+        imported(exported, ctx, _declared_in(dynamic_shapes, module, example), ops, module, example), example
+    )
+
+
+def imported(
+    exported: Any,
+    ctx: Context,
+    declared: Declared,
+    ops: Mapping[str, Handler],
+    module: Any,
+    example: Example | None,
+) -> Imported:
+    """`module` is None for a program that someone else exported."""
+    supplied = {name if "." in name else f"aten.{name}": function for name, function in ops.items()}
+    table = {op: rule for op, rule in torch.export.default_decompositions().items() if not handler_for(op, supplied)}
+    with _tracing():
+        plain = exported.run_decompositions(table)
+    if not handler_for(torch.ops.higher_order.cond, supplied):
+        inline_conditionals(plain.graph_module)
+    importer = Importer(
+        plain, ctx, declared, supplied, None if module is None else exported.graph_module.meta[BRANCHES]
+    )
+    outputs, inputs = [x._output for x in importer.outputs()], [x._value for x in importer.inputs]
+    kind, numbers = ("", {}) if module is None else (type(module).__name__, numbers_of(module))
+    arrays = example and list(map(as_numpy, example.tensors))
+
+    def program(guards: Iterable[Condition]) -> Program:
+        origin = Origin(kind, numbers, (*importer.scalars.conditions, *guards), frozenset(exported.state_dict), arrays)
+        return Program(ProgramGraph(ctx._space, inputs, outputs, origin), exported.call_spec.out_spec.is_leaf())
+
+    if example is None or not importer.scalars.example:
+        return Imported(program(Condition(1, "<=", symbol(name)) for name in importer.scalars.example), importer)
+    model = exported.module() if module is None else module
+    trial = GuardTrial(program([]), importer, model, example, exported, partial(exported_as_declared, model))
+    with left_as_found(model):
+        return Imported(program(trial.needed_guards()), importer)

@@ -1,0 +1,73 @@
+"""Where in the model an exported op was made."""
+
+from __future__ import annotations
+
+import re
+import traceback
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from ggml_nd.compiler.ir.value import Frame
+
+_CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
+
+
+def _stack(node: Any) -> list[tuple[str, str, str]]:
+    """For each module around the node: a key for this call of it, its path and its class."""
+    entries = (node.meta.get("nn_module_stack") or {}).items()
+    return [(key, path, str(kind).rpartition(".")[2]) for key, (path, kind) in entries if not key.startswith("_empty")]
+
+
+def scope_of(node: Any) -> tuple[Frame, ...]:
+    """A container is no function of its own, unless it is an item of another."""
+    frames = []
+    for key, path, kind in _stack(node):
+        if path and (kind not in _CONTAINERS or path.rpartition(".")[2].isdecimal()):
+            frames.append(Frame(path, "" if kind in _CONTAINERS else kind, hash(key)))
+    return tuple(frames)
+
+
+def module_of(node: Any) -> str:
+    _, path, kind = (_stack(node) or [("", "", "")])[-1]
+    return f"{path} ({kind})" if path else f"the model's own forward{f' ({kind})' * bool(kind)}"
+
+
+def with_helpers_in_traces() -> Any:
+    """A context in which export records every function from the model's `forward` on, not only those of that name."""
+
+    def frames(_: Any, stack: Any) -> Any:
+        first = next((at for at, frame in enumerate(stack) if frame.name == "forward"), len(stack))
+        kept = [x for x in stack[first:] if x.name == "forward" or "torch" not in Path(x.filename).parts]
+        return traceback.StackSummary.from_list(kept)
+
+    return mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", frames)
+
+
+def source_line(node: Any) -> tuple[str, str]:
+    """The place and the text of the innermost line that is not PyTorch's own."""
+    frames = re.findall(r'File "(.*)", line (\d+), in .*\n\s*(.*)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]|^<eval_with_key>", frame[0])] or frames
+    return (f"{own[-1][0]}:{own[-1][1]}", own[-1][2]) if own else ("", "")
+
+
+def variable_of(node: Any) -> str:
+    """The name that the model's line gives its result."""
+    match = re.match(r"(?:self\.)?([A-Za-z]\w+)\s*=[^=]", source_line(node)[1])
+    return match[1] if match and match[1] not in ("hidden_states", "output", "out") else "table"
+
+
+def numbers_of(model: Any) -> dict[str, dict[str, float]]:
+    """Each module's own numbers, such as num_heads, after which a port names its sizes."""
+    found: dict[str, dict[str, float]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        own = found[path] = {}
+        for name, value in vars(module).items():
+            items = list(value) if isinstance(value, tuple | list) and len(value) <= 3 else [value]
+            if name.startswith("_") or not items or not all(type(item) in (int, float) for item in items):
+                continue
+            axes = [""] if len(set(items)) == 1 else [f"_{axis}" for axis in "dhw"[-len(items) :]]
+            own |= {name + axis: item for axis, item in zip(axes, items)}
+    return found

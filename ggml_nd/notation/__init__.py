@@ -1,1 +1,0 @@
-"""Text to requests: patterns, PyTorch lines and hand-written ggml calls."""

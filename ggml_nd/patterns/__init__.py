@@ -1,0 +1,1 @@
+"""Patterns, shapes and sizes as users type them, read into requests."""

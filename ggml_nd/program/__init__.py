@@ -1,1 +1,0 @@
-"""A graph of values, run on a device, printed or saved."""

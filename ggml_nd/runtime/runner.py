@@ -1,0 +1,143 @@
+"""A lowered graph, run on arrays."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ggml_nd.calls.builders import bound
+from ggml_nd.calls.call_list import CallList
+from ggml_nd.calls.model import Model
+from ggml_nd.calls.node import Node
+from ggml_nd.compiler.ir.value import Value, needed
+from ggml_nd.compiler.lowering.functions import lowered
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.runtime.graph import Graph, room_for
+from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, largest_magnitude
+from ggml_nd.runtime.workspace import Place, Workspace, as_stored, wrapped_in
+from ggml_nd.shapes.conditions import sides_of
+from ggml_nd.shapes.dtypes import dtype_of
+from ggml_nd.shapes.size import Shape, names_in, numbers, substitute
+
+_GRAPHS_KEPT = 2
+
+
+class Output(NamedTuple):
+    value: Value
+    carrier: np.dtype[Any]  # bools and integers that were computed lie in the graph as f32
+
+
+class _Built(NamedTuple):
+    graph: Graph
+    inputs: list[Array | DeviceTensor]
+    outputs: list[Node]
+
+
+def calls_of(model: Model, inputs: Sequence[Node], shapes: Sequence[Shape]) -> CallList:
+    """With every call inlined. Open sizes are named in the order in which they are first met."""
+    unnamed = CallList(tuple(inputs), tuple(model.outputs), tuple(shapes), (), model.conditions)
+    names = names_in([*(size for shape in shapes for size in shape), *unnamed.sizes, *sides_of(model.conditions)])
+    return CallList(unnamed.inputs, unnamed.outputs, unnamed.shapes, tuple(names), model.conditions)
+
+
+def require_inputs(inputs: Sequence[Value], outputs: Sequence[Value], problem: str) -> None:
+    given = set(inputs)
+    for value in needed(outputs):
+        if value.op == "input" and value not in given:
+            raise GgmlNdError(problem.format(value.source.name))
+
+
+class Runner:
+    """Safe to call from several threads, which take turns."""
+
+    def __init__(
+        self,
+        space: Workspace,
+        inputs: Sequence[Value],
+        outputs: Sequence[Output],
+        model: Model | None = None,
+        stored: Mapping[Node, tuple[Node, Array]] | None = None,
+    ) -> None:
+        """`stored` gives some of the model's weights as a file has them: with their type there, and their bytes."""
+        self._space, self._inputs, self._outputs, self._stored = space, inputs, outputs, stored or {}
+        values = [output.value for output in outputs]
+        self._leaves = [*inputs, *wrapped_in(values)]
+        self.model = model or lowered(self._leaves, values, space.options)
+        sources = [port.node for port in self.model.root.routine.inputs[: len(inputs)]]
+        self.calls = calls_of(self.model, sources, [x.shape for x in inputs])
+        self.built: dict[tuple[tuple[str, int], ...], _Built] = {}
+        self._lock = threading.Lock()
+
+    @cached_property
+    def _places(self) -> dict[Node, Place]:
+        return self._space.places_of(self.model, self._leaves, self._stored) | dict(self._stored.values())
+
+    def _build(self, values: Mapping[str, int], observers: Mapping[Node, Callable[[Array], None]]) -> _Built:
+        backend, count = self._space.backend, len(self._inputs)
+        nodes = [*self.calls.inputs, *self.calls.outputs]
+        made = {node: typed for node, (typed, _) in self._stored.items()}
+        nodes = bound(nodes, values, made) if values or made else nodes
+        inputs: list[Array | DeviceTensor] = [
+            room_for(node) if backend.device.is_cpu else DeviceTensor(backend, node) for node in nodes[:count]
+        ]
+        places = {**self._places, **dict(zip(nodes, inputs))}
+        watched = {made.get(node, node): observer for node, observer in observers.items()}
+        return _Built(self._space.graph(nodes[count:], places, watched), inputs, nodes[count:])
+
+    def peaks(self, nodes: Sequence[Node], arrays: Sequence[Array]) -> dict[Node, float]:
+        """The largest finite magnitude that each of these contiguous nodes holds in a run."""
+        found: dict[Node, float] = {}
+
+        def observe(node: Node, values: Array) -> None:
+            peak = largest_magnitude(values)
+            found[node] = peak if math.isfinite(peak) else largest_magnitude(values[np.isfinite(values)])
+
+        self.release()
+        try:
+            self(arrays, None, {node: partial(observe, node) for node in nodes})
+        finally:
+            self.release()
+        return found
+
+    def __call__(
+        self,
+        arrays: Sequence[Array],
+        sizes: Mapping[str, int] | None,
+        observers: Mapping[Node, Callable[[Array], None]] | None = None,
+    ) -> list[Array]:
+        arrays = [as_stored(array, node.dtype) for array, node in zip(arrays, self.calls.inputs)]
+        shapes = [node.dtype.element_shape(array) for node, array in zip(self.calls.inputs, arrays)]
+        values = self.calls.sizes_for(shapes, sizes)
+        key = tuple(sorted(values.items()))
+        with self._lock:
+            built = self.built.pop(key, None) or self._build(values, observers or {})
+            self.built = {**dict(list(self.built.items())[1 - _GRAPHS_KEPT :]), key: built}
+            try:
+                for place, array in zip(built.inputs, arrays):
+                    if isinstance(place, DeviceTensor):
+                        place.write(array)
+                    else:
+                        np.copyto(place.view(array.dtype).reshape(array.shape), array)
+                built.graph.compute()
+                return [_read(built.graph, *pair, values) for pair in zip(built.outputs, self._outputs)]
+            finally:
+                if built.graph.borrows:  # memory for a caller's nodes, which another graph may need next
+                    self.release()
+
+    def release(self) -> None:
+        while self.built:
+            self.built.popitem()[1].graph.release()
+
+
+def _read(graph: Graph, node: Node, output: Output, values: Mapping[str, int]) -> Array:
+    shape = numbers(substitute(size, values) for size in output.value.shape)
+    is_own = not node.dtype.numpy or node.dtype == dtype_of(output.carrier)
+    array = graph.read(
+        node, allocate(node.dtype.carrier_shape(shape), output.carrier if is_own else node.dtype.carrier)
+    )
+    return array.astype(output.carrier, copy=False)

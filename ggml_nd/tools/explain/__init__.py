@@ -1,0 +1,1 @@
+"""ggml-nd explain: a rewrite, its proof and its code, as text."""

@@ -1,0 +1,1 @@
+"""ggml-nd gen: named patterns to one verified header."""

@@ -1,0 +1,1 @@
+"""ggml-nd gguf: listing, folding and rearranging the tensors of a file."""

@@ -1,0 +1,58 @@
+"""A saved port, built with the C compiler against our own ggml, and run."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.runtime import library
+from ggml_nd.runtime.memory import Array, contiguous
+from ggml_nd.runtime.workspace import as_stored
+from ggml_nd.shapes.dtypes import I32, dtype_of
+from ggml_nd.weights.model import read_model
+from ggml_nd.weights.streaming import Pending, write_gguf
+from ggml_nd.weights.true_shapes import true_shape
+
+
+def numbered_tensors(stem: str, arrays: Sequence[Array]) -> list[Pending]:
+    """As `main` reads them."""
+
+    def one(place: int, array: Array) -> Pending:
+        stored = array.astype("f4", copy=False) if array.dtype.kind == "f" else as_stored(array, I32).view("i4")
+        return Pending(f"{stem}.{place}", dtype_of(stored.dtype), stored.shape, lambda: [contiguous(stored)])
+
+    return [one(*pair) for pair in enumerate(arrays)]
+
+
+def _run(command: Sequence[object]) -> None:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode != 0:
+        raise GgmlNdError("\n".join(done.stderr.strip().splitlines()[:4]) or f"it ended with status {done.returncode}")
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC") or "cc")
+
+
+class Executable:
+    def __init__(self, folder: Path, name: str, scratch: Path, is_native: bool) -> None:
+        self._weights, self._scratch, lib = folder.resolve() / f"{name}.gguf", scratch, library.bundled_folder()
+        sources = [folder.resolve() / "main.c", folder.resolve() / f"{name}.c"]
+        flags = ["-O2" if is_native else "-O0", "-I", lib / "include", "-L", lib, f"-Wl,-rpath,{lib}"]
+        _run([*compiler(), *flags, *sources, "-lggml_nd_native", "-lm", "-o", scratch / "main"])
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        given, results = self._scratch / "in.gguf", self._scratch / "out.gguf"
+        with given.open("wb") as file:
+            write_gguf(file, {}, numbered_tensors("input", inputs))
+        _run([self._scratch / "main", self._weights, given, results])
+        return [
+            np.frombuffer(part.bytes_of(entry), entry.dtype.carrier).reshape(true_shape(part, entry)).copy()
+            for part, entry in read_model(results).tensors()
+        ]

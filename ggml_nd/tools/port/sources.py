@@ -1,0 +1,137 @@
+"""The model that `ggml-nd port` is given: a function in a file, an exported program, or a name on a hub."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.frontends.torch.arguments import Example, example_of
+from ggml_nd.frontends.torch.aten import Handler
+
+
+class ModelSource(NamedTuple):
+    module: Any = None
+    example: Example | None = None
+    exported: Any = None
+    ops: Mapping[str, Handler] = {}
+    first_input: str = ""  # of a model from a hub, which has no example
+    keywords: Mapping[str, Any] = {}  # that such a model is always called with
+    missing: frozenset[str] = frozenset()  # the weights that its checkpoint lacks, which have random values
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Others' code may raise anything."""
+    try:
+        yield
+    except (GgmlNdError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "/torch/" not in frame.filename]
+        text = "\n  ".join(str(error).strip().splitlines()[:4])
+        place = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if len(frames) > 2 else ""
+        raise GgmlNdError(f"{what} failed with {type(error).__name__}: {text}{place}") from error
+
+
+def allow_torchvision() -> None:
+    """PyPI's does not import beside a CPU-only torch, for want of two ops, and takes timm and transformers with it."""
+    try:
+        importlib.import_module("torchvision")
+    except ImportError:
+        pass
+    except RuntimeError as error:
+        if "torchvision::nms" not in str(error):
+            raise
+        for op in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{op}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
+        for name in [name for name in sys.modules if name.startswith("torchvision")]:
+            del sys.modules[name]
+
+
+def _package(name: str) -> Any:
+    if importlib.util.find_spec(name) is None:
+        raise GgmlNdError(f"this source needs the package {name}: pip install {name}")
+    allow_torchvision()
+    return importlib.import_module(name)
+
+
+def _from_file(path: Path, name: str) -> ModelSource:
+    if not path.is_file():
+        raise GgmlNdError(f"there is no file {path}")
+    spec = importlib.util.spec_from_file_location(path.stem if path.stem not in sys.modules else "_ported", path)
+    assert spec is not None and spec.loader is not None
+    script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))  # as Python does for a script
+    with blaming(f"running {path}"):
+        spec.loader.exec_module(script)
+    if not callable(function := getattr(script, name, None)):
+        own = [
+            key for key, value in vars(script).items() if inspect.isfunction(value) and value.__module__ == spec.name
+        ]
+        raise GgmlNdError(f"write {path}:FUNCTION, with one of its functions: {', '.join(own) or 'it has none'}")
+    with blaming(f"{name}()"):
+        found = function()
+    if not isinstance(found, tuple | list) or len(found) != 2 or not isinstance(found[0], torch.nn.Module):
+        raise GgmlNdError(f"{name}() must return a torch.nn.Module and its example inputs")
+    # A port computes in f32, and is compared with the model in f32.
+    example = example_of(found[1])
+    tensors = [x.cpu().float() if x.is_floating_point() else x.cpu() for x in example.tensors]
+    return ModelSource(found[0].cpu().float().eval(), example.with_tensors(tensors), ops=getattr(script, "OPS", {}))
+
+
+def _from_hub(name: str) -> ModelSource:
+    """With the head that the checkpoint has. `NAME:encoder` is one of its modules."""
+    name, _, part = name.rpartition(":") if ":" in name[2:] else (name, "", "")
+    transformers = _package("transformers")
+    with blaming(f"loading {name}"):
+        config = transformers.AutoConfig.from_pretrained(name)
+        if (kind := getattr(transformers, (config.architectures or ["AutoModel"])[0], None)) is None:
+            raise GgmlNdError(
+                f"{name} is a {config.architectures[0]}, and transformers has no such class; "
+                "load it in a function of your own, and port FILE.py:FUNCTION"
+            )
+        model, report = kind.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    tensors = model.eval().state_dict(keep_vars=True)
+    random = {id(tensors[key]) for key in report["missing_keys"] if key in tensors}
+    if part:
+        found = [x for path, x in model.named_modules() if path == part or path.endswith(f".{part}")]
+        if not found:
+            raise GgmlNdError(f"{name} has no module {part}")
+        model = found[0]
+    missing = frozenset(key for key, tensor in model.state_dict(keep_vars=True).items() if id(tensor) in random)
+    parameters = inspect.signature(model.forward).parameters
+    takes_cache = "use_cache" in parameters or (hasattr(config, "use_cache") and hasattr(model, "generate"))
+    first = getattr(model, "main_input_name", "")
+    first = first if first in parameters else next(iter(parameters))
+    return ModelSource(model, first_input=first, keywords={"use_cache": False} if takes_cache else {}, missing=missing)
+
+
+def loaded(text: str) -> ModelSource:
+    text = text.strip()
+    kind, _, name = text.partition(":")
+    if kind.lower() == "hf":
+        return _from_hub(name.strip())
+    if kind.lower() == "timm":
+        with blaming(f"loading {text}"):
+            model = _package("timm").create_model(name.strip().removeprefix("timm/"), pretrained=True).eval()
+        return ModelSource(model, first_input=next(iter(inspect.signature(model.forward).parameters)))
+    if text.endswith(".pt2"):
+        if not Path(text).is_file():
+            raise GgmlNdError(f"there is no file {text}")
+        with blaming(f"reading {text}"):
+            exported = torch.export.load(text)
+        return ModelSource(None, Example(*exported.example_inputs) if exported.example_inputs else None, exported)
+    path, _, name = (text, "", "") if text.endswith(".py") else text.rpartition(":")
+    if not path.rstrip(":").endswith(".py"):
+        raise GgmlNdError(f"{text!r} is none of FILE.py:FUNCTION, FILE.pt2, hf:NAME and timm:NAME")
+    return _from_file(Path(path.rstrip(":")), name.removesuffix("()"))

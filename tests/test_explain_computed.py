@@ -17,7 +17,9 @@ from python_forms import damaged
 from support import ROOT
 
 import ggml_nd as nd
-from ggml_nd.compiler.lowering import arithmetic, joins
+from ggml_nd.calls.builders import call
+from ggml_nd.compiler.ir.ops.elementwise import Affine
+from ggml_nd.compiler.lowering import join_calls
 from ggml_nd.frontends.source import calls, computations
 from ggml_nd.runtime.abi import head
 
@@ -174,11 +176,9 @@ def test_a_renamed_parameter_is_explained(cli):
 
 
 def test_the_oracle_finds_a_fault_in_the_lowering(cli, monkeypatch):
-    roll, each = joins.roll, arithmetic.each
-    monkeypatch.setattr(joins, "roll", lambda space, x, shifts: roll(space, x, [-shift for shift in shifts]))
-    monkeypatch.setattr(
-        arithmetic, "each", lambda s, x, name, numbers, *rest: each(s, x, name, [n * 1.001 for n in numbers], *rest)
-    )
+    roll = join_calls.roll
+    monkeypatch.setattr(join_calls, "roll", lambda space, x, shifts: roll(space, x, [-shift for shift in shifts]))
+    monkeypatch.setattr(Affine, "calls", lambda op, _, x: call("scale_bias", [x], op.scale * 1.001, op.bias * 1.001))
     for line in ("torch.roll(x, 1, 1)", "(x * 3).masked_fill(x > 0, -1e30)"):
         status, output, errors = cli("explain", line, "--shape", "B,N")
         assert (status, output) == (1, "") and "differ from PyTorch" in errors

@@ -10,7 +10,8 @@ from compiled_c import RawGgml, compile_functions, run_printed, stored
 import ggml_nd as nd
 import ggml_nd.functional as F
 from ggml_nd.calls.node import VIEWS
-from ggml_nd.compiler.ir import expansions
+from ggml_nd.compiler.ir.ops import products
+from ggml_nd.compiler.lowering import image_calls
 
 SHAPE = (2, 4, 3, 6)
 
@@ -200,7 +201,7 @@ def test_a_large_convolution_in_pieces(monkeypatch, stride, padding, dilation):
             return F.conv3d(ctx.tensor(floats(2, 3, 9, 4, 5)), floats(4, 3, 3, 2, 2), floats(4), **keywords).numpy()
 
     whole = result()
-    monkeypatch.setattr(expansions, "MOST_COLUMNS", 0)
+    monkeypatch.setattr(image_calls, "MOST_COLUMNS", 0)
     np.testing.assert_allclose(result(), whole, atol=1e-4)
 
 
@@ -209,7 +210,7 @@ def test_large_attention_in_pieces(ctx, monkeypatch, keywords):
     q, k, v = (ctx.tensor(floats(2, heads, tokens, 3, seed=heads)) for heads, tokens in ((4, 9), (2, 11), (2, 11)))
     y = F.scaled_dot_product_attention(q, k, v.sin(), enable_gqa=True, **keywords)
     whole = y.numpy()
-    monkeypatch.setattr(expansions, "_MOST_SCORES", 0)
+    monkeypatch.setattr(products, "_MOST_SCORES", 0)
     assert calls_of(ctx.compile([], y))["mul_mat"] > 2
     np.testing.assert_allclose(y.numpy(), whole, atol=1e-5)
 

@@ -13,7 +13,8 @@ from support import run_python
 import ggml_nd as nd
 import ggml_nd.functional as F
 from ggml_nd.calls import targets
-from ggml_nd.calls.builders import OPS, bound
+from ggml_nd.calls.builders import bound
+from ggml_nd.calls.definitions import OPS
 from ggml_nd.calls.hazards import hazards
 from ggml_nd.calls.node import in_order
 from ggml_nd.runtime.declarations import signatures

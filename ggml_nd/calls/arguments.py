@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ggml_nd.calls.builders import OPS
+from ggml_nd.calls.definitions import OPS
 from ggml_nd.calls.node import Node
 from ggml_nd.shapes.reals import Number, Real, as_number, sizes_of
 from ggml_nd.shapes.size import Shape, Size

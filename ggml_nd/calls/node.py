@@ -53,6 +53,11 @@ class Node:
         return all(size == 1 or actual == dense for size, actual, dense in zip(self.ne, self.nb, dense_nb(self.ne)))
 
     @property
+    def is_computed(self) -> bool:
+        """Whether a call of this routine writes its memory."""
+        return self.op not in ("leaf", "result", *VIEWS)
+
+    @property
     def owner(self) -> Node:
         node = self
         while node.op in VIEWS:

@@ -20,7 +20,7 @@ from ggml_nd.shapes.size import Atom, Quotient, Size, atoms_in, names_in, substi
 
 
 @dataclass(frozen=True)
-class Leaf:
+class BranchEnd:
     function: FunctionSpec
     guards: Sequence[Question] = ()  # to assert, unless a branch on the way has said so
 
@@ -32,12 +32,12 @@ class Fork:
     no: Ways
 
 
-Ways: TypeAlias = Leaf | Fork
+Ways: TypeAlias = BranchEnd | Fork
 
 
-def leaves(ways: Ways, said: tuple[Question, ...] = ()) -> Iterator[tuple[Leaf, tuple[Question, ...]]]:
+def leaves(ways: Ways, said: tuple[Question, ...] = ()) -> Iterator[tuple[BranchEnd, tuple[Question, ...]]]:
     """Each with what the branches that lead to it say."""
-    if isinstance(ways, Leaf):
+    if isinstance(ways, BranchEnd):
         yield ways, said
         return
     for side, answer in ((ways.yes, ways.question), (ways.no, negated(ways.question))):
@@ -90,10 +90,10 @@ class _Writer:
         self.parameters = [name for name in dict.fromkeys([*order, *sorted(wanted)]) if name in wanted]
         self.spelling: dict[Atom, str] = {name: identifier(name, taken) for name in self.parameters}
 
-    def _asked(self, leaf: Leaf) -> list[str]:
+    def _asked(self, leaf: BranchEnd) -> list[str]:
         return names_in(sides_of(c for q in (*self.said[id(leaf)], *leaf.guards) for c in conditions_in(q)))
 
-    def _read_sizes(self, leaf: Leaf) -> tuple[dict[str, Size], list[str]]:
+    def _read_sizes(self, leaf: BranchEnd) -> tuple[dict[str, Size], list[str]]:
         """The sizes that the inputs' extents give, and the parameters that this takes."""
         fits = _fits(leaf.function, self.inputs, self.language.member)
         extents = names_in(fit.left for fit in fits)
@@ -103,12 +103,12 @@ class _Writer:
         needed = names_in(values.get(name, symbol(name)) for name in self._asked(leaf))
         return values, [name for name in needed if name not in extents]
 
-    def _parameters(self, leaf: Leaf) -> list[str]:
+    def _parameters(self, leaf: BranchEnd) -> list[str]:
         prelude = body_of(self._function(leaf), self.language)[0]
         own = [str(atom) for atom, text in prelude.spelling.items() if text in prelude.parameters]
         return [*own, *self._read_sizes(leaf)[1]]
 
-    def _function(self, leaf: Leaf) -> FunctionSpec:
+    def _function(self, leaf: BranchEnd) -> FunctionSpec:
         """Without the conditions that its branches have tested, and with the parameters that all ways share."""
         function, said = leaf.function, set(map(_plain, self.said[id(leaf)]))
         conditions = tuple(c for c in function.program.conditions if _plain(c) not in said)
@@ -121,7 +121,7 @@ class _Writer:
         others = [*(n for n in self.inputs if n not in function.input_names), *set(self.parameters) - set(names)]
         return replace(function, program=program, reserved=others, shortcuts={})
 
-    def _question(self, question: Question, leaf: Leaf) -> tuple[list[str], str]:
+    def _question(self, question: Question, leaf: BranchEnd) -> tuple[list[str], str]:
         """What makes it safe to ask, and the question in terms of extents and parameters."""
         values, division = self._read_sizes(leaf)[0], self.language.division
         asked = rebuilt(question, lambda condition: condition.substitute(values))
@@ -148,7 +148,7 @@ class _Writer:
         lines += body_of(self._function(ways), self.language)[1]
         return [*lines, "return;"] if is_c and not is_last and len(self.first.program.outputs) > 1 else lines
 
-    def _guards(self, leaf: Leaf) -> list[str]:
+    def _guards(self, leaf: BranchEnd) -> list[str]:
         asked = [self._question(guard, leaf) for guard in leaf.guards if guard not in self.said[id(leaf)]]
         return [line for checks, text in asked for line in (*checks, *self.language.checks([text]))]
 

@@ -8,12 +8,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import along
 from ggml_nd.shapes.orders import checked_axis
 from ggml_nd.shapes.reals import as_number
+from ggml_nd.shapes.size import product
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.operands import P, floats, operation, result, tensor, tensors
 
@@ -22,13 +23,12 @@ _GELU_FLAT = 10.0  # beyond it the gate is 0 or 1, and the cube must not overflo
 _SOFTPLUS_THRESHOLD = 20.0  # ggml's, as PyTorch's default
 
 
-def _each(name: str, x: Tensor, *numbers: Any) -> Tensor:
-    make = p.keeping_nan if name in ("leaky_relu", "hardsigmoid") else p.each
-    return result(tensor(x), make(name, floats(x), *map(as_number, numbers)))
+def _each(name: str, x: Tensor) -> Tensor:
+    return result(tensor(x), ops.each(name, floats(x)))
 
 
 def _below_zero(x: Value) -> Value:
-    return p.keeping_nan("clamp", x, -math.inf, 0.0)
+    return ops.keeping_nan(ops.clamp(x, -math.inf, 0.0))
 
 
 def _assigning(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
@@ -66,13 +66,13 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
 @_assigning
 @operation()
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
-    return _each("hardsigmoid", input)
+    return result(tensor(input), ops.keeping_nan(ops.each("hardsigmoid", floats(input))))
 
 
 @_assigning
 @operation()
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return _each("leaky_relu", input, negative_slope)
+    return result(tensor(input), ops.keeping_nan(ops.leaky_relu(floats(input), as_number(negative_slope))))
 
 
 @_assigning
@@ -96,16 +96,18 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
         raise GgmlNdError(f'approximate must be "none" or "tanh", not {approximate!r}')
     # ggml_gelu is this too, but the CPU looks it up in a table of f16.
     x, factor = floats(tensor(input)), math.sqrt(8 / math.pi)
-    slope = p.affine(p.each("clamp", p.each("sqr", x), 0.0, _GELU_FLAT**2), 0.044715 * factor, factor)
-    return result(input, p.binary("div", p.each("silu", p.binary("mul", slope, x)), slope))
+    slope = ops.affine(ops.clamp(ops.each("sqr", x), 0.0, _GELU_FLAT**2), 0.044715 * factor, factor)
+    return result(input, ops.binary("div", ops.each("silu", ops.binary("mul", slope, x)), slope))
 
 
 def scaled_elu(input: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
     if (alpha, input_scale) == (1, 1):
         return _each("elu", input) if scale == 1 else _each("elu", input) * scale
     x = floats(tensor(input))
-    negative = p.affine(p.each("expm1", p.affine(_below_zero(x), as_number(input_scale))), alpha * as_number(scale))
-    return result(input, p.binary("add", p.affine(p.each("relu", x), as_number(scale)), negative))
+    negative = ops.affine(
+        ops.each("expm1", ops.affine(_below_zero(x), as_number(input_scale))), alpha * as_number(scale)
+    )
+    return result(input, ops.binary("add", ops.affine(ops.each("relu", x), as_number(scale)), negative))
 
 
 @_assigning
@@ -154,8 +156,8 @@ def softsign(input: Tensor) -> Tensor:
 @operation()
 def prelu(input: Tensor, weight: Any) -> Tensor:
     x, slopes = map(floats, tensors(tensor(input), weight))
-    slopes = slopes.reshape(()) if p.element_count(slopes) == 1 else along(x, 1, slopes.reshape((*x.shape, 1)[1]))
-    return result(input, p.binary("add", p.each("relu", x), p.binary("mul", _below_zero(x), slopes)))
+    slopes = slopes.reshape(()) if product(slopes.shape) == 1 else along(x, 1, slopes.reshape((*x.shape, 1)[1]))
+    return result(input, ops.binary("add", ops.each("relu", x), ops.binary("mul", _below_zero(x), slopes)))
 
 
 @operation()

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ggml_nd.compiler.ir.primitives import Window
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.orders import is_sequence
 from ggml_nd.shapes.size import Size, as_int, as_size
+from ggml_nd.shapes.windows import Window
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.operands import floats, tensor
 

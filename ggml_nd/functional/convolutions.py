@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ggml_nd.compiler.ir import primitives as p
-from ggml_nd.compiler.ir.primitives import Window
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value, assume
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import along, at_least, batched, for_each_axis, windows_of
 from ggml_nd.shapes.dtypes import F32, FLOATS
 from ggml_nd.shapes.size import Size, as_size, maximum, minimum, product
+from ggml_nd.shapes.windows import Window
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.lookups import flipped, overlap_added, windows
 from ggml_nd.tensor.operands import attempt, floats, operation, result, tensor, tensors
@@ -27,8 +27,8 @@ def _operands(count: int, input: Any, weight: Any, bias: Any) -> tuple[Tensor, V
 
 def _conv(x: Value, weight: Value, bias: Value | None, sliding: Sequence[Window], groups: Size) -> Value:
     if len(sliding) > 1:
-        return p.conv(x, weight, bias, sliding, groups)
-    found = p.conv(x.unsqueeze(2), weight.unsqueeze(2), bias, [Window(1), *sliding], groups)
+        return ops.conv(x, weight, bias, sliding, groups)
+    found = ops.conv(x.unsqueeze(2), weight.unsqueeze(2), bias, [Window(1), *sliding], groups)
     return found.reshape(*found.shape[:2], found.shape[3])
 
 
@@ -43,7 +43,7 @@ def _convolution(count: int) -> Callable[..., Tensor]:
             if is_named and padding != "valid":
                 if padding != "same" or any(window.stride != 1 for window in sliding):
                     raise GgmlNdError('padding must be numbers, "valid", or with a stride of 1 "same"')
-                image = p.pad(image, [(0, 0), (0, 0), *((0, (window.span - 1) % 2) for window in sliding)])
+                image = ops.pad(image, [(0, 0), (0, 0), *((0, (window.span - 1) % 2) for window in sliding)])
                 sliding = [window._replace(padding=(window.span - 1) // 2) for window in sliding]
             found = _conv(image, kernel, offset, sliding, at_least(1, groups, "groups"))
             return result(x, found if x.ndim == image.ndim else found[0])
@@ -56,7 +56,7 @@ def _cropped(x: Value, axis: int, start: Size, count: Size) -> Value:
     """With zeros past its end."""
     kept = x._assume().simplify(minimum(count, maximum(x.shape[axis] - start, 0)))
     x = x.narrow(axis, 0 if kept == 0 else start, kept)
-    return p.pad(x, [(0, count - kept if other == axis else 0) for other in range(x.ndim)])
+    return ops.pad(x, [(0, count - kept if other == axis else 0) for other in range(x.ndim)])
 
 
 def _spread(x: Value, weight: Value, sliding: Sequence[Window], groups: Size) -> Value:
@@ -64,7 +64,7 @@ def _spread(x: Value, weight: Value, sliding: Sequence[Window], groups: Size) ->
     (batch, channels, *sizes), count = x.shape, len(sliding)
     rows = x.movedim(1, -1).reshape(batch * product(sizes), groups, channels // groups).swapaxes(0, 1)
     kernels = weight.movedim(1, -1).reshape(groups, channels // groups, product(weight.shape[1:])).mT
-    found = p.matmul(rows, kernels).reshape(groups, batch, *sizes, *weight.shape[2:], weight.shape[1])
+    found = ops.matmul(rows, kernels).reshape(groups, batch, *sizes, *weight.shape[2:], weight.shape[1])
     pairs = (axis for first in range(2, 2 + count) for axis in (first, first + count))
     found = found.permute(1, *pairs, 0, found.ndim - 1).flatten(-2)
     for axis, window in enumerate(sliding, 1):
@@ -117,8 +117,8 @@ def _transposed(count: int) -> Callable[..., Tensor]:
                 for axis, (window, size) in enumerate(zip(sliding, sizes), 2):
                     found = _cropped(found, axis, window.padding, size)
                 if offset is not None:
-                    found = p.binary("add", found, along(found, 1, offset.reshape(found.shape[1])))
-            return result(x, p.cast(found if x.ndim == image.ndim else found[0], F32))
+                    found = ops.binary("add", found, along(found, 1, offset.reshape(found.shape[1])))
+            return result(x, ops.cast(found if x.ndim == image.ndim else found[0], F32))
 
     conv_transpose.__name__ = conv_transpose.__qualname__ = f"conv_transpose{count}d"
     return conv_transpose
@@ -131,7 +131,7 @@ conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed, (1, 2, 3
 @operation()
 def unfold(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Tensor:
     x, (tall, wide) = batched(input, 2), windows_of(2, kernel_size, stride, padding, dilation)
-    x = p.pad(x, [(0, 0), (0, 0), (tall.padding, tall.padding), (wide.padding, wide.padding)])
+    x = ops.pad(x, [(0, 0), (0, 0), (tall.padding, tall.padding), (wide.padding, wide.padding)])
     x = windows(windows(x, 3, wide), 2, tall).permute(0, 1, 3, 5, 2, 4).flatten(4).flatten(1, 3)
     return result(input, x if input.ndim == 4 else x[0])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value, assume, is_fixed
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import at_least
@@ -46,7 +46,7 @@ def embedding(
         return vectors * (max_norm / (lengths + 1e-7)).where((lengths > max_norm) & is_chosen, 1.0)
 
     if not table._kind.dtype.quantized and 0 not in places.shape:  # PyTorch shortens the weight's own rows
-        is_read = (result(table, p.arange(table.shape[0]), LONG)[:, None] == places.flatten()).any(1, keepdim=True)
+        is_read = (result(table, ops.arange(table.shape[0]), LONG)[:, None] == places.flatten()).any(1, keepdim=True)
         table[...] = shortened(table, is_read)
     return shortened(rows, True)
 
@@ -54,9 +54,9 @@ def embedding(
 @operation()
 def one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
     count = at_least(1, num_classes, "num_classes, which cannot be read from the values,")
-    places = taken(p.arange(count), 0, indices(tensor), is_checked=True)
+    places = taken(ops.arange(count), 0, indices(tensor), is_checked=True)
     return result(
-        tensor, floats(result(tensor, places, LONG)[..., None] == result(tensor, p.arange(count), LONG)), LONG
+        tensor, floats(result(tensor, places, LONG)[..., None] == result(tensor, ops.arange(count), LONG)), LONG
     )
 
 
@@ -66,8 +66,8 @@ def _additive(mask: Tensor) -> tuple[Value, Value | None]:
     is_bool = mask._kind.is_bool
     is_open = (mask if is_bool else mask != -math.inf).any(-1, keepdim=True)
     if 0 in mask.shape or (is_fixed(is_open._value) and mask._space.evaluated(is_open._value).all()):
-        return p.each("log", floats(mask)) if is_bool else floats(mask), None
-    return p.each("log", floats(mask | ~is_open)) if is_bool else floats(mask.where(is_open, 0.0)), floats(is_open)
+        return ops.each("log", floats(mask)) if is_bool else floats(mask), None
+    return ops.each("log", floats(mask | ~is_open)) if is_bool else floats(mask.where(is_open, 0.0)), floats(is_open)
 
 
 @operation("apply attention to")
@@ -93,19 +93,21 @@ def scaled_dot_product_attention(
     rank = max(part.ndim for part in parts)
     q, k, v = (part.reshape(*[1] * (max(rank, 3) - part.ndim), *part.shape) for part in parts)
     assumptions = assume(q, k, v)
-    batch = p.common_shape([part.shape[:-3] for part in (q, k, v)], assumptions)
-    shared = p.common_shape([part.shape[-3:-2] for part in (k, v)], assumptions)
-    heads = q.shape[-3:-2] if enable_gqa else p.common_shape([q.shape[-3:-2], shared], assumptions)
+    batch = ops.common_shape([part.shape[:-3] for part in (q, k, v)], assumptions)
+    shared = ops.common_shape([part.shape[-3:-2] for part in (k, v)], assumptions)
+    heads = q.shape[-3:-2] if enable_gqa else ops.common_shape([q.shape[-3:-2], shared], assumptions)
     q, k, v = (
         part._moved(assumptions).broadcast_to(*batch, *count, *part.shape[-2:])
         for part, count in ((q, heads), (k, shared), (v, shared))
     )
     if 0 in (*q.shape[:-1], *v.shape):
-        found = p.full(0.0, (*q.shape[:-1], v.shape[-1]))
+        found = ops.full(0.0, (*q.shape[:-1], v.shape[-1]))
     elif q.shape[-1] == 0:
         raise GgmlNdError("its heads are empty")
     else:
         added, is_open = (None, None) if mask is None else _additive(tensor(mask))
-        found = p.attention(q, k, v, added, as_number(q.shape[-1] ** -0.5 if scale is None else scale), bool(is_causal))
-        found = found if is_open is None else p.binary("mul", found, is_open)
+        found = ops.attention(
+            q, k, v, added, as_number(q.shape[-1] ** -0.5 if scale is None else scale), bool(is_causal)
+        )
+        found = found if is_open is None else ops.binary("mul", found, is_open)
     return result(x, found if rank > 2 else found[0])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import along, at_least
@@ -31,7 +31,7 @@ def _affine(input: Tensor, x: Value, axis: int, count: int, weight: Any, bias: A
     """The weight and the bias cover `count` axes from this one on."""
     for name, op, item in zip(("the weight", "the bias"), ("mul", "add"), tensors(input, weight, bias)[1:]):
         if item is not None:
-            x = p.binary(op, x, along(x, axis, _shaped(floats(item), x.shape[axis : axis + count], name)))
+            x = ops.binary(op, x, along(x, axis, _shaped(floats(item), x.shape[axis : axis + count], name)))
     return result(input, x)
 
 
@@ -101,11 +101,12 @@ def batch_norm(
         None if item is None else _shaped(floats(item), x.shape[1:2], "each statistic and weight") for item in given
     )
     assert mean is not None and variance is not None
-    scale = p.each("rsqrt", p.affine(variance, 1.0, as_number(eps)))
-    scale = scale if gain is None else p.binary("mul", gain, scale)
-    moved = p.binary("mul", mean, scale)
+    scale = ops.each("rsqrt", ops.affine(variance, 1.0, as_number(eps)))
+    scale = scale if gain is None else ops.binary("mul", gain, scale)
+    moved = ops.binary("mul", mean, scale)
     return result(
-        input, p.channel_affine(x, scale, p.each("neg", moved) if offset is None else p.binary("sub", offset, moved))
+        input,
+        ops.channel_affine(x, scale, ops.each("neg", moved) if offset is None else ops.binary("sub", offset, moved)),
     )
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import at_least
 from ggml_nd.shapes.dtypes import F32
-from ggml_nd.shapes.orders import as_tuple
+from ggml_nd.shapes.orders import as_tuple, replaced
 from ggml_nd.shapes.size import Size, as_size, maximum
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.joins import new_full, padded
@@ -24,7 +24,7 @@ def _borders(x: Value, axis: int, before: Size, after: Size, mode: str) -> list[
     if mode == "reflect":
         return [flipped(x.narrow(axis, start, n), axis) for start, n in ((1, before), (size - 1 - after, after))]
     edges = ((0, before), (size - 1, after))
-    return [x.narrow(axis, start, 1).broadcast_to(p.replaced(x.shape, axis, n)) for start, n in edges]
+    return [x.narrow(axis, start, 1).broadcast_to(replaced(x.shape, axis, n)) for start, n in edges]
 
 
 @operation("pad")
@@ -50,7 +50,7 @@ def pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> T
             x = floats(input)
         fill = floats(new_full(input, (), 0 if value is None else value))
         is_zero = x.dtype == F32 and value in (None, 0)
-        x = p.pad(cut(x), grown) if is_zero else padded(cut(x), grown, p.cast(fill, x.dtype))
+        x = ops.pad(cut(x), grown) if is_zero else padded(cut(x), grown, ops.cast(fill, x.dtype))
         return result(input, x, promoted(input))
     x = cut(x) if mode == "circular" else x
     for axis, (before, after) in ((axis, pair) for axis, pair in enumerate(grown) if pair != (0, 0)):
@@ -58,7 +58,7 @@ def pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> T
         if not all(assumptions.at_most(1 if spare is None else n + spare, x.shape[axis]) for n in (before, after)):
             raise GgmlNdError(f"axis {axis} is too short to pad by {before} and {after} in mode {mode}")
         first, last = _borders(x := x._moved(assumptions), axis, before, after, mode)
-        x = p.concat([first, x, last], axis)
+        x = ops.concat([first, x, last], axis)
     return picked(input, x if mode == "circular" else cut(x))
 
 

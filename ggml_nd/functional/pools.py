@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ggml_nd.compiler.ir import primitives as p
-from ggml_nd.compiler.ir.primitives import Window
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import along, at_least, batched, for_each_axis, windows_of
 from ggml_nd.shapes.orders import is_sequence
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Size, maximum, minimum, product
+from ggml_nd.shapes.windows import Window
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.joins import padded
 from ggml_nd.tensor.lookups import counted, require_countable, taken, windows
@@ -54,12 +54,12 @@ def _with_indices(input: Tensor, x: Value, cut: Cutter) -> tuple[Tensor, Tensor]
     distances = counted(count, -1, count).reshape(x.shape[2:]).broadcast_to(x.shape)
     for axis in reversed(range(2, x.ndim)):
         candidates = cut(x, axis, -math.inf)
-        x = p.largest(candidates, [axis + 1])
+        x = ops.largest(candidates, [axis + 1])
         each = result(input, candidates, FLOAT)
         is_best = floats(each == result(input, x.unsqueeze(axis + 1), FLOAT))
-        is_best = p.unless_nan(candidates, is_best, p.binary("add", is_best, floats(each.isnan())))
-        distances = p.reduce("max", p.binary("mul", cut(distances, axis, 0.0), is_best), [axis + 1])
-    values, places = result(input, x), result(input, p.affine(distances, -1.0, as_number(count)), LONG)
+        is_best = ops.unless_nan(candidates, is_best, ops.binary("add", is_best, floats(each.isnan())))
+        distances = ops.reduce("max", ops.binary("mul", cut(distances, axis, 0.0), is_best), [axis + 1])
+    values, places = result(input, x), result(input, ops.affine(distances, -1.0, as_number(count)), LONG)
     return (values, places) if input.ndim == x.ndim else (values[0], places[0])
 
 
@@ -80,18 +80,18 @@ def _max_pool(count: int) -> Callable[..., Any]:
 
             def cut(y: Value, axis: int, fill: float) -> Value:
                 widths = [pair if other == axis else (0, 0) for other, pair in enumerate(amounts)]
-                return windows(padded(y, widths, p.finite(p.full(fill))), axis, bare[axis - 2])
+                return windows(padded(y, widths, ops.finite(ops.full(fill))), axis, bare[axis - 2])
 
             if return_indices:
                 return _with_indices(input, x, cut)
             if any(window.dilation > 1 for window in sliding):
                 for axis in range(2, x.ndim):
-                    x = p.largest(cut(x, axis, -math.inf), [axis + 1])
+                    x = ops.largest(cut(x, axis, -math.inf), [axis + 1])
             elif any(extra != 0 for extra in overhangs):
                 # Each window holds an element of x, so the padding is never a result.
-                x = p.max_pool(padded(x, amounts, p.finite(p.full(-math.inf))), bare)
+                x = ops.max_pool(padded(x, amounts, ops.finite(ops.full(-math.inf))), bare)
             else:
-                x = p.max_pool(x, sliding)
+                x = ops.max_pool(x, sliding)
             return result(input, x if input.ndim == x.ndim else x[0])
 
     max_pool.__name__ = max_pool.__qualname__ = f"max_pool{count}d"
@@ -113,15 +113,15 @@ def _avg_pool(count: int) -> Callable[..., Tensor]:
             overhangs = _overhangs(x, sliding, ceil_mode)
             amounts, bare = _unpadded(sliding, overhangs)
             is_plain = all(extra == 0 for extra in overhangs)
-            found = p.pool("avg", x, sliding) if is_plain else p.pool("avg", p.pad(x, amounts), bare)
+            found = ops.pool("avg", x, sliding) if is_plain else ops.pool("avg", ops.pad(x, amounts), bare)
             if divisor_override is not None:
                 at_least(1, abs(divisor_override), "divisor_override")
-                found = p.affine(found, product(window.kernel for window in sliding) / divisor_override)
+                found = ops.affine(found, product(window.kernel for window in sliding) / divisor_override)
             for axis, (window, extra) in enumerate(zip(sliding, overhangs), 2):
                 margin = window.padding if count_include_pad else 0
                 if divisor_override is None and (extra != 0 or margin != window.padding):
                     share = _counted_share(window, found.shape[axis], -margin, x.shape[axis] + margin)
-                    found = p.binary("div", found, along(found, axis, share))
+                    found = ops.binary("div", found, along(found, axis, share))
             return result(input, found if input.ndim == found.ndim else found[0])
 
     avg_pool.__name__ = avg_pool.__qualname__ = f"avg_pool{count}d"
@@ -130,17 +130,17 @@ def _avg_pool(count: int) -> Callable[..., Tensor]:
 
 def _lengths(starts: Value, ends: Value) -> Value:
     """No window is empty. Range analysis is told so, or it would expect NaN from dividing by a length."""
-    lengths = p.binary("sub", ends, starts)
-    return p.with_range_of(p.each("clamp", lengths, 1.0, math.inf), lengths)
+    lengths = ops.binary("sub", ends, starts)
+    return ops.with_range_of(ops.clamp(lengths, 1.0, math.inf), lengths)
 
 
 def _counted_share(window: Window, count: Size, first: Size, last: Size) -> Value:
     """How much of each window lies between `first` and `last`."""
     starts, ends = (
-        p.each("clamp", counted(count, window.stride, offset - window.padding), as_number(first), as_number(last))
+        ops.clamp(counted(count, window.stride, offset - window.padding), as_number(first), as_number(last))
         for offset in (0, window.kernel)
     )
-    return p.affine(_lengths(starts, ends), 1 / window.kernel)
+    return ops.affine(_lengths(starts, ends), 1 / window.kernel)
 
 
 def _uneven_windows(x: Value, axis: int, count: Size) -> tuple[Value, Value]:
@@ -149,20 +149,20 @@ def _uneven_windows(x: Value, axis: int, count: Size) -> tuple[Value, Value]:
     x = require_countable(x, 8 * (size + 1) * (count + 1))
 
     def ends(offset: Size) -> Value:  # half a step from the next whole number, where no rounding reaches it
-        return p.each("floor", p.affine(p.arange(count), size / count, (2 * offset + 1) / (2 * count)))[:, None]
+        return ops.each("floor", ops.affine(ops.arange(count), size / count, (2 * offset + 1) / (2 * count)))[:, None]
 
     starts = ends(0)
     lengths = _lengths(starts, ends(size + count - 1))
-    left = p.binary("sub", lengths, p.arange((size + 2 * count - 2) // count))
-    places = p.binary("sub", p.binary("add", starts, lengths), p.each("clamp", left, 1.0, math.inf))
-    return taken(x, axis, places), p.binary("div", p.each("step", left), lengths)
+    left = ops.binary("sub", lengths, ops.arange((size + 2 * count - 2) // count))
+    places = ops.binary("sub", ops.binary("add", starts, lengths), ops.clamp(left, 1.0, math.inf))
+    return taken(x, axis, places), ops.binary("div", ops.each("step", left), lengths)
 
 
 def _adapted(name: str, x: Value, axis: int, count: Size) -> Value:
     x, weights = _uneven_windows(x, axis, count)
     if name == "max":
-        return p.largest(x, [axis + 1])
-    return p.reduce("sum_rows", p.binary("mul", x, along(x, axis, weights)), [axis + 1])
+        return ops.largest(x, [axis + 1])
+    return ops.reduce("sum_rows", ops.binary("mul", x, along(x, axis, weights)), [axis + 1])
 
 
 def adaptive(name: str, x: Value, counts: Sequence[Size]) -> Value:
@@ -171,16 +171,16 @@ def adaptive(name: str, x: Value, counts: Sequence[Size]) -> Value:
         raise GgmlNdError("an axis to pool is empty")
     x = x._moved(assumptions)
     if 0 in counts:
-        return p.full(0.0, (*x.shape[:2], *counts))
+        return ops.full(0.0, (*x.shape[:2], *counts))
     if whole := [axis for axis, count in enumerate(counts, 2) if count == 1 != x.shape[axis]]:
-        x = (p.largest(x, whole) if name == "max" else p.reduce("mean", x, whole)).unsqueeze(whole)
+        x = (ops.largest(x, whole) if name == "max" else ops.reduce("mean", x, whole)).unsqueeze(whole)
     parts = [size // count for size, count in zip(x.shape[2:], counts)]
     sliding = [
         Window(part, part) if isinstance(part, int) and part * count == size else Window(1)
         for part, size, count in zip(parts, x.shape[2:], counts)
     ]
     if any(window.kernel != 1 for window in sliding):
-        x = p.max_pool(x, sliding) if name == "max" else p.pool(name, x, sliding)
+        x = ops.max_pool(x, sliding) if name == "max" else ops.pool(name, x, sliding)
     for axis, count in enumerate(counts, 2):
         x = x if x.shape[axis] == count else _adapted(name, x, axis, count)
     return x

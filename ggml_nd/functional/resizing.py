@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import along, at_least, for_each_axis
@@ -36,7 +36,7 @@ class _Axis:
         return self.size / self.count if self.factor is None else 1 / self.factor
 
     def inside(self, places: Value) -> Value:
-        return p.each("clamp", places, 0.0, as_number(self.size - 1))
+        return ops.clamp(places, 0.0, as_number(self.size - 1))
 
 
 def _scaled(size: Size, factor: float) -> Size:
@@ -52,32 +52,34 @@ def _nearest(x: Value, axis: _Axis, is_exact: bool) -> Value:
     # With other whole factors, PyTorch's product in f32 can fall just short of a whole number.
     if isinstance(times, int) and ((times in (1, 2) and not is_exact) or (axis.factor is None and times <= 16)):
         return x.repeat_interleave(times, axis.axis)
-    places = p.affine(p.arange(axis.count), axis.step())
+    places = ops.affine(ops.arange(axis.count), axis.step())
     if is_exact:
-        places = p.affine(p.affine(p.affine(p.arange(axis.count), 1.0, 0.5), axis.step(), -0.5), 1.0, 0.5)
-    return taken(x, axis.axis, axis.inside(p.each("floor", places)))
+        places = ops.affine(ops.affine(ops.affine(ops.arange(axis.count), 1.0, 0.5), axis.step(), -0.5), 1.0, 0.5)
+    return taken(x, axis.axis, axis.inside(ops.each("floor", places)))
 
 
 def _kernel(distances: Value, is_cubic: bool, sharpness: float) -> Value:
     """The weight of a pixel at each distance: a triangle, or Keys' cubic."""
-    d = p.each("abs", distances)
+    d = ops.each("abs", distances)
     if not is_cubic:
-        return p.each("relu", p.affine(d, -1.0, 1.0))
-    near, far = p.each("clamp", d, 0.0, 1.0), p.affine(p.each("clamp", d, 1.0, 2.0), 1.0, -2.0)
-    inner = p.affine(p.binary("mul", p.affine(near, sharpness + 2, -sharpness - 3), p.each("sqr", near)), 1.0, 1.0)
-    return p.binary("add", inner, p.binary("mul", p.affine(far, sharpness, sharpness), p.each("sqr", far)))
+        return ops.each("relu", ops.affine(d, -1.0, 1.0))
+    near, far = ops.clamp(d, 0.0, 1.0), ops.affine(ops.clamp(d, 1.0, 2.0), 1.0, -2.0)
+    inner = ops.affine(
+        ops.binary("mul", ops.affine(near, sharpness + 2, -sharpness - 3), ops.each("sqr", near)), 1.0, 1.0
+    )
+    return ops.binary("add", inner, ops.binary("mul", ops.affine(far, sharpness, sharpness), ops.each("sqr", far)))
 
 
 def _weighted(x: Value, axis: _Axis, places: Value, weights: Value) -> Value:
     x = taken(x, axis.axis, axis.inside(places))
-    return p.reduce("sum_rows", p.binary("mul", x, along(x, axis.axis, weights)), [axis.axis + 1])
+    return ops.reduce("sum_rows", ops.binary("mul", x, along(x, axis.axis, weights)), [axis.axis + 1])
 
 
 def _smooth(x: Value, axis: _Axis, is_cubic: bool, align_corners: bool) -> Value:
     step = axis.step(align_corners)
-    centres = p.affine(p.arange(axis.count), step, 0.0 if align_corners else step / 2 - 0.5)[:, None]
-    places = p.binary("add", p.each("floor", centres), counted(4, 1, -1) if is_cubic else counted(2))
-    return _weighted(x, axis, places, _kernel(p.binary("sub", places, centres), is_cubic, -0.75))
+    centres = ops.affine(ops.arange(axis.count), step, 0.0 if align_corners else step / 2 - 0.5)[:, None]
+    places = ops.binary("add", ops.each("floor", centres), counted(4, 1, -1) if is_cubic else counted(2))
+    return _weighted(x, axis, places, _kernel(ops.binary("sub", places, centres), is_cubic, -0.75))
 
 
 def _antialiased(x: Value, axis: _Axis, is_cubic: bool, align_corners: bool) -> Value:
@@ -88,17 +90,17 @@ def _antialiased(x: Value, axis: _Axis, is_cubic: bool, align_corners: bool) -> 
     else:
         length, count = (axis.size - 1, maximum(axis.count - 1, 1)) if align_corners else (axis.size, axis.count)
         reach = radius * (length // count + 1)
-    centres = p.affine(p.arange(axis.count), step, step / 2 - 0.5)[:, None]
-    places = p.binary("add", p.each("floor", centres), counted(2 * reach, 1, 1 - reach))
-    is_outside = p.each("step", p.each("abs", p.binary("sub", places, axis.inside(places))))
-    distances = p.binary("sub", places, centres)
+    centres = ops.affine(ops.arange(axis.count), step, step / 2 - 0.5)[:, None]
+    places = ops.binary("add", ops.each("floor", centres), counted(2 * reach, 1, 1 - reach))
+    is_outside = ops.each("step", ops.each("abs", ops.binary("sub", places, axis.inside(places))))
+    distances = ops.binary("sub", places, centres)
     if isinstance(step, float):
-        distances = p.affine(distances, 1 / max(step, 1.0))
+        distances = ops.affine(distances, 1 / max(step, 1.0))
     else:
-        distances = p.binary("div", distances, p.each("clamp", p.full(step), 1.0, math.inf))
+        distances = ops.binary("div", distances, ops.clamp(ops.full(step), 1.0, math.inf))
     weights = _kernel(distances, is_cubic, -0.5)
-    weights = p.binary("mul", weights, p.affine(is_outside, -1.0, 1.0))
-    return _weighted(x, axis, places, p.binary("div", weights, p.reduce("sum_rows", weights, [1])[:, None]))
+    weights = ops.binary("mul", weights, ops.affine(is_outside, -1.0, 1.0))
+    return _weighted(x, axis, places, ops.binary("div", weights, ops.reduce("sum_rows", weights, [1])[:, None]))
 
 
 def _axes(x: Value, size: Any, scale_factor: Any, is_recomputed: bool) -> list[_Axis]:
@@ -146,7 +148,7 @@ def interpolate(
         return result(input, x, promoted(input))
     if len(axes) > 1 and mode in _SMOOTH and not antialias and _is_ggmls(axes[-2:], is_aligned):
         flags = ["align_corners"] if is_aligned else []
-        x = p.resize(x, (axes[-2].count, axes[-1].count), "bicubic" if is_cubic else "bilinear", *flags)
+        x = ops.resize(x, (axes[-2].count, axes[-1].count), "bicubic" if is_cubic else "bilinear", *flags)
         axes = axes[:-2]
     for axis in reversed(axes):
         if mode not in _SMOOTH:

@@ -11,9 +11,9 @@ import numpy as np
 from ggml_nd.calls.builders import need_whole_blocks
 from ggml_nd.calls.model import Weight
 from ggml_nd.calls.node import count_copies, in_order, leaf
-from ggml_nd.compiler.ir import primitives
-from ggml_nd.compiler.ir.value import Source, Value, needed
-from ggml_nd.compiler.lowering.functions import lowered
+from ggml_nd.compiler.ir import ops
+from ggml_nd.compiler.ir.value import Source, Value
+from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import library
 from ggml_nd.runtime.abi import address_of, context_address, head, tensor_pointer
@@ -42,7 +42,7 @@ def constant(array: Array, dtype: DType, name: str | None = None) -> Value:
     """The array must never change."""
     shape = dtype.element_shape(array)
     need_whole_blocks(dtype, stored_ne(shape)[:1])
-    return primitives.leaf("constant", Source(name, array.dtype, array), shape, dtype)
+    return ops.leaf_value(ops.Constant(Source(name, array.dtype, array)), shape, dtype)
 
 
 def from_array(value: Any, dtype: Any, name: str | None = None) -> Value:
@@ -101,7 +101,7 @@ def to_array(space: Workspace, output: Output) -> Array:
 
 
 def copies(space: Workspace, value: Value) -> int:
-    leaves = [x for x in needed([value]) if x.op in ("input", "wrapped")]
+    leaves = ops.leaves_in([value], ops.Input, ops.Wrapped)
     return count_copies(lowered(leaves, [value], space.options).outputs)
 
 
@@ -118,8 +118,9 @@ def from_ggml(space: Workspace, pointer: Any) -> Value:
         raise GgmlNdError(f"this tensor does not lie on the context's device, {space.backend.device.name}")
     own = shape_of(node.ne)
     shape = own[next((axis for axis, size in enumerate(own) if size != 1), len(own) - 1) :]
-    source, layout = Source(None, node.dtype.carrier, pointer=tensor), numbers((*node.ne, *node.nb))
-    return primitives.leaf("wrapped", source, shape, node.dtype, *layout, head(tensor).view_offs)
+    source = Source(None, node.dtype.carrier, pointer=tensor)
+    wrapped = ops.Wrapped(source, numbers(node.ne), numbers(node.nb), head(tensor).view_offs)
+    return ops.leaf_value(wrapped, shape, node.dtype)
 
 
 def to_computed(space: Workspace, output: Output) -> Any:

@@ -10,7 +10,7 @@ from ggml_nd.calls.node import CHECKED_INDEX, EXACT, Node, in_order
 from ggml_nd.calls.targets import CPU
 from ggml_nd.codegen.listing import FunctionSpec
 from ggml_nd.compiler.ir.value import Source, Value
-from ggml_nd.compiler.lowering.functions import lowered
+from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.planner.options import Options
 from ggml_nd.runtime.runner import calls_of
 from ggml_nd.runtime.workspace import wrapped_in

@@ -14,7 +14,7 @@ import numpy as np
 from ggml_nd.calls.node import count_copies
 from ggml_nd.codegen.c import to_c
 from ggml_nd.compiler.ir.intervals import ORDINARY_LIMIT
-from ggml_nd.compiler.lowering.functions import lowered
+from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.patterns.sizes import checked_sizes
 from ggml_nd.planner.options import Options

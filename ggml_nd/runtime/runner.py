@@ -14,8 +14,9 @@ from ggml_nd.calls.builders import bound
 from ggml_nd.calls.call_list import CallList
 from ggml_nd.calls.model import Model
 from ggml_nd.calls.node import Node
-from ggml_nd.compiler.ir.value import Value, needed
-from ggml_nd.compiler.lowering.functions import lowered
+from ggml_nd.compiler.ir.ops.leaves import Input, leaves_in
+from ggml_nd.compiler.ir.value import Value
+from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.graph import Graph, room_for
 from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, largest_magnitude
@@ -47,8 +48,8 @@ def calls_of(model: Model, inputs: Sequence[Node], shapes: Sequence[Shape]) -> C
 
 def require_inputs(inputs: Sequence[Value], outputs: Sequence[Value], problem: str) -> None:
     given = set(inputs)
-    for value in needed(outputs):
-        if value.op == "input" and value not in given:
+    for value in leaves_in(outputs, Input):
+        if value not in given:
             raise GgmlNdError(problem.format(value.source.name))
 
 

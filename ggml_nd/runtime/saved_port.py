@@ -21,7 +21,7 @@ from ggml_nd.codegen.model.main_program import Tolerances
 from ggml_nd.codegen.model.weights import CHANGED, Weights, shortened
 from ggml_nd.codegen.names import is_free_function_name
 from ggml_nd.compiler.half_range import with_operands_rounded
-from ggml_nd.compiler.lowering.functions import lowered
+from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import library
 from ggml_nd.runtime.memory import Array, largest_magnitude

@@ -13,8 +13,9 @@ import numpy as np
 from ggml_nd.calls.model import Model, Weight
 from ggml_nd.calls.node import Node, in_order
 from ggml_nd.calls.targets import ANY, CPU, TARGETS, Target, target_named
-from ggml_nd.compiler.ir.value import Source, Value, needed
-from ggml_nd.compiler.lowering.functions import lowered
+from ggml_nd.compiler.ir.ops.leaves import Wrapped, leaves_in
+from ggml_nd.compiler.ir.value import Source, Value
+from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.options import Options
 from ggml_nd.runtime import library
@@ -36,7 +37,7 @@ def as_stored(array: Array, dtype: DType) -> Array:
 
 
 def wrapped_in(outputs: Sequence[Value]) -> list[Value]:
-    return [value for value in needed(outputs) if value.op == "wrapped"]
+    return leaves_in(outputs, Wrapped)
 
 
 class Workspace:

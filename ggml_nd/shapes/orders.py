@@ -87,3 +87,8 @@ def checked_permutation(axes: Any, shape: Sequence[Size]) -> tuple[int, ...]:
     if missing := [axis for axis in range(len(shape)) if axis not in result]:
         raise GgmlNdError(f"axis {missing[0]} is missing from {result}: shape {tuple(shape)} has {len(shape)} axes")
     return result
+
+
+def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
+    """The shape with these sizes in the place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])

@@ -96,8 +96,8 @@ def with_sizes(number: Number, change: Callable[[Size], Size]) -> Number:
 
 def deeply(item: Any, change: Callable[[Size], Size]) -> Any:
     """Changes each open size in a size, a number or nested tuples of those."""
-    if type(item) is tuple:
-        return tuple(deeply(part, change) for part in item)
+    if isinstance(item, tuple):
+        return getattr(type(item), "_make", tuple)(deeply(part, change) for part in item)
     if isinstance(item, Real):
         return with_sizes(item, change)
     return change(item) if isinstance(item, Symbolic) else item

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import exchange
@@ -43,13 +43,13 @@ def _single(item: Any) -> Number:
 
 def _quotient(x: Tensor, number: Number, is_reflected: bool) -> Value:
     if x._kind.is_whole or (isinstance(number, Real) and is_reflected):  # 41 * (1 / 41) is below 1
-        return p.binary("div", *(floats(x), p.full(number))[:: -1 if is_reflected else 1])
+        return ops.binary("div", *(floats(x), ops.full(number))[:: -1 if is_reflected else 1])
     if isinstance(number, Real):
-        return p.affine(floats(x), 1 / number)
+        return ops.affine(floats(x), 1 / number)
     if not is_reflected and 1e-37 < abs(number) < 1e37:
-        return p.affine(floats(x), float(1 / np.float32(number)))
+        return ops.affine(floats(x), float(1 / np.float32(number)))
     operands = [floats(x), exchange.fill(x._space, number, F32, FLOAT.carrier)]
-    return p.binary("div", *operands[:: -1 if is_reflected else 1])
+    return ops.binary("div", *operands[:: -1 if is_reflected else 1])
 
 
 def _combined(name: str, input: Any, other: Any) -> Tensor:
@@ -59,14 +59,14 @@ def _combined(name: str, input: Any, other: Any) -> Tensor:
         raise GgmlNdError("bools cannot be subtracted; use ^ or ~")
     if not is_scalar(a) and not is_scalar(b):
         is_plain = a._kind == b._kind and not kind.is_whole and a._kind.dtype in FLOATS
-        return grown(x, p.binary(name, *((a._value, b._value) if is_plain else (floats(a), floats(b)))), kind)
+        return grown(x, ops.binary(name, *((a._value, b._value) if is_plain else (floats(a), floats(b)))), kind)
     is_reflected, number = is_scalar(a), _single(a if is_scalar(a) else b)
     if name == "div":
         return grown(x, _quotient(x, number, is_reflected), kind)
     if name == "mul":
-        return grown(x, p.affine(floats(x), number), kind)
+        return grown(x, ops.affine(floats(x), number), kind)
     scale, bias = (1.0, number) if name == "add" else (-1.0, number) if is_reflected else (1.0, -number)
-    return grown(x, p.affine(floats(x), scale, bias), kind)
+    return grown(x, ops.affine(floats(x), scale, bias), kind)
 
 
 @operation("add")
@@ -98,9 +98,9 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
         if is_scalar(b) and b == 0:
             raise GgmlNdError("an integer is divided by 0")
         # Half a step away from the next whole number, where no device's rounding can reach it.
-        away = p.each("sgn", bottom if rounding_mode == "floor" else top)
-        top, bottom = p.exact(p.binary("add", p.affine(top, 4.0), p.affine(away, 2.0))), p.affine(bottom, 4.0)
-    return grown(first_tensor(a, b), p.each(rounding_mode, p.binary("div", top, bottom)), kind)
+        away = ops.each("sgn", bottom if rounding_mode == "floor" else top)
+        top, bottom = ops.exact(ops.binary("add", ops.affine(top, 4.0), ops.affine(away, 2.0))), ops.affine(bottom, 4.0)
+    return grown(first_tensor(a, b), ops.each(rounding_mode, ops.binary("div", top, bottom)), kind)
 
 
 def floor_divide(input: Any, other: Any) -> Tensor:
@@ -109,37 +109,37 @@ def floor_divide(input: Any, other: Any) -> Tensor:
 
 def _halves(x: Value) -> tuple[Value, Value]:
     """Veltkamp's split into two numbers of twelve bits, whose products f32 holds exactly."""
-    wide = p.affine(x, 4097.0)
-    high = p.binary("sub", wide, p.binary("sub", wide, x))
-    return high, p.binary("sub", x, high)
+    wide = ops.affine(x, 4097.0)
+    high = ops.binary("sub", wide, ops.binary("sub", wide, x))
+    return high, ops.binary("sub", x, high)
 
 
 def _fitted(top: Value, bottom: Value, is_checked: bool = True) -> tuple[Value, Value]:
     """Of their magnitudes, the whole quotient and the rest. Division can be one off: 0.1 fits into 1 only 9 times."""
-    rest, bottom = p.each("abs", top), p.each("abs", bottom)
-    count, bottom = p.each("floor", p.binary("div", rest, bottom)), p.each("clamp", bottom, 0.0, _MOST_SPLIT)
+    rest, bottom = ops.each("abs", top), ops.each("abs", bottom)
+    count, bottom = ops.each("floor", ops.binary("div", rest, bottom)), ops.clamp(bottom, 0.0, _MOST_SPLIT)
     if is_checked:  # the rest is right only while f32 holds the quotient exactly
-        zero = p.binary("sub", count, count)  # or NaN, as the rest is where the quotient is not finite
-        is_finite = p.each("step", p.affine(zero, 1.0, 1.0))
-        count = p.binary("add", p.exact(p.finite(p.where(is_finite, count, p.full(0.0)))), zero)
+        zero = ops.binary("sub", count, count)  # or NaN, as the rest is where the quotient is not finite
+        is_finite = ops.each("step", ops.affine(zero, 1.0, 1.0))
+        count = ops.binary("add", ops.exact(ops.finite(ops.where(is_finite, count, ops.full(0.0)))), zero)
     for parts in itertools.product(_halves(count), _halves(bottom)):
-        rest = p.binary("sub", rest, p.binary("mul", *parts))
-    is_over, is_enough = p.each("step", p.each("neg", rest)), p.each("step", p.binary("sub", bottom, rest))
-    excess = p.affine(p.binary("add", is_over, is_enough), 1.0, -1.0)
-    return p.binary("sub", count, excess), p.binary("add", rest, p.binary("mul", excess, bottom))
+        rest = ops.binary("sub", rest, ops.binary("mul", *parts))
+    is_over, is_enough = ops.each("step", ops.each("neg", rest)), ops.each("step", ops.binary("sub", bottom, rest))
+    excess = ops.affine(ops.binary("add", is_over, is_enough), 1.0, -1.0)
+    return ops.binary("sub", count, excess), ops.binary("add", rest, ops.binary("mul", excess, bottom))
 
 
 def _floored(a: Any, b: Any, is_checked: bool = True) -> tuple[Value, Value]:
     """Python's divmod, of floats."""
     top, bottom = floats(a), floats(b)
     if isinstance(b, int | float) and abs(math.frexp(b)[0]) == 0.5:
-        count = p.each("floor", p.affine(top, 1 / b))
-        return count, p.binary("sub", top, p.affine(count, float(b)))
+        count = ops.each("floor", ops.affine(top, 1 / b))
+        return count, ops.binary("sub", top, ops.affine(count, float(b)))
     count, rest = _fitted(top, bottom, is_checked)
-    sign = p.binary("mul", p.each("sgn", top), p.affine(p.each("step", p.each("neg", bottom)), -2.0, 1.0))
-    borrows = p.each("step", p.each("neg", p.binary("mul", rest, sign)))
-    rest = p.binary("add", p.binary("mul", rest, p.each("sgn", top)), p.where(borrows, bottom, p.full(0.0)))
-    return p.binary("sub", p.binary("mul", count, sign), borrows), rest
+    sign = ops.binary("mul", ops.each("sgn", top), ops.affine(ops.each("step", ops.each("neg", bottom)), -2.0, 1.0))
+    borrows = ops.each("step", ops.each("neg", ops.binary("mul", rest, sign)))
+    rest = ops.binary("add", ops.binary("mul", rest, ops.each("sgn", top)), ops.where(borrows, bottom, ops.full(0.0)))
+    return ops.binary("sub", ops.binary("mul", count, sign), borrows), rest
 
 
 @operation()
@@ -155,28 +155,28 @@ def fmod(input: Any, other: Any) -> Tensor:
     a, b = tensors(input, other)
     if promoted(a, b).is_whole:
         return sub(a, mul(div(a, b, rounding_mode="trunc"), b))
-    rest = p.binary("mul", _fitted(floats(a), floats(b))[1], p.each("sgn", floats(a)))
+    rest = ops.binary("mul", _fitted(floats(a), floats(b))[1], ops.each("sgn", floats(a)))
     return result(first_tensor(a, b), rest, promoted(a, b))
 
 
 def _whole_power(x: Value, exponent: int) -> Value:
     if exponent == 1:
         return x
-    square = p.each("sqr", _whole_power(x, exponent // 2))
-    return p.binary("mul", square, x) if exponent % 2 else square
+    square = ops.each("sqr", _whole_power(x, exponent // 2))
+    return ops.binary("mul", square, x) if exponent % 2 else square
 
 
 def _power(x: Value, exponent: float) -> Value:
     if exponent == 0:
-        return p.full(1.0, x.shape)
+        return ops.full(1.0, x.shape)
     if abs(exponent) == 0.5:
-        return p.each("sqrt" if exponent > 0 else "rsqrt", x)
+        return ops.each("sqrt" if exponent > 0 else "rsqrt", x)
     if not exponent.is_integer():
-        return p.each("exp", p.affine(p.each("log", x), exponent))
+        return ops.each("exp", ops.affine(ops.each("log", x), exponent))
     if abs(exponent) > _MOST_WHOLE_POWER:
         raise GgmlNdError(f"a whole exponent may be at most {_MOST_WHOLE_POWER}")
     value = _whole_power(x, int(abs(exponent)))
-    return value if exponent > 0 else p.each("reciprocal", value)
+    return value if exponent > 0 else ops.each("reciprocal", value)
 
 
 @operation("raise")
@@ -190,7 +190,7 @@ def pow(input: Any, exponent: Any) -> Tensor:
     if kind.is_whole:
         raise GgmlNdError("a power of integers needs a known exponent; convert one with astype")
     if is_scalar(a) and isinstance(base := as_number(a), float) and 0 < base < math.inf and base != 1:
-        return result(x, p.each("exp", p.affine(floats(b), math.log(base))), kind)
+        return result(x, ops.each("exp", ops.affine(floats(b), math.log(base))), kind)
     a, b = result(x, floats(a), FLOAT), result(x, floats(b), FLOAT)
     size = where((b == 0) | (a.abs() == 1), 1.0, (b * a.abs().log()).exp())
     is_negative = a < 0

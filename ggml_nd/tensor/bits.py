@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import exchange
@@ -38,8 +38,8 @@ def _powers(count: int, sign: int) -> Value:
 
 
 def _low_bits(x: Value, count: int) -> Value:
-    found = p.binary("sub", x, p.affine(p.each("floor", p.affine(x, 2.0**-count)), 2.0**count))
-    return p.with_range_of(p.arange(2**count), found)
+    found = ops.binary("sub", x, ops.affine(ops.each("floor", ops.affine(x, 2.0**-count)), 2.0**count))
+    return ops.with_range_of(ops.arange(2**count), found)
 
 
 def _shared_bits(a: Any, b: Any) -> Value:
@@ -47,10 +47,12 @@ def _shared_bits(a: Any, b: Any) -> Value:
     for x, mask in ((a, b), (b, a)):
         if isinstance(mask, int) and mask >= 0 and not mask & (mask + 1):
             return _low_bits(floats(x), mask.bit_length())
-    bits = [_low_bits(p.each("floor", p.binary("mul", floats(x)[..., None], _powers(_BITS, -1))), 1) for x in (a, b)]
-    both = p.binary("mul", p.binary("mul", *bits), _powers(_BITS, 1))
-    is_negative = p.binary("mul", *(p.each("step", p.each("neg", floats(x))) for x in (a, b)))
-    return p.binary("add", p.reduce("sum_rows", both, [both.ndim - 1]), p.affine(is_negative, -(2.0**_BITS)))
+    bits = [
+        _low_bits(ops.each("floor", ops.binary("mul", floats(x)[..., None], _powers(_BITS, -1))), 1) for x in (a, b)
+    ]
+    both = ops.binary("mul", ops.binary("mul", *bits), _powers(_BITS, 1))
+    is_negative = ops.binary("mul", *(ops.each("step", ops.each("neg", floats(x))) for x in (a, b)))
+    return ops.binary("add", ops.reduce("sum_rows", both, [both.ndim - 1]), ops.affine(is_negative, -(2.0**_BITS)))
 
 
 def _bitwise(sign: str, of_bools: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
@@ -63,8 +65,8 @@ def _bitwise(sign: str, of_bools: Callable[[Any, Any], Tensor]) -> Callable[[Any
                 return of_bools(a, b)
             found = shared = _shared_bits(a, b)
             if sign != "&":  # the bits of each alone, in an order that no sum passes 2^24 in
-                only_a, only_b = (p.binary("sub", floats(x), shared) for x in (a, b))
-                found = p.binary("add", only_a, floats(b) if sign == "|" else only_b)
+                only_a, only_b = (ops.binary("sub", floats(x), shared) for x in (a, b))
+                found = ops.binary("add", only_a, floats(b) if sign == "|" else only_b)
             return result(first_tensor(a, b), found, kind)
 
     return function
@@ -80,7 +82,9 @@ def bitwise_not(input: Tensor) -> Tensor:
     if not (kind := promoted(input)).is_whole:
         raise GgmlNdError("it takes only bools and integers")
     ones = np.iinfo(kind.carrier).max if kind.carrier.kind == "u" else -1
-    return logic.logical_not(input) if kind.is_bool else result(input, p.affine(floats(input), -1.0, float(ones)), kind)
+    return (
+        logic.logical_not(input) if kind.is_bool else result(input, ops.affine(floats(input), -1.0, float(ones)), kind)
+    )
 
 
 def _shift(sign: int) -> Callable[[Any, Any], Tensor]:
@@ -91,13 +95,13 @@ def _shift(sign: int) -> Callable[[Any, Any], Tensor]:
                 raise GgmlNdError("it takes only integers")
             if not is_scalar(count):
                 factor = taken(_powers(_LONGEST_SHIFT + 1, sign), 0, indices(count), is_checked=True)
-                found = p.binary("mul", floats(a), factor)
+                found = ops.binary("mul", floats(a), factor)
             elif isinstance(count, int | np.integer) and 0 <= count <= _LONGEST_SHIFT:
-                found = p.affine(floats(a), 2.0 ** (sign * int(count)))
+                found = ops.affine(floats(a), 2.0 ** (sign * int(count)))
             else:
                 raise GgmlNdError(f"a shift must be a number from 0 to {_LONGEST_SHIFT}, not {count}")
             x = first_tensor(a, count)
-            return grown(x, found, kind) if sign > 0 else result(x, p.each("floor", found), kind)
+            return grown(x, found, kind) if sign > 0 else result(x, ops.each("floor", found), kind)
 
     return function
 

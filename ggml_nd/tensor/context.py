@@ -7,8 +7,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from ggml_nd.calls.builders import need_whole_blocks
-from ggml_nd.compiler.ir import primitives
-from ggml_nd.compiler.ir.value import Source, Value, entered, within
+from ggml_nd.compiler.ir import ops
+from ggml_nd.compiler.ir.scopes import entered, within
+from ggml_nd.compiler.ir.value import Source, Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.patterns.sizes import as_shape, parse_size
 from ggml_nd.runtime import exchange
@@ -69,7 +70,7 @@ class Context:
         """A tensor whose value comes when a program runs. Its shape may hold names, as in `("b", 3, "h*2", "w*2")`."""
         sizes, kind = as_shape(shape), dtype_of(dtype)
         need_whole_blocks(kind, stored_ne(sizes)[:1])
-        return self._input(primitives.leaf("input", Source(str(name), carrier_of(dtype)), sizes, kind))
+        return self._input(ops.leaf_value(ops.Input(Source(str(name), carrier_of(dtype))), sizes, kind))
 
     def _input(self, value: Value) -> Tensor:
         tensor = self._leaf(value)

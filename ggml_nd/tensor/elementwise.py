@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.dtypes import F32, FLOATS, I32, dtype_of
@@ -29,7 +29,7 @@ _NEAR_ZERO = 0.125  # up to here, a few terms of a series are as exact as f32
 def _function(name: str, how: str | Callable[[Value], Value], keeps_type: bool = False) -> Callable[[Tensor], Tensor]:
     def function(input: Tensor) -> Tensor:
         with attempt(f"apply {name} to", input):
-            value = p.each(how, floats(tensor(input))) if isinstance(how, str) else how(floats(tensor(input)))
+            value = ops.each(how, floats(tensor(input))) if isinstance(how, str) else how(floats(tensor(input)))
             if name == "neg" and input._kind.is_whole and input._kind.carrier.kind != "i":
                 raise GgmlNdError("it has no sign")
             return result(input, value, promoted(input) if keeps_type else None)
@@ -40,50 +40,50 @@ def _function(name: str, how: str | Callable[[Value], Value], keeps_type: bool =
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """With the highest power first, and without a constant term."""
-    total = p.affine(x, coefficients[0])
+    total = ops.affine(x, coefficients[0])
     for coefficient in coefficients[1:]:
-        total = p.binary("mul", p.affine(total, 1.0, coefficient), x)
+        total = ops.binary("mul", ops.affine(total, 1.0, coefficient), x)
     return total
 
 
 def _erf(x: Value) -> Value:
     """Near 0 by its series, as 1 - tail has no digits left there."""
-    t = p.each("reciprocal", p.affine(p.each("abs", x), _ERF_STEP, 1.0))
-    tail = p.binary("mul", polynomial(t, _ERF_TERMS), p.each("exp", p.each("neg", p.each("sqr", x))))
-    far = p.binary("mul", p.affine(tail, -1.0, 1.0), p.each("sgn", x))
-    small = p.each("clamp", x, -_NEAR_ZERO, _NEAR_ZERO)
-    slope = p.affine(polynomial(p.each("sqr", small), (1 / 10, -1 / 3)), _ERF_SLOPE, _ERF_SLOPE)
-    is_far = p.each("step", p.affine(p.each("abs", x), 1.0, -_NEAR_ZERO))
-    near = p.binary("mul", p.binary("mul", slope, small), p.affine(is_far, -1.0, 1.0))
-    return p.with_range_of(p.each("tanh", x), p.binary("add", p.binary("mul", far, is_far), near))
+    t = ops.each("reciprocal", ops.affine(ops.each("abs", x), _ERF_STEP, 1.0))
+    tail = ops.binary("mul", polynomial(t, _ERF_TERMS), ops.each("exp", ops.each("neg", ops.each("sqr", x))))
+    far = ops.binary("mul", ops.affine(tail, -1.0, 1.0), ops.each("sgn", x))
+    small = ops.clamp(x, -_NEAR_ZERO, _NEAR_ZERO)
+    slope = ops.affine(polynomial(ops.each("sqr", small), (1 / 10, -1 / 3)), _ERF_SLOPE, _ERF_SLOPE)
+    is_far = ops.each("step", ops.affine(ops.each("abs", x), 1.0, -_NEAR_ZERO))
+    near = ops.binary("mul", ops.binary("mul", slope, small), ops.affine(is_far, -1.0, 1.0))
+    return ops.with_range_of(ops.each("tanh", x), ops.binary("add", ops.binary("mul", far, is_far), near))
 
 
 def _expm1(x: Value) -> Value:
     """ggml_expm1 subtracts 1 from the exponential, so the part of x near 0 goes through the series instead."""
-    small = p.each("clamp", x, -_NEAR_ZERO, _NEAR_ZERO)
-    rest = p.binary("sub", p.each("exp", x), p.each("exp", small))
-    found = p.binary("add", polynomial(small, (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0)), rest)
-    return p.with_range_of(p.each("expm1", x), found)
+    small = ops.clamp(x, -_NEAR_ZERO, _NEAR_ZERO)
+    rest = ops.binary("sub", ops.each("exp", x), ops.each("exp", small))
+    found = ops.binary("add", polynomial(small, (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0)), rest)
+    return ops.with_range_of(ops.each("expm1", x), found)
 
 
 def _log1p(x: Value) -> Value:
     """The logarithm of 1 + x, plus its slope times what that sum lost to rounding."""
-    plain, small = p.each("log", p.affine(x, 1.0, 1.0)), p.each("clamp", x, -0.5, 1.0)
-    rounded = p.affine(small, 1.0, 1.0)
-    lost = p.binary("sub", small, p.affine(rounded, 1.0, -1.0))
-    return p.with_range_of(plain, p.binary("add", plain, p.binary("div", lost, rounded)))
+    plain, small = ops.each("log", ops.affine(x, 1.0, 1.0)), ops.clamp(x, -0.5, 1.0)
+    rounded = ops.affine(small, 1.0, 1.0)
+    lost = ops.binary("sub", small, ops.affine(rounded, 1.0, -1.0))
+    return ops.with_range_of(plain, ops.binary("add", plain, ops.binary("div", lost, rounded)))
 
 
 def _rounded(x: Value) -> Value:
     """Ties go to the even number, and in ggml_round away from zero."""
-    below = p.each("floor", x)
-    is_odd = p.binary("sub", below, p.affine(p.each("floor", p.affine(below, 0.5)), 2.0))
-    excess = p.each("sgn", p.affine(p.binary("sub", x, below), 1.0, -0.5))
-    return p.binary("add", below, p.each("step", p.binary("add", excess, p.affine(is_odd, 0.5))))
+    below = ops.each("floor", x)
+    is_odd = ops.binary("sub", below, ops.affine(ops.each("floor", ops.affine(below, 0.5)), 2.0))
+    excess = ops.each("sgn", ops.affine(ops.binary("sub", x, below), 1.0, -0.5))
+    return ops.binary("add", below, ops.each("step", ops.binary("add", excess, ops.affine(is_odd, 0.5))))
 
 
 def _sinh(x: Value) -> Value:
-    return p.affine(p.binary("sub", _expm1(x), _expm1(p.each("neg", x))), 0.5)
+    return ops.affine(ops.binary("sub", _expm1(x), _expm1(ops.each("neg", x))), 0.5)
 
 
 abs = _function("abs", "abs", keeps_type=True)
@@ -93,21 +93,23 @@ floor = _function("floor", "floor", keeps_type=True)
 ceil = _function("ceil", "ceil", keeps_type=True)
 trunc = _function("trunc", "trunc", keeps_type=True)
 _round = _function("round", _rounded, keeps_type=True)
-relu = _function("relu", lambda x: p.keeping_nan("relu", x), keeps_type=True)
+relu = _function("relu", lambda x: ops.keeping_nan(ops.each("relu", x)), keeps_type=True)
 exp = _function("exp", "exp")
 expm1 = _function("expm1", _expm1)
 log = _function("log", "log")
 log1p = _function("log1p", _log1p)
-log2 = _function("log2", lambda x: p.affine(p.each("log", x), 1 / math.log(2)))
-log10 = _function("log10", lambda x: p.affine(p.each("log", x), 1 / math.log(10)))
+log2 = _function("log2", lambda x: ops.affine(ops.each("log", x), 1 / math.log(2)))
+log10 = _function("log10", lambda x: ops.affine(ops.each("log", x), 1 / math.log(10)))
 sqrt = _function("sqrt", "sqrt")
 rsqrt = _function("rsqrt", "rsqrt")
 reciprocal = _function("reciprocal", "reciprocal")
 sin = _function("sin", "sin")
 cos = _function("cos", "cos")
-tan = _function("tan", lambda x: p.binary("div", p.each("sin", x), p.each("cos", x)))
+tan = _function("tan", lambda x: ops.binary("div", ops.each("sin", x), ops.each("cos", x)))
 sinh = _function("sinh", _sinh)
-cosh = _function("cosh", lambda x: p.affine(p.binary("add", p.each("exp", x), p.each("exp", p.each("neg", x))), 0.5))
+cosh = _function(
+    "cosh", lambda x: ops.affine(ops.binary("add", ops.each("exp", x), ops.each("exp", ops.each("neg", x))), 0.5)
+)
 tanh = _function("tanh", "tanh")
 sigmoid = _function("sigmoid", "sigmoid")
 erf = _function("erf", _erf)
@@ -128,8 +130,8 @@ def apply(x: Tensor, op: str, eps: float | None = None) -> Tensor:
         if name in _NORMS:
             return result(x, normed(name, floats(x), _DEFAULT_EPS if eps is None else eps))
         if name == "soft_max":
-            return result(x, p.softmax(floats(x).reshape(x.shape or (1,))).reshape(x.shape))
-        return result(x, p.each(name, floats(x)))
+            return result(x, ops.softmax(floats(x).reshape(x.shape or (1,))).reshape(x.shape))
+        return result(x, ops.each(name, floats(x)))
 
 
 def normed(name: str, x: Value, eps: Any) -> Value:
@@ -137,7 +139,7 @@ def normed(name: str, x: Value, eps: Any) -> Value:
     number = as_number(eps)
     if not isinstance(number, float) or not number >= 0:
         raise GgmlNdError(f"eps must be a number of at least 0, not {eps}")
-    return p.rows(name, x.reshape(x.shape or (1,)), number).reshape(x.shape)
+    return ops.normalize(name, x.reshape(x.shape or (1,)), number).reshape(x.shape)
 
 
 @operation("convert")
@@ -155,13 +157,13 @@ def astype(x: Tensor, dtype: Any) -> Tensor:
     if wanted.is_bool:
         return result(x, floats(x), wanted) if own.is_bool else x != 0
     if not wanted.is_whole:
-        return x._made(p.cast(p.cast(value, F32), wanted.dtype), wanted.carrier)
+        return x._made(ops.cast(ops.cast(value, F32), wanted.dtype), wanted.carrier)
     if own.is_whole and not (own.is_bool and wanted.carrier.itemsize < 4):  # not by way of f32, which would round
         return x._made(
-            value if own.dtype == F32 and wanted.carrier.itemsize > 4 else p.cast(value, I32), wanted.carrier
+            value if own.dtype == F32 and wanted.carrier.itemsize > 4 else ops.cast(value, I32), wanted.carrier
         )
     if own.is_whole:
         return result(x, floats(x), wanted)
     if wanted.carrier.itemsize == 4:
-        return x._made(p.cast(p.cast(value, F32), I32), wanted.carrier)
-    return result(x, p.truncated(p.cast(value, F32)), wanted)
+        return x._made(ops.cast(ops.cast(value, F32), I32), wanted.carrier)
+    return result(x, ops.truncated(ops.cast(value, F32)), wanted)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ggml_nd.calls.arguments import Named, Operand
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value, facts_of
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.declarations import constants, signatures
@@ -101,4 +101,4 @@ def call(name: str, arguments: Sequence[Any], shape: Shape | None) -> Value:
         raise GgmlNdError(
             f"its result has shape {shape_of(outcome.ne)} in four axes, which is not {sample}; pass shape="
         )
-    return p.foreign((function, types, values, outcome.is_strided), operands, wanted, outcome.dtype)
+    return ops.foreign(ops.Foreign(function, types, values, outcome.is_strided), operands, wanted, outcome.dtype)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value, assume, is_fixed
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import exchange
@@ -114,7 +114,7 @@ def _picked(x: Tensor, picks: dict[int, Any]) -> Tensor:
         and is_known(sizes[1:])
         and all(a.min(initial=0) >= 0 for a in picks.values())
     ):
-        p.common_shape([array.shape for array in picks.values()], assume())
+        ops.common_shape([array.shape for array in picks.values()], assume())
         places = sum(array * product(sizes[at + 1 :]) for at, array in enumerate(picks.values()))
         return picked(x, taken(table, first, _constant(as_array(places))))
 
@@ -124,8 +124,8 @@ def _picked(x: Tensor, picks: dict[int, Any]) -> Tensor:
         indices(own)  # which refuses floats
         part = from_front(floats(own), size)
         if len(axes) > 1 and is_tensor(item):  # a place past its axis could still lie within the merged one
-            part = taken(p.arange(size), 0, part, is_checked=True)
-        flat = part if flat is None else p.binary("add", p.affine(flat, as_number(size)), part)
+            part = taken(ops.arange(size), 0, part, is_checked=True)
+        flat = part if flat is None else ops.binary("add", ops.affine(flat, as_number(size)), part)
     assert flat is not None
     return picked(x, taken(require_countable(table, product(sizes)), first, flat, is_checked=True))
 
@@ -148,11 +148,11 @@ def _with_slices(x: Value, cuts: Sequence[Slice], inner: Value) -> Value:
         assumptions.at_most(1, count)
         x, end = x._moved(assumptions), start + (count - 1) * step + 1
         between = x.moved(Slice(axis, start, (count - 1) * step, 1)).unflatten(axis, (count - 1, step))
-        woven = p.concat(
+        woven = ops.concat(
             [inner.narrow(axis, 0, count - 1).unsqueeze(axis + 1), _part(between, axis + 1, 1, None)], axis + 1
         )
         parts = [woven.flatten(axis, axis + 1), inner.narrow(axis, count - 1, 1)]
-    joined = p.concat([_part(x, axis, None, start), *parts, _part(x, axis, end, None)], axis)
+    joined = ops.concat([_part(x, axis, None, start), *parts, _part(x, axis, end, None)], axis)
     return joined.reshape(x.shape)
 
 
@@ -205,5 +205,5 @@ def _scattered(x: Tensor, own: Value, index: Any, other: Value) -> Value:
     places = np.arange(count)
     written = x._space.evaluated(chosen._value).ravel() if 0 not in chosen.shape else places[:0]
     places[written] = count + np.arange(written.size)
-    both = p.concat([own.flatten(), _fitted(other, chosen.shape).flatten()], 0)
+    both = ops.concat([own.flatten(), _fitted(other, chosen.shape).flatten()], 0)
     return taken(table_of(x._made(both, x._kind.carrier)), 0, _constant(places)).reshape(x.shape)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value, assume
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import exchange
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.movable import either, spread
-from ggml_nd.shapes.orders import as_tuple, checked_axis, checked_shape, is_sequence
+from ggml_nd.shapes.orders import as_tuple, checked_axis, checked_shape, is_sequence, replaced
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Size, as_size
 from ggml_nd.tensor.operands import (
@@ -45,10 +45,10 @@ def concat(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None =
     first = parts[0]
     index, kinds = checked_axis(either(axis, dim, 0), first.shape), {part._kind for part in parts}
     if len(kinds) > 1 and not all(kind.is_whole and kind.carrier == first._kind.carrier for kind in kinds):
-        p.concat([p.full(0.0, part.shape) for part in parts], index)  # shapes come first
+        ops.concat([ops.full(0.0, part.shape) for part in parts], index)  # shapes come first
         raise GgmlNdError("their types differ; convert one with astype")
     values = [part._value if len(kinds) == 1 else floats(part) for part in parts]
-    return first._made(p.concat(values, index), first._kind.carrier)
+    return first._made(ops.concat(values, index), first._kind.carrier)
 
 
 @operation("stack")
@@ -86,8 +86,8 @@ def _amounts(widths: Any, rank: int) -> list[tuple[Size, Size]]:
 def padded(x: Value, amounts: Sequence[tuple[Size, Size]], fill: Value) -> Value:
     """With one element of its own type."""
     for axis in (axis for axis in reversed(range(x.ndim)) if amounts[axis] != (0, 0)):
-        before, after = (fill.broadcast_to(p.replaced(x.shape, axis, amount)) for amount in amounts[axis])
-        x = p.concat([before, x, after], axis)
+        before, after = (fill.broadcast_to(replaced(x.shape, axis, amount)) for amount in amounts[axis])
+        x = ops.concat([before, x, after], axis)
     return x
 
 
@@ -101,7 +101,7 @@ def pad(input: Tensor, widths: Any, value: float | None = None) -> Tensor:
     fill = exchange.fill(input._space, 0 if value is None else value, *input._kind)
     is_zero = x.dtype == F32 and fill.source.array is not None and not any(fill.source.array.tobytes())
     return input._made(
-        p.pad(x, amounts) if is_zero and 0 not in x.shape else padded(x, amounts, fill), input._kind.carrier
+        ops.pad(x, amounts) if is_zero and 0 not in x.shape else padded(x, amounts, fill), input._kind.carrier
     )
 
 
@@ -116,7 +116,7 @@ def roll(input: Tensor, shifts: Any, axis: Any = None, *, dims: Any = None) -> T
     totals: list[Size] = [0] * x.ndim
     for one, shift in zip(axes, amounts * len(axes)):
         totals[checked_axis(one, x.shape)] += as_size(shift)
-    return x._made(p.roll(x._value, totals), x._kind.carrier)
+    return x._made(ops.roll(x._value, totals), x._kind.carrier)
 
 
 @operation("fill a tensor like")
@@ -126,7 +126,7 @@ def new_full(input: Tensor, size: Any, fill_value: Any, *, dtype: Any = None) ->
     if kind.is_whole and isinstance(number, float):
         number = float(number != 0) if kind.is_bool else float(np.trunc(number))
         require_exact(number, kind)
-    return result(input, p.full(number, checked_shape(spread([size]))), kind)
+    return result(input, ops.full(number, checked_shape(spread([size]))), kind)
 
 
 def new_zeros(input: Tensor, *size: Any, dtype: Any = None) -> Tensor:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.shapes.dtypes import BF16, F16, F16_LARGEST, F32
+from ggml_nd.shapes.dtypes import BF16, EXACT_LIMIT, F16, F16_LARGEST, F32
 from ggml_nd.shapes.reals import Real, as_number
 from ggml_nd.tensor.operands import (
     BOOL,
@@ -33,7 +33,7 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def _not(x: Value) -> Value:
-    return p.affine(x, -1.0, 1.0)
+    return ops.affine(x, -1.0, 1.0)
 
 
 def _is_finite(item: Any) -> bool:
@@ -44,19 +44,19 @@ def _is_finite(item: Any) -> bool:
 def _difference(a: Any, b: Any) -> Value:
     x, number, sign = (a, b, 1.0) if is_scalar(b) else (b, a, -1.0)
     if not is_scalar(number):
-        return p.binary("sub", floats(a), floats(b))
+        return ops.binary("sub", floats(a), floats(b))
     number = as_number(number)
     if x._kind.dtype in (F16, BF16):  # PyTorch rounds the number to the tensor's type
-        rounded = p.cast(p.cast(p.full(number), x._kind.dtype), F32)
-        return p.binary("sub", *(floats(x), rounded)[:: int(sign)])
+        rounded = ops.cast(ops.cast(ops.full(number), x._kind.dtype), F32)
+        return ops.binary("sub", *(floats(x), rounded)[:: int(sign)])
     value = floats(x)
-    if value.op == "exact" and isinstance(number, float) and abs(number) < p.EXACT_LIMIT:
+    if isinstance(value.op, ops.Exact) and isinstance(number, float) and abs(number) < EXACT_LIMIT:
         value = value.inputs[0]  # rounding leaves a large integer on its side of a small one
-    return value if (sign, number) == (1, 0) else p.affine(value, sign, -sign * number)
+    return value if (sign, number) == (1, 0) else ops.affine(value, sign, -sign * number)
 
 
 def _is_no_nan(x: Value) -> Value:
-    return p.each("step", p.affine(p.each("abs", x), 1.0, 1.0))
+    return ops.each("step", ops.affine(ops.each("abs", x), 1.0, 1.0))
 
 
 def _neither(excluded: Value, a: Any, b: Any) -> Value:
@@ -64,25 +64,27 @@ def _neither(excluded: Value, a: Any, b: Any) -> Value:
     truth = _not(excluded)
     for item in (a, b):
         if not _is_finite(item) and not (is_scalar(item) and math.isinf(item)):
-            truth = p.binary("mul", truth, _is_no_nan(floats(item)))
+            truth = ops.binary("mul", truth, _is_no_nan(floats(item)))
     return truth
 
 
 def _greater(a: Any, b: Any) -> Value:
-    return p.each("step", _difference(a, b))
+    return ops.each("step", _difference(a, b))
 
 
 def _equal(a: Any, b: Any) -> Value:
-    return _neither(p.each("step", p.each("abs", _difference(a, b))), a, b)
+    return _neither(ops.each("step", ops.each("abs", _difference(a, b))), a, b)
 
 
 def _unequal(a: Any, b: Any) -> Value:
-    return p.each("step", p.each("abs", _difference(a, b))) if _is_finite(a) and _is_finite(b) else _not(_equal(a, b))
+    return (
+        ops.each("step", ops.each("abs", _difference(a, b))) if _is_finite(a) and _is_finite(b) else _not(_equal(a, b))
+    )
 
 
 def truth_of(item: Any) -> Value:
     if is_scalar(item):
-        return p.full(float(bool(item)))
+        return ops.full(float(bool(item)))
     return floats(item) if item._kind.is_bool else _unequal(item, 0)
 
 
@@ -97,15 +99,15 @@ def _predicate(name: str, how: Callable[[Any, Any], Value]) -> Callable[[Any, An
 
 
 def _and(a: Any, b: Any) -> Value:
-    return p.binary("mul", truth_of(a), truth_of(b))
+    return ops.binary("mul", truth_of(a), truth_of(b))
 
 
 def _or(a: Any, b: Any) -> Value:
-    return p.each("step", p.binary("add", truth_of(a), truth_of(b)))
+    return ops.each("step", ops.binary("add", truth_of(a), truth_of(b)))
 
 
 def _xor(a: Any, b: Any) -> Value:
-    return p.each("abs", p.binary("sub", truth_of(a), truth_of(b)))
+    return ops.each("abs", ops.binary("sub", truth_of(a), truth_of(b)))
 
 
 gt = _predicate("gt", _greater)
@@ -131,16 +133,16 @@ def isnan(input: Tensor) -> Tensor:
 
 @operation()
 def isinf(input: Tensor) -> Tensor:
-    return result(input, p.each("step", p.affine(p.each("abs", floats(tensor(input))), 1.0, -_LARGEST)), BOOL)
+    return result(input, ops.each("step", ops.affine(ops.each("abs", floats(tensor(input))), 1.0, -_LARGEST)), BOOL)
 
 
 @operation()
 def isfinite(input: Tensor) -> Tensor:
-    return result(input, _is_no_nan(p.binary("sub", floats(tensor(input)), floats(input))), BOOL)
+    return result(input, _is_no_nan(ops.binary("sub", floats(tensor(input)), floats(input))), BOOL)
 
 
 def _part(truth: Value, item: Any) -> Value:
-    return p.affine(truth, as_number(item)) if is_scalar(item) else p.binary("mul", truth, floats(item))
+    return ops.affine(truth, as_number(item)) if is_scalar(item) else ops.binary("mul", truth, floats(item))
 
 
 @operation()
@@ -151,11 +153,11 @@ def where(condition: Any, input: Any, other: Any) -> Tensor:
         raise GgmlNdError("the condition must be a tensor of bools, such as mask > 0")
     truth, kind = truth_of(mask), promoted(a, b)
     if is_scalar(a) and is_scalar(b) and {a, b} == {0, -math.inf}:  # the usual mask
-        return result(mask, p.each("log", truth if a == 0 else _not(truth)), kind)
+        return result(mask, ops.each("log", truth if a == 0 else _not(truth)), kind)
     if not (_is_finite(a) and _is_finite(b)):
-        return result(mask, p.where(truth, floats(a), floats(b)), kind)
+        return result(mask, ops.where(truth, floats(a), floats(b)), kind)
     terms = [_part(side, item) for side, item in ((truth, a), (_not(truth), b)) if not (is_scalar(item) and item == 0)]
-    return result(mask, p.binary("add", *terms) if len(terms) == 2 else terms[0] if terms else _part(truth, 0), kind)
+    return result(mask, ops.binary("add", *terms) if len(terms) == 2 else terms[0] if terms else _part(truth, 0), kind)
 
 
 @operation()
@@ -173,7 +175,7 @@ def _extreme(name: str, beats: Callable[[Any, Any], Value]) -> Callable[[Any, An
             if is_scalar(a) or is_scalar(b):
                 x, limit = (b, a) if is_scalar(a) else (a, b)
                 return clamp(x, limit) if name == "maximum" else clamp(x, None, limit)
-            is_first = beats(a, b) if _is_finite(a) else p.binary("add", beats(a, b), _not(_is_no_nan(floats(a))))
+            is_first = beats(a, b) if _is_finite(a) else ops.binary("add", beats(a, b), _not(_is_no_nan(floats(a))))
             return where(result(a, is_first, BOOL), a, b)
 
     function.__name__ = function.__qualname__ = name
@@ -196,19 +198,19 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     least, most = -math.inf if low is None else as_number(low), math.inf if high is None else as_number(high)
     value = floats(x)
     if (least, most) == (0, math.inf):
-        value = p.keeping_nan("relu", value)
+        value = ops.keeping_nan(ops.each("relu", value))
     elif len(limits) == 2 and not (isinstance(least, float) and isinstance(most, float) and least <= most):
-        value = p.keeping_nan("clamp", value, least, math.inf)
-        value = p.keeping_nan("clamp", value, -math.inf, most)  # max wins over min
+        value = ops.keeping_nan(ops.clamp(value, least, math.inf))
+        value = ops.keeping_nan(ops.clamp(value, -math.inf, most))  # max wins over min
     else:
-        value = p.keeping_nan("clamp", value, least, most)
+        value = ops.keeping_nan(ops.clamp(value, least, most))
     # An integer's limit may be as large as it likes where it cannot bind.
     binding = [limit for limit, is_idle in ((low, _is_past(low, -1)), (high, _is_past(high, 1))) if not is_idle]
     return result(x, value, promoted(x, *binding))
 
 
 def _is_past(limit: Any, sign: int) -> bool:
-    return limit is None or (isinstance(limit, int | np.integer) and sign * int(limit) > p.EXACT_LIMIT)
+    return limit is None or (isinstance(limit, int | np.integer) and sign * int(limit) > EXACT_LIMIT)
 
 
 def clamp_min(input: Tensor, min: Any) -> Tensor:
@@ -229,4 +231,4 @@ def nan_to_num(input: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = 
         x = where(x == math.inf, largest if posinf is None else posinf, x)
         x = where(x == -math.inf, -largest if neginf is None else neginf, x)
     is_finite = all(fill is None or _is_finite(fill) for fill in (nan, posinf, neginf))
-    return result(x, p.finite(floats(x)), promoted(x)) if is_finite else x
+    return result(x, ops.finite(floats(x)), promoted(x)) if is_finite else x

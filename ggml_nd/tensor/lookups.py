@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ggml_nd.compiler.ir import primitives as p
-from ggml_nd.compiler.ir.primitives import Window
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value, assume
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.shapes.dtypes import F32, FLOATS, I32
+from ggml_nd.shapes.dtypes import EXACT_LIMIT, F32, FLOATS, I32
 from ggml_nd.shapes.movable import either, spread
 from ggml_nd.shapes.moves import Broadcast, Slice
-from ggml_nd.shapes.orders import checked_axes, checked_axis
+from ggml_nd.shapes.orders import checked_axes, checked_axis, replaced
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Size, as_int, as_size, product
+from ggml_nd.shapes.windows import Window
 from ggml_nd.tensor.logic import where
 from ggml_nd.tensor.operands import BOOL, FLOAT, floats, indices, operation, promoted, result, tensor, tensors
 
@@ -38,23 +38,27 @@ def taken(x: Value, axis: int, index: Value, is_checked: bool = False) -> Value:
     """The index, in f32 or i32, puts its axes in the place of that one."""
     if x.shape[axis] == 0 and 0 not in index.shape:
         raise GgmlNdError("an index is out of range: its axis is empty")
-    table, flat = x.movedim(axis, 0), p.cast(index, I32).reshape(1, p.element_count(index))
-    rows = p.take(table[None], flat, is_checked).reshape(*index.shape, *table.shape[1:])
+    table, flat = x.movedim(axis, 0), ops.cast(index, I32).reshape(1, product(index.shape))
+    rows = ops.take(table[None], flat, is_checked).reshape(*index.shape, *table.shape[1:])
     return rows.movedim(range(index.ndim), range(axis, axis + index.ndim))
 
 
 def counted(count: Size, step: Size = 1, start: Size = 0) -> Value:
-    return p.arange(count) if (step, start) == (1, 0) else p.affine(p.arange(count), as_number(step), as_number(start))
+    return (
+        ops.arange(count)
+        if (step, start) == (1, 0)
+        else ops.affine(ops.arange(count), as_number(step), as_number(start))
+    )
 
 
 def from_front(places: Value, size: Size) -> Value:
-    return p.binary("add", places, p.affine(p.each("step", p.each("neg", places)), as_number(size)))
+    return ops.binary("add", places, ops.affine(ops.each("step", ops.each("neg", places)), as_number(size)))
 
 
 def require_countable(x: Value, count: Size) -> Value:
     """For an index that is computed in f32."""
     assumptions = assume(x)
-    if not assumptions.at_most(count, p.EXACT_LIMIT):
+    if not assumptions.at_most(count, EXACT_LIMIT):
         raise GgmlNdError(f"ggml counts in f32, which is exact up to 2^24, not {count:,}")
     return x._moved(assumptions)
 
@@ -75,7 +79,7 @@ def gather(input: Tensor, dim: int, index: Any) -> Tensor:
     table, index = table_of(x).reshape(x.shape or (1,)), indices(places).reshape(places.shape or (1,))
     axis = checked_axis(dim, table.shape)
     if 0 in index.shape:
-        return picked(x, p.cast(p.full(0.0, places.shape), F32 if table.dtype.quantized else table.dtype))
+        return picked(x, ops.cast(ops.full(0.0, places.shape), F32 if table.dtype.quantized else table.dtype))
     if index.ndim != table.ndim:
         raise GgmlNdError("the index must have as many axes as the input")
     for other in (other for other in range(table.ndim) if other != axis and index.shape[other] != table.shape[other]):
@@ -88,13 +92,13 @@ def gather(input: Tensor, dim: int, index: Any) -> Tensor:
     order, count = [*batch, axis, *sorted(same)], product(index.shape[other] for other in batch)
     table, index = table.permute(order), index.permute(order)
     flat = index[(..., *[0] * len(same))].reshape(count, index.shape[len(batch)])
-    rows = p.take(table.reshape(count, *table.shape[len(batch) :]), flat, is_checked=True)
+    rows = ops.take(table.reshape(count, *table.shape[len(batch) :]), flat, is_checked=True)
     return picked(x, rows.reshape(index.shape).movedim(range(len(order)), order).reshape(places.shape))
 
 
 def _expanded_axes(x: Value) -> set[int]:
-    source = x.inputs[0] if x.op == "move" else x
-    is_expanded = source.ndim == x.ndim and any(isinstance(move, Broadcast) for move in x.attributes)
+    source = x.inputs[0] if x.is_moved else x
+    is_expanded = source.ndim == x.ndim and any(isinstance(move, Broadcast) for move in x.moves)
     if not is_expanded or not all(size in (1, wide) for size, wide in zip(source.shape, x.shape)):
         return set()
     return {axis for axis, size in enumerate(source.shape) if size == 1}
@@ -108,9 +112,9 @@ def take_along_dim(input: Tensor, indices: Any, dim: int | None = None) -> Tenso
     axis = checked_axis(dim, x.shape)
     if x.ndim != places.ndim:
         raise GgmlNdError("the index must have as many axes as the input")
-    shape = p.common_shape([p.replaced(y.shape, axis, 1) for y in (x, places)], assume(x._value, places._value))
+    shape = ops.common_shape([replaced(y.shape, axis, 1) for y in (x, places)], assume(x._value, places._value))
     places = result(places, from_front(floats(places), x.shape[axis]), promoted(places))
-    x, places = (y.broadcast_to(p.replaced(shape, axis, y.shape[axis])) for y in (x, places))
+    x, places = (y.broadcast_to(replaced(shape, axis, y.shape[axis])) for y in (x, places))
     return gather(x, axis, places)
 
 
@@ -135,8 +139,8 @@ def windows(x: Value, axis: int, window: Window) -> Value:
     x = x._moved(assumptions)
     if kernel == 1 or (dilation == 1 and (kernel == stride or count == 1)):
         run = x.moved(Slice(axis, 0, count * kernel, stride if kernel == 1 else 1))
-        return run.reshape(p.replaced(x.shape, axis, count, kernel))
-    places = p.binary("add", counted(count, stride)[:, None], counted(kernel, dilation))
+        return run.reshape(replaced(x.shape, axis, count, kernel))
+    places = ops.binary("add", counted(count, stride)[:, None], counted(kernel, dilation))
     return taken(require_countable(x, x.shape[axis]), axis, places)
 
 
@@ -151,7 +155,7 @@ def unfold(input: Tensor, dimension: int, size: Any, step: Any) -> Tensor:
     if as_int(step, "the step") < 1:
         raise GgmlNdError(f"the step must be at least 1, not {step}")
     if kernel == 0:
-        found = p.cast(p.full(0.0, (*p.replaced(table.shape, axis, table.shape[axis] // step + 1), 0)), table.dtype)
+        found = ops.cast(ops.full(0.0, (*replaced(table.shape, axis, table.shape[axis] // step + 1), 0)), table.dtype)
     else:
         found = windows(table, axis, Window(kernel, step)).movedim(axis + 1, -1)
     return x._sharing(picked(x, found if x.ndim else found[0]))
@@ -160,8 +164,8 @@ def unfold(input: Tensor, dimension: int, size: Any, step: Any) -> Tensor:
 def _triangle(x: Tensor, sign: float, diagonal: Size) -> Tensor:
     if tensor(x).ndim < 2:
         raise GgmlNdError("it needs at least two axes")
-    ahead = p.binary("sub", p.arange(x.shape[-1]), p.arange(x.shape[-2])[:, None])
-    is_kept = p.each("step", p.affine(ahead, sign, 0.5 - sign * as_number(as_size(diagonal))))
+    ahead = ops.binary("sub", ops.arange(x.shape[-1]), ops.arange(x.shape[-2])[:, None])
+    is_kept = ops.each("step", ops.affine(ahead, sign, 0.5 - sign * as_number(as_size(diagonal))))
     zero = False if x._kind.is_bool else 0
     return where(result(x, is_kept, BOOL), x, zero)
 
@@ -182,7 +186,7 @@ def overlap_added(x: Value, axis: int, window: Window) -> Value:
     length = (count - 1) * stride + window.span
 
     def grown(y: Value, at: int, before: Size, after: Size) -> Value:
-        return p.pad(y, [(before, after) if other == at else (0, 0) for other in range(y.ndim)])
+        return ops.pad(y, [(before, after) if other == at else (0, 0) for other in range(y.ndim)])
 
     if dilation > 1:
         x = grown(x.unsqueeze(axis + 2), axis + 2, 0, dilation - 1).flatten(axis + 1, axis + 2)
@@ -197,8 +201,8 @@ def overlap_added(x: Value, axis: int, window: Window) -> Value:
         terms: Sequence[Value] = [grown(y, axis, at, layers - 1 - at) for at, y in enumerate(x.unbind(axis))]
         x = terms[0]
         for term in terms[1:]:
-            x = p.binary("add", x, term)
+            x = ops.binary("add", x, term)
     else:  # read with rows that are one shorter, each layer starts one place later
         flat = grown(x, axis + 1, 0, layers).flatten(axis, axis + 1).narrow(axis, 0, layers * (count + layers - 1))
-        x = p.reduce("sum_rows", flat.unflatten(axis, (layers, count + layers - 1)), [axis])
+        x = ops.reduce("sum_rows", flat.unflatten(axis, (layers, count + layers - 1)), [axis])
     return x.flatten(axis, axis + 1).narrow(axis, 0, length)

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import exchange
-from ggml_nd.shapes.dtypes import F32, FLOATS, I32, DType, carrier_of, dtype_of
+from ggml_nd.shapes.dtypes import EXACT_LIMIT, F32, FLOATS, I32, DType, carrier_of, dtype_of
 from ggml_nd.shapes.reals import as_number, is_number
 from ggml_nd.shapes.size import Symbolic
 
@@ -131,23 +131,23 @@ def tensor(item: Any) -> Tensor:
 def floats(item: Any) -> Value:
     """A tensor's or a number's elements in f32."""
     if is_scalar(item):
-        return p.full(as_number(item))
+        return ops.full(as_number(item))
     x = tensor(item)
     value, (dtype, carrier) = x._value, x._kind
     if dtype in FLOATS:
-        return p.cast(value, F32)
+        return ops.cast(value, F32)
     if not x._kind.is_whole:
         raise GgmlNdError(f"ggml computes in f32, f16 and bf16, not in {dtype.name}; convert it with astype")
     if carrier.kind == "u" and carrier.itemsize >= 4:
         raise GgmlNdError(f"ggml only moves {carrier}; {CONVERT_FIRST}")
-    wide = p.cast(value, F32)
-    return p.exact(wide) if carrier.itemsize >= 4 else wide
+    wide = ops.cast(value, F32)
+    return ops.exact(wide) if carrier.itemsize >= 4 else wide
 
 
 def indices(item: Tensor) -> Value:
     if not item._kind.is_whole or item._kind.is_bool:
         raise GgmlNdError(f"an index must hold integers, not {item.dtype}")
-    return p.cast(item._value, I32)
+    return ops.cast(item._value, I32)
 
 
 def promoted(*items: Any) -> Kind:
@@ -167,7 +167,7 @@ def promoted(*items: Any) -> Kind:
 
 def require_exact(number: float, kind: Kind) -> None:
     """For a whole number that a result of this kind takes in."""
-    if not abs(number) <= p.EXACT_LIMIT:
+    if not abs(number) <= EXACT_LIMIT:
         raise GgmlNdError(f"ggml holds a computed integer in f32, which is exact up to 2^24, not {number:,}")
     if not kind.is_bool and not np.iinfo(kind.carrier).min <= number <= np.iinfo(kind.carrier).max:
         raise GgmlNdError(f"{number} does not fit {kind.carrier}")
@@ -180,16 +180,16 @@ def float_kind(*items: Any) -> Kind:
 def result(x: Tensor, value: Value, kind: Kind | None = None) -> Tensor:
     """A value in f32 as a tensor: by default of x's type if that is a float, and else of f32."""
     kind = kind or float_kind(x)
-    return x._made(p.cast(value, F32 if kind.is_whole else kind.dtype), kind.carrier)
+    return x._made(ops.cast(value, F32 if kind.is_whole else kind.dtype), kind.carrier)
 
 
 def grown(x: Tensor, value: Value, kind: Kind) -> Tensor:
     """The result of arithmetic, which may leave the range of an integer type."""
     if kind.is_bool:
-        return result(x, p.each("step", value), kind)
+        return result(x, ops.each("step", value), kind)
     if kind.is_whole and kind.carrier.itemsize < 4:
         raise GgmlNdError(f"{kind.carrier} could overflow; convert it with astype")
-    return result(x, p.exact(value) if kind.is_whole else value, kind)
+    return result(x, ops.exact(value) if kind.is_whole else value, kind)
 
 
 def flag(value: Any, name: str) -> bool:

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import exchange
@@ -27,10 +27,10 @@ def weight_of(x: Tensor) -> Value:
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """(..., m, k) by (..., n, k)."""
-    value, kind = p.matmul(weight_of(a), weight_of(b)), promoted(a, b)
+    value, kind = ops.matmul(weight_of(a), weight_of(b)), promoted(a, b)
     if kind.is_whole and not kind.is_bool and a.shape[-1] != 0:  # ggml_mul_mat would round a term, on a GPU to f16
-        terms = p.exact(p.binary("mul", floats(a).unsqueeze(-2), floats(b).unsqueeze(-3)))
-        value = p.reduce("sum_rows", terms, [terms.ndim - 1])
+        terms = ops.exact(ops.binary("mul", floats(a).unsqueeze(-2), floats(b).unsqueeze(-3)))
+        value = ops.reduce("sum_rows", terms, [terms.ndim - 1])
     if a.shape[-1] == 0:
         value = exchange.fill(a._space, 0, F32, FLOAT.carrier).broadcast_to(value.shape)
     return grown(a, value, FLOAT if kind.dtype.quantized else kind)

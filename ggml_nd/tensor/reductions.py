@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.runtime import exchange
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.movable import either
-from ggml_nd.shapes.orders import checked_axes, checked_axis, is_sequence
+from ggml_nd.shapes.orders import checked_axes, checked_axis, is_sequence, replaced
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import is_clamped, maximum, product
 from ggml_nd.tensor import logic
@@ -50,11 +50,11 @@ def _axes(x: Tensor, axis: Any, dim: Any) -> tuple[int, ...]:
 def _reduced(name: str, x: Value, axes: tuple[int, ...], keepdim: Any) -> Value:
     shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
     if 0 in x.shape:
-        found = p.full(math.nan if name == "mean" else 0.0, shape)
+        found = ops.full(math.nan if name == "mean" else 0.0, shape)
     else:
         for axis in (axis for axis in axes if name == "sum_rows" and is_clamped(x.shape[axis])):
-            x = p.concat([x, p.full(0.0, p.replaced(x.shape, axis, 1))], axis)  # as ggml sums no empty rows
-        found = p.reduce(name, x, axes) if axes else x
+            x = ops.concat([x, ops.full(0.0, replaced(x.shape, axis, 1))], axis)  # as ggml sums no empty rows
+        found = ops.reduce(name, x, axes) if axes else x
     return found.unsqueeze(axes) if flag(keepdim, "keepdim") else found
 
 
@@ -95,7 +95,7 @@ def mean(
 
 
 def _largest(x: Tensor, axes: tuple[int, ...], keepdim: Any, sign: float = 1.0) -> Value:
-    found = p.largest(floats(x), axes, sign)
+    found = ops.largest(floats(x), axes, sign)
     return found.unsqueeze(axes) if flag(keepdim, "keepdim") else found
 
 
@@ -113,14 +113,14 @@ def _first_place(x: Tensor, dim: Any, keepdim: Any, sign: float) -> Tensor:
     """ggml_argmax would give the last of equal values."""
     line, axis = (x.flatten(), 0) if dim is None or x.ndim == 0 else (x, checked_axis(dim, x.shape))
     size, values = line.shape[axis], floats(line)
-    from_end = p.affine(p.arange(size), -1.0, as_number(size)).reshape(size, *[1] * (line.ndim - axis - 1))
+    from_end = ops.affine(ops.arange(size), -1.0, as_number(size)).reshape(size, *[1] * (line.ndim - axis - 1))
     best = result(x, _largest(line, (axis,), True, sign), FLOAT)
     if x._kind.is_whole:
         is_best = line == best
     else:  # the search halves its elements, which costs the tiniest their last bit
-        is_best = (result(x, p.affine(p.affine(values, 0.5), 2.0), FLOAT) == best) | logic.isnan(line)
-    place = p.affine(p.reduce("max", p.binary("mul", floats(is_best), from_end), [axis]), -1.0, as_number(size))
-    kept = [1] * x.ndim if line is not x else p.replaced(x.shape, axis, 1)
+        is_best = (result(x, ops.affine(ops.affine(values, 0.5), 2.0), FLOAT) == best) | logic.isnan(line)
+    place = ops.affine(ops.reduce("max", ops.binary("mul", floats(is_best), from_end), [axis]), -1.0, as_number(size))
+    kept = [1] * x.ndim if line is not x else replaced(x.shape, axis, 1)
     return result(x, place.reshape(kept) if flag(keepdim, "keepdim") else place, LONG)
 
 
@@ -153,7 +153,7 @@ def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = No
 @operation()
 def any(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Tensor:
     axes = _axes(input, either(axis, dim, None), None)
-    return result(input, p.each("step", _reduced("sum_rows", logic.truth_of(input), axes, keepdim or keepdims)), BOOL)
+    return result(input, ops.each("step", _reduced("sum_rows", logic.truth_of(input), axes, keepdim or keepdims)), BOOL)
 
 
 @operation()
@@ -178,13 +178,13 @@ def var(
         dim, unbiased = None, dim
     lost = either(correction, ddof, 1 if unbiased is None else int(flag(unbiased, "unbiased")))
     x, axes = floats(input), _axes(input, axis, dim)
-    squares = p.each("sqr", p.binary("sub", x, _reduced("mean", x, axes, True)))
+    squares = ops.each("sqr", ops.binary("sub", x, _reduced("mean", x, axes, True)))
     found, count = _reduced("mean", squares, axes, keepdim or keepdims), product(x.shape[axis] for axis in axes)
     if isinstance(count, int):
         scale = count / (count - lost) if count > lost else math.inf
     else:
         scale = count / (maximum(count - lost, 0) if isinstance(lost, int) else count - lost)
-    return result(input, found if lost == 0 else p.affine(found, scale))
+    return result(input, found if lost == 0 else ops.affine(found, scale))
 
 
 @operation()
@@ -214,12 +214,12 @@ def _last(x: Tensor, axis: Any) -> tuple[Value, int]:
 
 def _without_drift(terms: Value, sums: Value) -> Value:
     """PyTorch accumulates in f64 and ggml in f32. What each step lost to rounding is summed too, and added back."""
-    before = p.pad(sums, [*[(0, 0)] * (sums.ndim - 1), (1, 0)]).narrow(-1, 0, sums.shape[-1])
-    lost = p.binary("sub", terms, p.binary("sub", sums, before))
-    corrected = p.binary("add", sums, p.rows("cumsum", lost))
-    is_finite = p.each("step", p.affine(p.binary("sub", corrected, corrected), 1.0, 1.0))
-    found = p.unless_nan(terms, corrected, p.where(is_finite, corrected, sums), minds_infinity=True)
-    return p.with_range_of(sums, found)
+    before = ops.pad(sums, [*[(0, 0)] * (sums.ndim - 1), (1, 0)]).narrow(-1, 0, sums.shape[-1])
+    lost = ops.binary("sub", terms, ops.binary("sub", sums, before))
+    corrected = ops.binary("add", sums, ops.cumsum(lost))
+    is_finite = ops.each("step", ops.affine(ops.binary("sub", corrected, corrected), 1.0, 1.0))
+    found = ops.unless_nan(terms, corrected, ops.where(is_finite, corrected, sums), minds_infinity=True)
+    return ops.with_range_of(sums, found)
 
 
 @operation()
@@ -227,8 +227,8 @@ def cumsum(input: Tensor, dim: Any = None, *, axis: Any = None, dtype: Any = Non
     x = tensor(input) if dtype is None else tensor(input).astype(dtype)
     x = x.flatten() if dim is None and axis is None else x
     lines, place = _last(x, either(axis, dim, 0))
-    sums, count = p.rows("cumsum", lines), lines.shape[-1]
-    counts = x._kind.is_whole or (lines.unmoved.op, lines.unmoved.attributes) == ("full", (1.0,))
+    sums, count = ops.cumsum(lines), lines.shape[-1]
+    counts = x._kind.is_whole or ops.fill_of(lines) == 1.0
     if not counts and not (isinstance(count, int) and count <= _LONGEST_PLAIN_SUM):
         sums = _without_drift(lines, sums)
     found = sums.swapaxes(place, -1).reshape(x.shape)
@@ -239,15 +239,15 @@ def cumsum(input: Tensor, dim: Any = None, *, axis: Any = None, dtype: Any = Non
 def softmax(input: Tensor, dim: int = -1, dtype: Any = None, *, axis: int | None = None) -> Tensor:
     x = tensor(input) if dtype is None else tensor(input).astype(dtype)
     lines, place = _last(x, either(axis, dim, -1))
-    return result(x, p.softmax(lines).swapaxes(place, -1).reshape(x.shape))
+    return result(x, ops.softmax(lines).swapaxes(place, -1).reshape(x.shape))
 
 
 @operation()
 def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     x, axes = floats(input), _axes(input, None, dim)
-    most = p.each("clamp", _reduced("max", x, axes, True), -3e38, 3e38)
-    total = _reduced("sum_rows", p.each("exp", p.binary("sub", x, most)), axes, keepdim)
-    return result(input, p.binary("add", p.each("log", total), most.reshape(total.shape)))
+    most = ops.clamp(_reduced("max", x, axes, True), -3e38, 3e38)
+    total = _reduced("sum_rows", ops.each("exp", ops.binary("sub", x, most)), axes, keepdim)
+    return result(input, ops.binary("add", ops.each("log", total), most.reshape(total.shape)))
 
 
 @operation()
@@ -256,5 +256,7 @@ def log_softmax(input: Tensor, dim: int = -1, dtype: Any = None) -> Tensor:
     axes = _axes(x, dim, None)
     if 0 in x.shape:
         return result(x, floats(x))
-    shifted = p.binary("sub", floats(x), _reduced("max", floats(x), axes, True))
-    return result(x, p.binary("sub", shifted, p.each("log", _reduced("sum_rows", p.each("exp", shifted), axes, True))))
+    shifted = ops.binary("sub", floats(x), _reduced("max", floats(x), axes, True))
+    return result(
+        x, ops.binary("sub", shifted, ops.each("log", _reduced("sum_rows", ops.each("exp", shifted), axes, True)))
+    )

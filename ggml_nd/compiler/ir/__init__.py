@@ -1,1 +1,1 @@
-"""The N-d graph: values of any rank, their primitives, and the passes over them."""
+"""The N-d graph: values of any rank, the ops that compute them, and the analyses of those."""

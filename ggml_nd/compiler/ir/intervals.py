@@ -7,7 +7,7 @@ Any layer of a network overflows on large enough numbers. So overflow is judged 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 
 ORDINARY_LIMIT = 1e8  # an input from here up counts as infinite, since a few products could take it there
 HUGE = 1e30  # beside a number from here up, such as a mask's fill, any ordinary one vanishes
+MOST_ELEMENTS = 2**31
 LARGEST = float(np.finfo(np.float32).max)
 _TINIEST = float(np.finfo(np.float32).smallest_subnormal)
 
@@ -78,6 +79,9 @@ def around(numbers: Iterable[float]) -> Interval:
     return Interval(low, high, frozenset(filter(math.isinf, given)), nan, _reach_of(reach))
 
 
+ZERO, UNIT, ANY_COUNT = around([0]), around([0, 1]), around([1, MOST_ELEMENTS])
+
+
 def union(*parts: Interval) -> Interval:
     low, high, infinities, nan, reach = zip(*parts)
     return Interval(min(low), max(high), frozenset().union(*infinities), max(nan), max(reach))
@@ -111,3 +115,17 @@ def summed(terms: Interval, count: Interval) -> Interval:
     counts = Interval(max(count.low, 1), max(count.high, 1), reach=2.0 if terms.reach >= HUGE else 1.0)
     total = applied(np.multiply, terms, counts)
     return total.with_nan(Nan.POSSIBLE if len(terms.infinities) == 2 else Nan.NEVER)
+
+
+def nan_among(operands: Iterable[Interval]) -> Nan:
+    return max((x.nan for x in operands), default=Nan.NEVER)
+
+
+def nan_after_subtracting(operands: Sequence[Interval]) -> Nan:
+    """How the result of an op such as a norm could be NaN, where one infinity is subtracted from another."""
+    return Nan.POSSIBLE if any(x.infinities for x in operands) else nan_among(operands)
+
+
+def sum_of_products(a: Interval, b: Interval, count: Interval = ANY_COUNT) -> Interval:
+    """The result of a layer, which is taken to be of ordinary magnitude."""
+    return summed(applied(np.multiply, *(x._replace(reach=1.0) for x in (a, b))), count)

@@ -13,7 +13,7 @@ import numpy as np
 
 import ggml_nd.functional as functional
 import ggml_nd.tensor as lazy
-from ggml_nd.compiler.ir import primitives
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value, rewritten
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.source import operations
@@ -22,7 +22,7 @@ from ggml_nd.frontends.source.tensors import Step
 from ggml_nd.frontends.source.values import Real, TypeName
 from ggml_nd.shapes import reals
 from ggml_nd.shapes.conditions import NO_FACTS, Assumptions, joined
-from ggml_nd.shapes.dtypes import BF16
+from ggml_nd.shapes.dtypes import BF16, EXACT_LIMIT
 from ggml_nd.shapes.reals import as_number, combined
 from ggml_nd.shapes.size import Shape, as_size, maximum
 
@@ -186,19 +186,18 @@ def _computed_constant(value: Value) -> Value:
             run.append(number)
         else:
             runs.append([number])
-    if len(runs) > _MOST_RUNS or (value.dtype.name[0] == "i" and any(abs(n) > primitives.EXACT_LIMIT for n in numbers)):
+    if len(runs) > _MOST_RUNS or (value.dtype.name[0] == "i" and any(abs(n) > EXACT_LIMIT for n in numbers)):
         raise GgmlNdError(f"this needs a table of {len(numbers):,} numbers; pass it to the lines as a tensor")
     parts = [
-        primitives.affine(primitives.arange(len(run)), run[1] - run[0], run[0])
-        if run[1:]
-        else primitives.full(run[0], [1])
-        for run in runs
-    ] or [primitives.full(0.0, [0])]
-    whole = primitives.concat(parts, 0) if parts[1:] else parts[0]
-    return primitives.cast(whole.reshape(value.shape), value.dtype)
+        ops.affine(ops.arange(len(run)), run[1] - run[0], run[0]) if run[1:] else ops.full(run[0], [1]) for run in runs
+    ] or [ops.full(0.0, [0])]
+    whole = ops.concat(parts, 0) if parts[1:] else parts[0]
+    return ops.cast(whole.reshape(value.shape), value.dtype)
 
 
 def finished(tensors: Sequence[lazy.Tensor], assumptions: Assumptions) -> list[Value]:
     """With all the conditions, and with no constant that a caller of the printed function would have to pass."""
     values = [tensor._value._moved(assumptions) for tensor in tensors]
-    return rewritten(values, lambda _, value: _computed_constant(value) if value.op == "constant" else value)
+    return rewritten(
+        values, lambda _, value: _computed_constant(value) if isinstance(value.op, ops.Constant) else value
+    )

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.frontends.torch.aten import OPEN_END
 from ggml_nd.frontends.torch.size_arithmetic import SizeArithmetic
 from ggml_nd.shapes.conditions import Assumptions, Condition
+from ggml_nd.shapes.orders import replaced
 from ggml_nd.shapes.plain_conditions import plainest
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Shape, Size, Symbolic, is_nonnegative, minimum, symbol
@@ -55,14 +56,14 @@ class Ramp:
             if step != 0 and size != 1
         ]
         if not terms:
-            found = p.full(as_number(self.start))
+            found = ops.full(as_number(self.start))
         else:
-            found = terms[0] if self.start == 0 else p.affine(terms[0], 1.0, as_number(self.start))
+            found = terms[0] if self.start == 0 else ops.affine(terms[0], 1.0, as_number(self.start))
         for term in terms[1:]:
-            found = p.binary("add", term, found)
+            found = ops.binary("add", term, found)
         reach = _magnitude(self.start) + sum(_magnitude(step) * size for size, step in zip(self.shape, self.steps))
         found = require_countable(found, reach)
-        return (p.each("step", found) if self.is_test else found).broadcast_to(self.shape)
+        return (ops.each("step", found) if self.is_test else found).broadcast_to(self.shape)
 
 
 def _magnitude(size: Size) -> Size:
@@ -89,7 +90,7 @@ def ramp_of(item: Any) -> Ramp | None:
 
 
 def _aligned(ramps: Sequence[Ramp]) -> list[Ramp] | None:
-    found = [ramp.expanded(p.common_shape([x.shape for x in ramps], Assumptions())) for ramp in ramps]
+    found = [ramp.expanded(ops.common_shape([x.shape for x in ramps], Assumptions())) for ramp in ramps]
     return None if None in found else list(filter(None, found))
 
 
@@ -199,7 +200,7 @@ class Ramps:
         end = x.shape[axis] if end is None or (isinstance(end, int) and end >= OPEN_END) else end
         if step != 1 or not all(map(self._holds, (0, start, end), (start, end, x.shape[axis]))):
             return None
-        return replace(x, shape=p.replaced(x.shape, axis, end - start), start=x.start + start * x.steps[axis])
+        return replace(x, shape=replaced(x.shape, axis, end - start), start=x.start + start * x.steps[axis])
 
     def _looked_up(self, x: Ramp, places: Sequence[Ramp | None]) -> Ramp | None:
         indices = [index for index in places if index is not None]
@@ -216,7 +217,7 @@ class Ramps:
         if len(parts) != 2 or (a := parts[0]) is None or (b := parts[1]) is None or len(a.shape) != len(b.shape):
             return None
         axis = dim % len(a.shape)
-        whole = replace(b, shape=p.replaced(b.shape, axis, a.shape[axis] + b.shape[axis]), start=a.start)
+        whole = replace(b, shape=replaced(b.shape, axis, a.shape[axis] + b.shape[axis]), start=a.start)
         is_alike = all(size == 1 or own == step for size, own, step in zip(a.shape, a.steps, b.steps))
         goes_on = a.start + a.shape[axis] * b.steps[axis] == b.start and a.is_test == b.is_test
         return whole if is_alike and goes_on else None

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import ggml_nd.functional as F
 import ggml_nd.tensor as nd
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.functional.activations import scaled_elu
+from ggml_nd.shapes.dtypes import EXACT_LIMIT
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Symbolic, product
+from ggml_nd.shapes.windows import Window
 from ggml_nd.tensor import Context, Tensor
 from ggml_nd.tensor.lookups import counted, overlap_added, require_countable
 from ggml_nd.tensor.operands import FLOAT, LONG, floats, result
@@ -157,9 +159,9 @@ def _diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Te
 def _overlap_added(windows: Tensor, shape: Sequence[Any], dim: int, size: int, step: int) -> Tensor:
     """The reverse of `unfold`, as an inverse short-time Fourier transform needs."""
     axis = dim % len(shape)
-    found = overlap_added(floats(windows).movedim(-1, axis + 1), axis, p.Window(size, step))
+    found = overlap_added(floats(windows).movedim(-1, axis + 1), axis, Window(size, step))
     widths = [(0, shape[axis] - own if other == axis else 0) for other, own in enumerate(found.shape)]
-    return result(windows, p.pad(found, widths).broadcast_to(tuple(shape)))
+    return result(windows, ops.pad(found, widths).broadcast_to(tuple(shape)))
 
 
 _OTHERS: dict[str, Handler] = {
@@ -233,8 +235,8 @@ for _names, _function in _OTHERS.items():
 
 
 def filled(ctx: Context, number: Any, shape: Sequence[Any]) -> Tensor:
-    is_whole = isinstance(number, int | Symbolic) and not (isinstance(number, int) and abs(number) > p.EXACT_LIMIT)
-    return Tensor(ctx._space, p.full(as_number(number), shape), (LONG if is_whole else FLOAT).carrier)
+    is_whole = isinstance(number, int | Symbolic) and not (isinstance(number, int) and abs(number) > EXACT_LIMIT)
+    return Tensor(ctx._space, ops.full(as_number(number), shape), (LONG if is_whole else FLOAT).carrier)
 
 
 _MAKERS: dict[str, Handler] = {

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from ggml_nd.compiler.lowering.functions import lowered
+from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.frontends.torch.arguments import Example, as_numpy, tensors_in
 from ggml_nd.frontends.torch.importer import Importer
 from ggml_nd.frontends.torch.module_paths import module_of, source_line

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ggml_nd.tensor as nd
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.aten import MOVES, Complex, Handler, handles
 from ggml_nd.frontends.torch.composed import angle
@@ -55,7 +55,7 @@ def _pair(x: Any) -> Complex:
 def _filled(z: Complex) -> Complex:
     """With both parts as tensors of one shape."""
     like = first_tensor(*z)
-    parts = p.broadcast(*(floats(part) for part in z))
+    parts = ops.broadcast(*(floats(part) for part in z))
     return Complex(*(result(like, part, FLOAT) for part in parts))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import ggml_nd.functional as F
 import ggml_nd.tensor as nd
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.aten import handles
 from ggml_nd.shapes.size import Size
@@ -124,8 +124,8 @@ def angle(y: Tensor, x: Tensor) -> Any:
     turn = 4 * ratio * (1 - square * (1 / 3 - square * (1 / 5 - square * (1 / 7 - square / 9))))
     turn = nd.where(y.abs() > x.abs(), math.pi / 2 - turn, turn)
     found = with_sign_of(nd.where(_has_sign(x), math.pi - turn, turn), y)
-    estimate = p.affine(p.binary("add", *(p.each("tanh", floats(side)) for side in (x, y))), math.pi)
-    return result(found, p.with_range_of(estimate, floats(found)))
+    estimate = ops.affine(ops.binary("add", *(ops.each("tanh", floats(side)) for side in (x, y))), math.pi)
+    return result(found, ops.with_range_of(estimate, floats(found)))
 
 
 @handles("erfc")

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Source
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.aten import Complex
 from ggml_nd.runtime import exchange
-from ggml_nd.shapes.dtypes import BF16, F16, F32, I32
+from ggml_nd.shapes.dtypes import BF16, EXACT_LIMIT, F16, F32, I32
 from ggml_nd.tensor import Context, Tensor
 
 HALVES = {torch.float16: F16, torch.bfloat16: BF16}
@@ -37,11 +37,11 @@ def weight(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
         narrow = exchange.constant(
             tensor.view(torch.int16).numpy().view(HALVES[tensor.dtype].carrier), HALVES[tensor.dtype]
         )
-        source = Source(name, F32.carrier, recipe=p.cast(narrow, F32))
-        return ctx._leaf(p.leaf("constant", source, narrow.shape, F32))
+        source = Source(name, F32.carrier, recipe=ops.cast(narrow, F32))
+        return ctx._leaf(ops.leaf_value(ops.Constant(source), narrow.shape, F32))
     if tensor.is_floating_point():
         return ctx._leaf(exchange.constant(tensor.float().numpy(), F32, name))
-    if tensor.numel() and max(int(tensor.long().max()), -int(tensor.long().min())) > p.EXACT_LIMIT:
+    if tensor.numel() and max(int(tensor.long().max()), -int(tensor.long().min())) > EXACT_LIMIT:
         raise GgmlNdError(f"{name} holds whole numbers above 2^24, which f32 would round")
     return Tensor(ctx._space, exchange.constant(tensor.float().numpy(), F32, name), carrier_of(tensor.dtype))
 
@@ -53,8 +53,8 @@ def table(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
     shape, distinct = tuple(tensor.shape), tensor
     if tensor.numel() == 0 or (tensor == tensor.flatten()[0]).all():
         number = float(tensor.flatten()[0].float()) if tensor.numel() else 0.0
-        if tensor.is_floating_point() or abs(number) <= p.EXACT_LIMIT:
-            return Tensor(ctx._space, p.full(number, shape), carrier_of(tensor.dtype))
+        if tensor.is_floating_point() or abs(number) <= EXACT_LIMIT:
+            return Tensor(ctx._space, ops.full(number, shape), carrier_of(tensor.dtype))
     for axis in range(tensor.ndim - 2):
         first = distinct.narrow(axis, 0, 1)
         distinct = first if (distinct == first).all() else distinct
@@ -66,4 +66,4 @@ def table(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
 def model_input(ctx: Context, name: str, shape: Any, dtype: Any) -> Tensor:
     """Integers and bools come as i32."""
     source = Source(name, carrier_of(dtype))
-    return ctx._input(p.leaf("input", source, shape, F32 if dtype.is_floating_point else I32))
+    return ctx._input(ops.leaf_value(ops.Input(source), shape, F32 if dtype.is_floating_point else I32))

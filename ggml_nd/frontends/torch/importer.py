@@ -10,8 +10,8 @@ import torch
 from torch.fx.node import map_aggregate, map_arg
 
 import ggml_nd.tensor as nd
-from ggml_nd.compiler.ir import primitives as p
-from ggml_nd.compiler.ir.value import within
+from ggml_nd.compiler.ir import ops
+from ggml_nd.compiler.ir.scopes import within
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch import (
     composed,  # noqa: F401 (three register handlers)
@@ -127,7 +127,7 @@ def _in_halves(found: Any, expected: Any) -> Any:
     if isinstance(expected, list | tuple):
         return [_in_halves(*pair) for pair in zip(found, expected)]
     half = HALVES.get(getattr(expected, "dtype", None))
-    return found if half is None else result(found, p.cast(p.cast(floats(found), half), F32))
+    return found if half is None else result(found, ops.cast(ops.cast(floats(found), half), F32))
 
 
 class Importer:
@@ -316,7 +316,9 @@ class Importer:
             arguments = (arguments[0], filled(self._ctx, arguments[1], ()))  # a number would be inverted
         if name == "_to_copy" and _truncates(node):
             x, careful = floats(arguments[0]), floats(nd.where(arguments[0].isfinite(), arguments[0], _NO_NUMBER))
-            arguments = (result(arguments[0], p.finite(p.unless_nan(x, x, p.finite(careful), minds_infinity=True))),)
+            arguments = (
+                result(arguments[0], ops.finite(ops.unless_nan(x, x, ops.finite(careful), minds_infinity=True))),
+            )
         found = self._conformed(handler(self._ctx, *arguments, **keywords), expected)
         is_converted = bool(kinds) and name in ("_to_copy", *_CONVERT_FIRST) and _stand_ins(node)[0].dtype != kinds[0]
         return _in_halves(found, expected) if is_converted or (self._rounds_each_op and name not in MOVES) else found

@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from ggml_nd.compiler.ir.value import Frame
+from ggml_nd.compiler.ir.scopes import Frame
 
 _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
 

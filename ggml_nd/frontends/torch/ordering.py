@@ -7,7 +7,7 @@ from typing import Any
 
 import ggml_nd.tensor as nd
 from ggml_nd.calls.faults import MOST_EXPERT_ROWS
-from ggml_nd.compiler.ir import primitives as p
+from ggml_nd.compiler.ir import ops
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.aten import filled, handles
 from ggml_nd.shapes.size import Size
@@ -34,7 +34,7 @@ def _sorted(ctx: Context, x: Tensor, dim: int = -1, descending: bool = False, st
     rows = x.astype("f32").swapaxes(dim, -1)
     # PyTorch puts NaN above infinity, and ggml's order is undefined with one. Halving makes room above the others.
     ranked = nd.where(rows.isnan(), math.inf, (rows / 2).clamp(max=_ABOVE_HALVES))
-    keys = result(rows, p.unless_nan(floats(rows), floats(rows), floats(ranked)))
+    keys = result(rows, ops.unless_nan(floats(rows), floats(rows), floats(ranked)))
     order, count = order_of(ctx, keys, descending), rows.shape[-1]
     values = rows.gather(-1, order)
     if stable:  # once more, by the run of equal values and then by the place
@@ -56,7 +56,7 @@ def _median(ctx: Context, x: Tensor, dim: int, keepdim: bool = False) -> list[Te
     last = [part.narrow(dim, x.shape[dim] - 1, 1) for part in parts]
     for place, (plain, top) in enumerate(zip(middle, last)):  # a row with NaN has that as its median
         careful = nd.where(last[0].isnan(), top, plain)
-        middle[place] = result(x, p.unless_nan(floats(x), floats(plain), floats(careful)), promoted(plain))
+        middle[place] = result(x, ops.unless_nan(floats(x), floats(plain), floats(careful)), promoted(plain))
     return middle if keepdim else [part.select(dim, 0) for part in middle]
 
 

@@ -12,7 +12,7 @@ from ggml_nd.calls.call_list import CallList
 from ggml_nd.calls.node import CHECKED_INDEX, Node, in_order
 from ggml_nd.codegen.names import identifier
 from ggml_nd.compiler.ir.value import Value, needed
-from ggml_nd.compiler.lowering.functions import lowered
+from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.source.move_requests import granted_wishes, notes_of, ordered_names, passed_names, title_of
 from ggml_nd.frontends.source.paths import Case

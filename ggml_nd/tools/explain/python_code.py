@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ggml_nd.codegen import c, python
-from ggml_nd.codegen.branches import Fork, Leaf, Ways, branching_listing, spelled
+from ggml_nd.codegen.branches import BranchEnd, Fork, Ways, branching_listing, spelled
 from ggml_nd.codegen.listing import function_of
 from ggml_nd.codegen.names import comment_lines
 from ggml_nd.errors import GgmlNdError
@@ -58,7 +58,7 @@ def _print_ways(job: ExplainTask, tree: Tree, way_of: Callable[[Case], Explained
 
     def branches(part: Tree) -> Ways:
         if isinstance(part, Case):
-            return Leaf(ways[id(part)].function, [q for q in part.state.decisions.held if isinstance(q, Junction)])
+            return BranchEnd(ways[id(part)].function, [q for q in part.state.decisions.held if isinstance(q, Junction)])
         return Fork(part.question, branches(part.yes), branches(part.no))
 
     title, functions = title_of(cases[0]), [way.function for way in ways.values()]

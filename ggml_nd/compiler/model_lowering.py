@@ -1,4 +1,4 @@
-"""A graph to a model. Each function is lowered once for each order of axes that its inputs come in."""
+"""A graph to a model. Each subgraph is lowered once for each order of axes that its inputs come in."""
 
 from __future__ import annotations
 
@@ -9,31 +9,19 @@ from functools import cached_property
 from typing import Any
 
 from ggml_nd.calls.builders import block_conditions
-from ggml_nd.calls.model import Instance, Model, Routine, RoutineTensor, Weight
+from ggml_nd.calls.model import Instance, Routine, RoutineTensor, Weight
 from ggml_nd.calls.node import COPIES, Node, in_order, leaf
-from ggml_nd.compiler.ir.expansions import expanded
-from ggml_nd.compiler.ir.index_bounds import lookup_conditions
-from ggml_nd.compiler.ir.outlining import Module, Subgraph, outlined
-from ggml_nd.compiler.ir.passes import optimized
-from ggml_nd.compiler.ir.preparing import (
-    specialized,
-    uses_in,
-    with_batch_norms_folded,
-    with_constants_stored,
-    with_usable_integers,
-    without_subnormals,
-)
-from ggml_nd.compiler.ir.special_values import with_guards_settled
-from ggml_nd.compiler.ir.value import Value, facts_of, needed
-from ggml_nd.compiler.lowering.folding import folded, with_leaves
+from ggml_nd.compiler.body_lowering import BodyLowerer, stored_leaf
+from ggml_nd.compiler.call_folding import folded, with_leaves
+from ggml_nd.compiler.ir.ops.leaves import Wrapped
+from ggml_nd.compiler.ir.value import Value, needed, reader_counts
 from ggml_nd.compiler.lowering.space import Space, unordered
-from ggml_nd.compiler.lowering.values import Lowerer, stored_leaf, wrapped
-from ggml_nd.compiler.lowering.workarounds import with_workarounds
+from ggml_nd.compiler.outlining import Module, ModuleCall, ModuleResult, Subgraph
 from ggml_nd.patterns.sizes import fresh_name
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.placed import Placed, is_run
 from ggml_nd.planner.rewrite import left_as_view
-from ggml_nd.shapes.conditions import Condition, not_implied
+from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import F32, I32
 from ggml_nd.shapes.moves import Permute
 from ggml_nd.shapes.size import Shape, product
@@ -45,7 +33,7 @@ Order = tuple[int, ...]
 class _Lowered:
     routine: Routine
     recipes: dict[Node, Node]  # for each field
-    constants: dict[Node, int]  # the recipes' leaves, and their places among the function's constants
+    constants: dict[Node, int]  # the recipes' leaves, and their places among the subgraph's constants
 
     @cached_property
     def copies(self) -> int:
@@ -64,46 +52,41 @@ class _ModelLowerer:
     def __init__(self, options: Options, has_inputs: bool) -> None:
         self._options, self._has_inputs = options, has_inputs
         self.conditions: dict[Condition, None] = {}
-        self._bodies: dict[Subgraph, list[Value]] = {}
         self._lowered: dict[tuple[Subgraph, tuple[Order, ...]], _Lowered] = {}
         self._by_routine: dict[Routine, _Lowered] = {}
         self._weights: dict[tuple[Any, ...], Weight] = {}
 
-    def function(self, function: Subgraph, orders: tuple[Order, ...], is_view: bool = False) -> _Lowered:
-        if (function, orders) not in self._lowered:
-            lowered = self._lowered[function, orders] = self._lower(function, orders, is_view)
+    def lowered_for(self, subgraph: Subgraph, orders: tuple[Order, ...], is_view: bool = False) -> _Lowered:
+        if (subgraph, orders) not in self._lowered:
+            lowered = self._lowered[subgraph, orders] = self._lower(subgraph, orders, is_view)
             self._by_routine[lowered.routine] = lowered
-        return self._lowered[function, orders]
+        return self._lowered[subgraph, orders]
 
-    def _body(self, function: Subgraph) -> list[Value]:
-        if function not in self._bodies:
-            outputs = optimized(function.outputs) if self._options.has_passes else function.outputs
-            self._bodies[function] = expanded(outputs, self._options.target)
-        return self._bodies[function]
-
-    def _lower(self, function: Subgraph, orders: tuple[Order, ...], is_view: bool) -> _Lowered:
-        outputs, space = self._body(function), Space(self._options, self.conditions)
-        lowerer, inputs = Lowerer(space, uses_in(outputs)), []
-        for value, order in zip(function.parameters, orders):
-            if value.op == "wrapped" and not self._options.is_printed:
-                node, lowerer.placed[value] = wrapped(space, value)
+    def _lower(self, subgraph: Subgraph, orders: tuple[Order, ...], is_view: bool) -> _Lowered:
+        outputs, space = subgraph.outputs, Space(self._options, self.conditions)
+        lowerer, inputs = BodyLowerer(space, reader_counts(outputs)), []
+        for value, order in zip(subgraph.parameters, orders):
+            if isinstance(value.op, Wrapped) and not self._options.is_printed:
+                node, lowerer.placed[value] = value.op.placed(space, value)
             else:
                 node = stored_leaf(value.dtype, _ordered(value.shape, order))
                 lowerer.placed[value] = unordered(node, value.shape, order)
             inputs.append(RoutineTensor(node, value.shape, order))
-        constants = {stored_leaf(value.dtype, value.shape): place for place, value in enumerate(function.constants)}
-        lowerer.placed |= {v: Placed.whole(node, v.shape) for node, v in zip(constants, function.constants)}
+        constants = {stored_leaf(value.dtype, value.shape): place for place, value in enumerate(subgraph.constants)}
+        lowerer.placed |= {v: Placed.whole(node, v.shape) for node, v in zip(constants, subgraph.constants)}
 
         calls: dict[Value, Node] = {}
-        readers = Counter((x, v.attributes[0].kind) for v in needed(outputs) if v.op == "call" for x in v.inputs)
+        readers = Counter(
+            (x, v.op.callee.kind) for v in needed(outputs) if isinstance(v.op, ModuleCall) for x in v.inputs
+        )
         for value in needed(outputs):
-            if value.op == "call":
-                is_shared = any(readers[x, value.attributes[0].kind] > 1 for x in value.inputs)
+            if isinstance(op := value.op, ModuleCall):
+                is_shared = any(readers[x, op.callee.kind] > 1 for x in value.inputs)
                 calls[value] = self._call(
-                    space, [lowerer.operand(x) for x in value.inputs], is_shared, *value.attributes
+                    space, [lowerer.operand(x) for x in value.inputs], is_shared, op.callee, op.child
                 )
-            elif value.op == "result":
-                call, (place,) = calls[value.inputs[0]], value.attributes
+            elif isinstance(op, ModuleResult):
+                call, place = calls[value.inputs[0]], op.place
                 port = call.args[0].outputs[place]
                 result = replace(leaf(port.node.dtype, port.node.ne), op="result", sources=(call,), args=(place,))
                 lowerer.placed[value] = unordered(result, value.shape, port.order)
@@ -113,27 +96,27 @@ class _ModelLowerer:
         ports = []
         for value in outputs:
             x = lowerer.operand(value)
-            if function.kind:
+            if subgraph.kind:
                 order = space.axis_order(x) if self._options.has_passes else _own(value.shape)
                 ports.append(RoutineTensor(space.dense(space.moved(x, Permute(order))), value.shape, order))
             else:
                 node = left_as_view(space.gatherer, x) if is_view else space.gatherer.contiguous(x)
                 ports.append(RoutineTensor(node, value.shape, _own(value.shape)))
-        return self._finished(function, inputs, ports, constants, space.gatherer.shapes)
+        return self._finished(subgraph, inputs, ports, constants, space.gatherer.shapes)
 
-    def _call(self, space: Space, operands: Sequence[Placed], is_shared: bool, function: Subgraph, child: int) -> Node:
+    def _call(self, space: Space, operands: Sequence[Placed], is_shared: bool, subgraph: Subgraph, child: int) -> Node:
         """An operand keeps its order of axes, unless a copy here saves more in the callee, or serves several."""
-        plain = tuple(_own(x.shape) for x in function.parameters)
+        plain = tuple(_own(x.shape) for x in subgraph.parameters)
         orders = tuple(map(space.axis_order, operands)) if self._options.has_passes else plain
-        callee = self.function(function, orders)
+        callee = self.lowered_for(subgraph, orders)
         if orders != plain and callee.copies:
             turned = (
                 x
                 for x, order, own in zip(operands, orders, plain)
                 if order != own and is_run(space.moved(x, Permute(order)).layout.factors)
             )
-            if self.function(function, plain).copies + (0 if is_shared else len(list(turned))) < callee.copies:
-                callee, orders = self.function(function, plain), plain
+            if self.lowered_for(subgraph, plain).copies + (0 if is_shared else len(list(turned))) < callee.copies:
+                callee, orders = self.lowered_for(subgraph, plain), plain
         sources = (
             space.dense(space.moved(x, Permute(order)), port.node.ne)
             for x, order, port in zip(operands, orders, callee.routine.inputs)
@@ -142,7 +125,7 @@ class _ModelLowerer:
 
     def _finished(
         self,
-        function: Subgraph,
+        subgraph: Subgraph,
         inputs: list[RoutineTensor],
         ports: list[RoutineTensor],
         constants: dict[Node, int],
@@ -161,10 +144,10 @@ class _ModelLowerer:
         for node in sorted(order, key=lambda node: node not in constants):
             largest = max((x for x in in_order([recipes[node]]) if x in constants), key=_preference, default=None)
             unnamed = "index" if node.dtype == I32 else "table"
-            fields[node] = fresh_name(unnamed if largest is None else function.fields[constants[largest]], taken)
+            fields[node] = fresh_name(unnamed if largest is None else subgraph.fields[constants[largest]], taken)
         outputs = tuple(port._replace(node=made[port.node]) for port in ports)
         shapes = {made[node]: shape for node, shape in shapes.items() if node in made}
-        routine = Routine(function.kind, tuple(inputs), {node: fields[node] for node in order}, outputs, shapes)
+        routine = Routine(subgraph.kind, tuple(inputs), {node: fields[node] for node in order}, outputs, shapes)
         return _Lowered(routine, recipes, constants)
 
     def instance(self, module: Module, routine: Routine) -> Instance:
@@ -191,21 +174,9 @@ def _preference(constant: Node) -> tuple[bool, int]:
     return constant.dtype.name != "i32", count if isinstance(count, int) else 0
 
 
-def lowered(inputs: Sequence[Value], outputs: Sequence[Value], options: Options, is_view: bool = False) -> Model:
-    """`inputs` must hold every leaf that is no constant. With `is_view`, the outputs may be strided."""
-    facts = facts_of([*inputs, *outputs])
-    # Nobody tests a wrapped tensor, unless it only stands for a parameter of printed code.
-    is_trusting = options.trusts_inputs and (options.is_printed or all(x.op != "wrapped" for x in inputs))
-    settled = with_guards_settled(outputs, [*facts.conditions, *options.conditions], is_trusting)
-    values = with_usable_integers(specialized([*inputs, *settled.outputs], facts))
-    demanded = [*options.conditions, *lookup_conditions(values)]
-    if options.has_passes and options.folds_constants:
-        values = without_subnormals(with_batch_norms_folded(values))
-        values = with_constants_stored(values) if inputs else values
-    root = outlined(values[: len(inputs)], values[len(inputs) :], options.is_flat)
-    lowerer = _ModelLowerer(options, has_inputs=bool(inputs))
-    routine = lowerer.function(root.function, tuple(_own(x.shape) for x in inputs), is_view).routine
-    instance = lowerer.instance(root, routine)
-    conditions = (*facts.conditions, *(condition for condition in lowerer.conditions if not condition.truth()))
-    finite_inputs = frozenset(place for place, x in enumerate(inputs) if x in settled.trusted)
-    return with_workarounds(Model(instance, (*conditions, *not_implied(demanded, facts)), finite_inputs), options)
+def lowered_modules(root: Module, options: Options, is_view: bool) -> tuple[Instance, list[Condition]]:
+    """The calls of the whole model, and the conditions on open sizes that they add."""
+    parameters = root.subgraph.parameters
+    lowerer = _ModelLowerer(options, has_inputs=bool(parameters))
+    routine = lowerer.lowered_for(root.subgraph, tuple(_own(x.shape) for x in parameters), is_view).routine
+    return lowerer.instance(root, routine), [condition for condition in lowerer.conditions if not condition.truth()]

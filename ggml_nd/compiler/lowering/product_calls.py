@@ -5,8 +5,8 @@ from __future__ import annotations
 from ggml_nd.calls.builders import call
 from ggml_nd.calls.definitions import exceeds
 from ggml_nd.calls.node import Node
-from ggml_nd.compiler.lowering.arithmetic import cast, in_memory_order
-from ggml_nd.compiler.lowering.joins import concat, pad_in_order
+from ggml_nd.compiler.lowering.arithmetic_calls import cast, in_memory_order
+from ggml_nd.compiler.lowering.join_calls import concat, pad_in_order
 from ggml_nd.compiler.lowering.space import Space, unordered
 from ggml_nd.planner.placed import Placed
 from ggml_nd.shapes.collapse import Factor

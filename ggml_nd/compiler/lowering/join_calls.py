@@ -8,12 +8,11 @@ from ggml_nd.calls.builders import call
 from ggml_nd.calls.definitions import exceeds
 from ggml_nd.calls.node import CHECKED_INDEX, Node
 from ggml_nd.calls.targets import UNLIMITED
-from ggml_nd.compiler.ir.primitives import replaced
 from ggml_nd.compiler.lowering.space import Space, outermost_first, unordered
 from ggml_nd.planner.placed import Placed
 from ggml_nd.shapes.dtypes import F32, I32
 from ggml_nd.shapes.moves import Permute, Reshape, Slice
-from ggml_nd.shapes.orders import GGML_DIMS, checked_shape, inverse
+from ggml_nd.shapes.orders import GGML_DIMS, checked_shape, inverse, replaced
 from ggml_nd.shapes.size import Shape, Size, is_clamped, is_known, maximum, numbers, product
 from ggml_nd.shapes.typical import typical
 

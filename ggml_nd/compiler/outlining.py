@@ -10,37 +10,61 @@ from typing import Any
 
 import numpy as np
 
-from ggml_nd.compiler.ir.value import Frame, Source, Value, needed
+from ggml_nd.compiler.ir.ops.leaves import Constant, Input, Wrapped, leaves_in
+from ggml_nd.compiler.ir.scopes import Frame
+from ggml_nd.compiler.ir.value import Op, Source, Value, needed
 from ggml_nd.patterns.sizes import fresh_name
 from ggml_nd.shapes.dtypes import F32
+from ggml_nd.traversal import postorder
 
 _MOST_INLINED = 2
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Subgraph:
-    """Its body has a "call" value for each child, with the child's function and number, and "result" values."""
+    """The body of one or more modules. It reaches each child through a `ModuleCall` and its `ModuleResult`s."""
 
     kind: str
     parameters: tuple[Value, ...]
     constants: tuple[Value, ...]  # those of its first module stand for all
     fields: tuple[str, ...]  # what the constants are called within the module
-    outputs: tuple[Value, ...]
+    outputs: Sequence[Value]  # later steps of the pipeline replace these
+
+
+@dataclass(frozen=True)
+class ModuleCall(Op):
+    callee: Subgraph
+    child: int  # its place among the caller's children
+
+    is_run_time = True
+
+    @property
+    def key(self) -> Any:
+        return self
+
+
+@dataclass(frozen=True)
+class ModuleResult(Op):
+    place: int
 
 
 @dataclass(frozen=True, eq=False)
 class Module:
     path: str
-    function: Subgraph
-    sources: tuple[Source, ...]  # one for each of the function's constants
+    subgraph: Subgraph
+    sources: tuple[Source, ...]  # one for each of the subgraph's constants
     children: tuple[Module, ...]
+
+    def subgraphs(self) -> list[Subgraph]:
+        """Its own and those of all that it contains, each once, callees first."""
+        return list(dict.fromkeys(module.subgraph for module in postorder([self], lambda module: module.children)))
 
 
 def _floating(values: Sequence[Value]) -> set[Value]:
     """Constants and their moves belong to whichever scope uses them, so that it can choose their layout."""
     found: set[Value] = set()
     for value in values:
-        if value.op in ("constant", "full") or (value.op in ("move", "cast") and value.inputs[0] in found):
+        if value.op.is_literal or (value.op.follows_reader and value.inputs[0] in found):
             found.add(value)
     return found
 
@@ -58,25 +82,25 @@ def _field(source: Source, path: str) -> str:
 
 
 def _is_slight(values: Sequence[Value], frame: Frame) -> bool:
-    """A call would force a copy where a scope only moves data, and an activation's class deserves no function."""
-    steps = [value for value in values if value.op != "move"]
+    """A call would force a copy where a scope only moves data, and an activation's class deserves no subgraph."""
+    steps = [value for value in values if not value.is_moved]
     if not steps or not frame.kind or len(steps) > _MOST_INLINED:
         return not steps
-    return not any(x.op == "constant" for x in needed(x for step in steps for x in step.inputs if x.is_constant))
+    return not leaves_in([x for step in steps for x in step.inputs if x.is_constant], Constant)
 
 
 class _Outliner:
     def __init__(self, outputs: Sequence[Value], is_flat: bool) -> None:
         values = needed(outputs)
         self._floating, self._is_flat = _floating(values), is_flat
-        self.owned = [v for v in values if v not in self._floating and v.op not in ("input", "wrapped")]
+        self.owned = [v for v in values if v not in self._floating and not v.op.is_run_time]
         if not is_flat:
             self.owned.sort(key=lambda value: value.serial)
         places = {value: place for place, value in enumerate(self.owned)}
         self._last_use = {x: places[value] for value in self.owned for x in value.inputs}
         self._last_use |= dict.fromkeys(outputs, len(self.owned))
         self._places = places
-        self._functions: dict[tuple[Any, ...], Subgraph] = {}
+        self._subgraphs: dict[tuple[Any, ...], Subgraph] = {}
 
     def _frame(self, value: Value, depth: int) -> Frame | None:
         return value.scope[depth] if len(value.scope) > depth and not self._is_flat else None
@@ -104,10 +128,9 @@ class _Outliner:
             numbers.update({value: len(numbers) + offset for offset, value in enumerate(given)})
 
         def add_value(value: Value) -> None:
-            if value.op == "constant":
+            if isinstance(value.op, Constant):
                 constants[value] = fresh_name(_field(value.source, frame.path), names)
-            attributes = constants.get(value) or repr(value.attributes) if value.op != "move" else value.attributes
-            add(value, (value.op, attributes, value.shape, value.dtype), value.inputs, [value])
+            add(value, (constants.get(value) or value.op.key, value.shape, value.dtype), value.inputs, [value])
 
         def add_floating(wanted: Sequence[Value]) -> None:
             for value in needed(x for x in wanted if x in self._floating and x not in numbers):
@@ -122,16 +145,21 @@ class _Outliner:
                     add_value(value)
             else:
                 child, taken, given = self._child(members, inner, depth + 1)
-                add((child.function, len(children)), (child.function, child.path[len(frame.path) :]), taken, given)
+                add(
+                    ModuleCall(child.subgraph, len(children)),
+                    (child.subgraph, child.path[len(frame.path) :]),
+                    taken,
+                    given,
+                )
                 children.append(child)
         add_floating(outputs)
         key.append(tuple(numbers[value] for value in outputs))
-        if (function := self._functions.get(tuple(key))) is None:
-            function = self._functions[tuple(key)] = _function(key[0], inputs, steps, constants, outputs)
-        return Module(frame.path, function, tuple(value.source for value in constants), tuple(children))
+        if (subgraph := self._subgraphs.get(tuple(key))) is None:
+            subgraph = self._subgraphs[tuple(key)] = _subgraph(key[0], inputs, steps, constants, outputs)
+        return Module(frame.path, subgraph, tuple(value.source for value in constants), tuple(children))
 
 
-def _function(
+def _subgraph(
     kind: str,
     inputs: Sequence[Value],
     steps: Sequence[tuple[Any, Sequence[Value], Sequence[Value]]],
@@ -139,16 +167,16 @@ def _function(
     outputs: Sequence[Value],
 ) -> Subgraph:
     def parameter(x: Value) -> Value:
-        return Value("input", (), (Source(None, np.dtype("f4")),), x.shape, x.dtype, x.facts)
+        return Value(Input(Source(None, np.dtype("f4"))), (), x.shape, x.dtype, x.facts)
 
-    made = {x: x if x.op == "wrapped" and not kind else parameter(x) for x in inputs}
+    made = {x: x if isinstance(x.op, Wrapped) and not kind else parameter(x) for x in inputs}
     for maker, taken, given in steps:
         operands = [made[x] for x in taken]
         if isinstance(maker, Value):
             made[maker] = maker.remade(operands)
             continue
-        call = Value("call", operands, maker, (), F32, given[0].facts)
-        made |= {x: Value("result", [call], (place,), x.shape, x.dtype) for place, x in enumerate(given)}
+        call = Value(maker, operands, (), F32, given[0].facts)
+        made |= {x: Value(ModuleResult(place), [call], x.shape, x.dtype) for place, x in enumerate(given)}
     parameters, results = (tuple(made[x] for x in values) for values in (inputs, outputs))
     return Subgraph(kind, parameters, tuple(constants), tuple(constants.values()), results)
 

@@ -10,7 +10,7 @@ from ggml_nd.calls.definitions import exceeds
 from ggml_nd.calls.faults import METAL_NORM_FAULTS
 from ggml_nd.calls.node import Node
 from ggml_nd.calls.targets import UNLIMITED
-from ggml_nd.compiler.lowering.arithmetic import binary, each, in_memory_order
+from ggml_nd.compiler.lowering.arithmetic_calls import binary, in_memory_order, map_elements
 from ggml_nd.compiler.lowering.space import Space, outermost_first, unordered
 from ggml_nd.planner.gather import tiling_pairs
 from ggml_nd.planner.placed import Placed
@@ -39,18 +39,22 @@ def _launchable(space: Space, x: Node) -> Node:
     return x if is_within else reshape(x, (x.ne[0], product(x.ne[1:]), 1, 1))
 
 
-def rows(space: Space, x: Placed, name: str, numbers: Sequence[Number]) -> Placed:
+def cumsum(space: Space, x: Placed) -> Placed:
+    return _map_rows(space, x, lambda node: call("cumsum", [_launchable(space, node)]))
+
+
+def norm(space: Space, x: Placed, name: str, eps: float) -> Placed:
     def op(node: Node) -> Node:
         if any(exceeds(size, space.target.outer_limit) for size in node.ne[2:]):
             node = _launchable(space, node)
         if space.target.drops_from_norms and name in ("norm", "rms_norm") and _is_misread_by_metal(node):
             centred = call("sub", [node, call("mean", [node])]) if name == "norm" else node
-            return _spelled_rms_norm(centred, numbers[0], f"before 0.20, Metal's ggml_{name} is wrong for such rows")
+            return _spelled_rms_norm(centred, eps, f"before 0.20, Metal's ggml_{name} is wrong for such rows")
         if name == "rms_norm":
-            return _rms_norm(space, node, numbers[0])
+            return _rms_norm(space, node, eps)
         if name == "norm" and space.target.cancels_in_norm:
             node = call("sub", [node, call("mean", [node])], note="or CUDA and Vulkan give NaN on a constant row")
-        return call(name, [_launchable(space, node) if name == "cumsum" else node], *numbers)
+        return call(name, [node], eps)
 
     return _map_rows(space, x, op)
 
@@ -94,7 +98,7 @@ def softmax(space: Space, x: Placed, scale: Number, mask: Placed | None) -> Plac
         pairs[:2] = [(pairs[0][0], 1), (1, pairs[0][1])]
     outer, plane = [size * times for size, times in pairs[:2]], (*x.shape[::-1], 1)[:2]
     if pairs[2] != (1, 1) or any(exceeds(size, space.target.outer_limit) for size in outer):
-        scaled = x if scale == 1 else each(space, x, "scale", [scale], True)
+        scaled = x if scale == 1 else map_elements(space, x, lambda node: call("scale", [node], scale))
         return softmax(space, binary(space, "add", scaled, mask), 1.0, None)
     layout = Layout.of([[f for f in batch if f.stride != 0], *mask.layout.axes[-2:]], mask.layout.offset)
     distinct = space.dense(Placed(mask.node, layout, mask.count), (*plane, pairs[0][0], pairs[1][0]))

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ggml_nd.calls.arguments import Named
 from ggml_nd.calls.builders import call, reshape
 from ggml_nd.calls.definitions import exceeds
 from ggml_nd.calls.node import Node
-from ggml_nd.compiler.ir.expansions import MOST_COLUMNS, column_count
-from ggml_nd.compiler.ir.primitives import EXACT_LIMIT, Window, replaced
-from ggml_nd.compiler.ir.value import Value
-from ggml_nd.compiler.lowering.arithmetic import binary, cast
-from ggml_nd.compiler.lowering.joins import with_zeros
-from ggml_nd.compiler.lowering.matmul import matmul
-from ggml_nd.compiler.lowering.rows import POOLS
+from ggml_nd.compiler.lowering.arithmetic_calls import binary, cast
+from ggml_nd.compiler.lowering.join_calls import with_zeros
+from ggml_nd.compiler.lowering.product_calls import matmul
+from ggml_nd.compiler.lowering.row_calls import POOLS
 from ggml_nd.compiler.lowering.space import Space, unordered
 from ggml_nd.planner.placed import Placed
 from ggml_nd.shapes.collapse import Factor
 from ggml_nd.shapes.conditions import Condition
-from ggml_nd.shapes.dtypes import F32, I32
+from ggml_nd.shapes.dtypes import EXACT_LIMIT, F32, I32
 from ggml_nd.shapes.moves import Broadcast, Permute, Reshape, Slice
-from ggml_nd.shapes.orders import inverse, stored_ne
+from ggml_nd.shapes.orders import inverse, replaced, stored_ne
 from ggml_nd.shapes.size import Shape, Size, product
+from ggml_nd.shapes.windows import Window
 
+MOST_COLUMNS = 1 << 28  # a larger im2col is avoided
 _CHANNELS_LAST = (0, 2, 3, 1)
 _SHORTEST_PIXEL = 16  # with fewer channels, copying pixels one by one is slower than ggml_im2col
 _RESIZING = {
@@ -39,13 +39,24 @@ def _numbers(windows: Sequence[Window]) -> Shape:
     return tuple(window[field] for field in (1, 2, 3) for window in reversed(windows))
 
 
-def conv(space: Space, value: Value, x: Placed, weight: Placed, bias: Placed | None = None) -> Placed:
-    (groups, is_lean), windows = value.attributes[:2], [Window(*window) for window in value.attributes[2:]]
-    shape, channels = value.shape, x.shape[1]
-    # A weight that is stored in another order costs nothing to read that way.
-    is_free = space.options.folds_constants and value.inputs[1].is_constant
+class ConvForm(NamedTuple):
+    windows: Sequence[Window]
+    groups: Size
+    is_lean: bool  # whether to avoid im2col
+    may_reorder_weight: bool  # at no cost
+
+
+def column_count(image: Shape, weight: Shape, result: Shape) -> Size:
+    """How many elements the im2col of a convolution has."""
+    return product((result[0], image[1], *result[2:], *weight[2:]))
+
+
+def conv(space: Space, form: ConvForm, shape: Shape, x: Placed, weight: Placed, bias: Placed | None = None) -> Placed:
+    (windows, groups, is_lean, is_free), channels = form, x.shape[1]
     is_pixelwise = is_free and groups == 1 and x.layout.axes[1] == (Factor(channels, 1),)
-    is_large = exceeds(column_count(value), MOST_COLUMNS) or exceeds(shape[-1], space.target.image_limit)
+    is_large = exceeds(column_count(x.shape, weight.shape, shape), MOST_COLUMNS) or exceeds(
+        shape[-1], space.target.image_limit
+    )
     is_large = is_large or exceeds(product(weight.shape[2:]), space.target.im2col_taps)
     if len(windows) == 3:
         operands = [space.dense(cast(space, weight, F32)), space.dense(x)]

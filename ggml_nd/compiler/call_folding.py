@@ -8,7 +8,7 @@ from dataclasses import replace
 from ggml_nd.calls.arguments import sizes_used, spell
 from ggml_nd.calls.definitions import exceeds
 from ggml_nd.calls.node import VIEWS, Node, in_order, leaf
-from ggml_nd.compiler.ir.preparing import MOST_GROWTH, SMALL_CONSTANT
+from ggml_nd.compiler.constant_folding import MOST_GROWTH, SMALL_CONSTANT
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.size import Size, is_known
 

@@ -14,11 +14,8 @@ from ggml_nd.shapes.dtypes import BF16, F32, DType
 from ggml_nd.shapes.layout import Layout, regroup
 from ggml_nd.shapes.moves import Permute, Reshape
 from ggml_nd.shapes.orders import GGML_DIMS, shape_of
-from ggml_nd.shapes.reals import Number
 from ggml_nd.shapes.size import Size, product
-from ggml_nd.shapes.typical import typical
 
-_FEW = 1 << 15
 # A minimax fit of logit(ndtr(x)) / x in x^2, highest power first, up to where the sigmoid is 0 or 1 in f32.
 _GELU_SLOPE, _GELU_REACH = (2.22526424e-06, -6.09344114e-05, -2.50952324e-04, 7.29398614e-02, 1.59565515), 5.3
 
@@ -71,7 +68,7 @@ def cast(space: Space, x: Placed, dtype: DType) -> Placed:
     return map_elements(space, x, lambda node: call("cast", [node], dtype))
 
 
-def _gelu(x: Node) -> Node:
+def polynomial_gelu(x: Node) -> Node:
     """x * sigmoid(x * q), which is silu(x * q) / q."""
     square = call(
         "clamp", [call("sqr", [x], note="ggml_gelu_erf to within 4e-6, and twice as fast")], 0.0, _GELU_REACH**2
@@ -80,29 +77,6 @@ def _gelu(x: Node) -> Node:
     for coefficient in _GELU_SLOPE[2:]:
         q = call("scale_bias", [call("mul", [q, square])], 1.0, coefficient)
     return call("div", [call("silu", [call("mul", [x, q])]), q])
-
-
-def each(space: Space, x: Placed, name: str, numbers: Sequence[Number], is_shared: bool) -> Placed:
-    def op(node: Node) -> Node:
-        if name in ("rsqrt", "reciprocal"):
-            divisor = call("sqrt", [node]) if name == "rsqrt" else node
-            return call("div", [call("fill", [divisor], 1.0), divisor])
-        if name == "step" and space.target.steps_at_zero:
-            return call("relu", [call("sgn", [node])], note="Vulkan's ggml_step may give 1 at 0")
-        if name == "expm1" and not space.target.has_expm1:
-            return call("scale_bias", [call("exp", [node])], 1.0, -1.0)
-        if (
-            name == "gelu_erf"
-            and space.target.has_slow_erf
-            and space.options.tunes_stock_calls
-            and typical(node.count) > _FEW
-        ):
-            return _gelu(node)
-        if name == "clamp" and is_shared:
-            node = call("dup", [node], note="ggml_clamp overwrites its input through ggml 0.21")
-        return call(name, [node], *numbers, *([False] if name == "leaky_relu" else []))
-
-    return map_elements(space, x, op)
 
 
 def binary(space: Space, op: str, a: Placed, b: Placed) -> Placed:

@@ -7,9 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-from ggml_nd.codegen.c import to_c
-from ggml_nd.codegen.listing import DEFAULT_NAME, function_of
-from ggml_nd.codegen.python import to_python
+from ggml_nd.codegen.function_spec import DEFAULT_NAME, function_of
+from ggml_nd.codegen.source_files import to_c, to_python
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.patterns.requests import from_axes, from_pattern
 from ggml_nd.patterns.sizes import as_shape, checked_sizes, parse_axes, run_time_sizes

@@ -18,7 +18,7 @@ from ggml_nd.runtime.abi import head
 from ggml_nd.runtime.graph import upstream
 from ggml_nd.shapes.dtypes import dtype_of
 from ggml_nd.shapes.ranges import is_provable
-from ggml_nd.shapes.size import maximum, minimum, parameter, render, substitute, symbol
+from ggml_nd.shapes.size import maximum, minimum, parameter, render, size_expression, substitute, symbol
 from ggml_nd.tools.specs import from_spec
 
 SWEEP = range(-3, 10)
@@ -137,7 +137,7 @@ def test_a_size_has_one_value_in_python_in_c_and_in_json(tmp_path):
     rng = random.Random(0)
     sizes = [random_size(rng, 3) for _ in range(300)]
     body = "static int64_t f{}(int64_t n, int64_t k) {{ (void) n; (void) k; return {}; }}\n"
-    code = "".join(body.format(index, render(size, division="/")) for index, (size, _) in enumerate(sizes))
+    code = "".join(body.format(index, size_expression(size, {}).text()) for index, (size, _) in enumerate(sizes))
     addresses = compile_functions(tmp_path, code, [f"f{index}" for index in range(len(sizes))])
     for (size, meaning), address in zip(sizes, addresses):
         in_c, in_python = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(address), eval(f"lambda n, k: {render(size)}")

@@ -18,8 +18,7 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Condition, divides
 from ggml_nd.shapes.dtypes import F32, FLOATS, DType
 from ggml_nd.shapes.orders import GGML_DIMS, checked_shape, inverse, shape_of, stored_ne
-from ggml_nd.shapes.reals import resolved
-from ggml_nd.shapes.size import MAX_SIZE, Shape, Size, product
+from ggml_nd.shapes.size import MAX_SIZE, Shape, Size, product, resolved
 
 MAX_ELEMENTS = 2**31 - 1
 

@@ -12,6 +12,8 @@ from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.ranges import is_provable
 from ggml_nd.shapes.size import atoms_in, symbol
 
+SAFE_PERMUTATION = (0, 2, 3, 1)  # it moves dim 3 inwards, so that CUDA's test fails
+
 
 def may_mislead_cuda(view: Node) -> bool:
     """Whether the test could match falsely at some sizes."""
@@ -27,10 +29,10 @@ def may_mislead_cuda(view: Node) -> bool:
 
 
 def careful_copy(view: Node) -> Node:
-    """ggml_cont of any view whose strides are known. With dim 3 moved inwards, the test fails."""
+    """ggml_cont of any view whose strides are known."""
     if view.dtype.quantized or not may_mislead_cuda(view):
         return call("cont", [view])
-    return call("reshape", [call("cont", [call("permute", [view], (0, 2, 3, 1))])], view.ne)
+    return call("reshape", [call("cont", [call("permute", [view], SAFE_PERMUTATION)])], view.ne)
 
 
 def guarded(result: Node) -> Node:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 WHOLE_NUMBERS_NAME = "whole numbers"
 WHOLE_NUMBERS_DEMAND = f'once computed, the nodes called "{WHOLE_NUMBERS_NAME}" must lie below 2^24 in magnitude'
@@ -10,35 +10,38 @@ PRECISION_F32 = 10  # GGML_PREC_F32
 
 
 class Mark(NamedTuple):
-    """In a statement, `{x}` is the node. A port has one function for each mark, which is called `name`."""
+    """A port has one function for each mark, which is called `name`."""
 
     name: str
     reason: str
-    statements: tuple[str, ...]
-    precision_place: int | None = None  # of `op_params`, where a run asks for f32 sums
+    precision_place: int | None = None  # in `op_params`, where the node is asked for f32 sums
+    viewed: Literal["", "result", "second operand"] = ""  # which tensor is replaced with a view of itself
+    output_name: str = ""  # under which the node is kept as an output of the graph
 
     @property
     def takes_context(self) -> bool:
-        return any("ctx" in statement for statement in self.statements)
+        return bool(self.viewed)
 
 
 def _f32_sums(name: str, what: str, place: int) -> Mark:
     reason = f"CUDA and Vulkan sum {what} in f16 unless asked. The function that asks differs between versions of ggml."
-    return Mark(name, reason, (f"{{x}}->op_params[{place}] = GGML_PREC_F32;",), place)
+    return Mark(name, reason, place)
 
 
-_VIEW = "{x} = ggml_reshape(ctx, {x}, {x});"
 F32_SUMS, F32_ATTENTION = _f32_sums("f32_sums", "a product", 0), _f32_sums("f32_attention", "attention", 3)
-UNFUSED = Mark("unfused", "A view keeps Metal from fusing this norm with what follows, which it gets wrong.", (_VIEW,))
+UNFUSED = Mark(
+    "unfused", "A view keeps Metal from fusing this norm with what follows, which it gets wrong.", viewed="result"
+)
 BROADCASTING = Mark(
     "broadcasting",
     "At sizes that need no broadcast, ggml's allocator may put the result in the second operand's place, and keep that "
     "plan for other sizes. It never takes the place of a view.",
-    ("{x}->src[1] = ggml_reshape(ctx, {x}->src[1], {x}->src[1]);",),
+    viewed="second operand",
 )
 WHOLE_NUMBERS = Mark(
     "whole_numbers",
     "These could reach 2^24, from where f32 rounds them, so they are kept for the caller to test.",
-    (f'ggml_set_output(ggml_set_name({{x}}, "{WHOLE_NUMBERS_NAME}"));', _VIEW),
+    viewed="result",
+    output_name=WHOLE_NUMBERS_NAME,
 )
 MARKS = (F32_SUMS, F32_ATTENTION, UNFUSED, BROADCASTING, WHOLE_NUMBERS)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from ggml_nd.calls.targets import TARGETS
-from ggml_nd.codegen.listing import DEFAULT_NAME
+from ggml_nd.codegen.function_spec import DEFAULT_NAME
 
 _EXAMPLES = """examples:
   ggml-nd explain "b c (h p) (w q) -> b (c p q) h w" p=2 q=2

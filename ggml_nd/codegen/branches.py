@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from ggml_nd.codegen.listing import FunctionSpec, Language, body_of
-from ggml_nd.codegen.names import comment_lines, identifier
-from ggml_nd.codegen.prelude import Prelude
+from ggml_nd.codegen.flat_functions import FlatBody, assertions, flat_definition
+from ggml_nd.codegen.function_spec import FunctionSpec
+from ggml_nd.codegen.names import identifier
+from ggml_nd.codegen.prelude import extent_symbols
+from ggml_nd.codegen.tree import Assertion, Comment, FunctionDefinition, If, Return, Statement
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Condition, nonzero, sides_of
-from ggml_nd.shapes.orders import GGML_DIMS, stored_ne
+from ggml_nd.shapes.expressions import Expression, Grouped, Infix, Name, chained
+from ggml_nd.shapes.orders import stored_ne
 from ggml_nd.shapes.questions import Junction, Question, conditions_in, conjuncts, negated, rebuilt
-from ggml_nd.shapes.rendering import C_DIVISION
 from ggml_nd.shapes.signature import solve
 from ggml_nd.shapes.size import Atom, Quotient, Size, atoms_in, names_in, substitute, symbol, terms_of
 
@@ -45,17 +46,21 @@ def leaves(ways: Ways, said: tuple[Question, ...] = ()) -> Iterator[tuple[Branch
         yield from leaves(side, (*said, *conjuncts(answer)))
 
 
-def spelled(question: Question, spelling: Mapping[Atom, str] | None = None, division: str = "//") -> str:
+def _with_operator(operator: str, comparison: Expression) -> Expression:
+    assert isinstance(comparison, Infix)
+    return Infix(comparison.left, operator, comparison.right)
+
+
+def question_expression(question: Question, spelling: Mapping[Atom, Expression]) -> Expression:
     if isinstance(question, Junction):
-        word = {"and": "&&", "or": "||"}[question.word] if division == C_DIVISION else question.word
-        parts = ((spelled(part, spelling, division), isinstance(part, Junction)) for part in question.parts)
-        return f" {word} ".join(f"({text})" if is_nested else text for text, is_nested in parts)
+        parts = ((question_expression(part, spelling), isinstance(part, Junction)) for part in question.parts)
+        return chained({"and": "&&", "or": "||"}[question.word], (Grouped(x) if nested else x for x, nested in parts))
     left, relation, right = question.left, question.relation, question.right
     if relation == "!=" and (equality := Condition(left, "==", right)).divisibility():
-        return equality.render(spelling, division).replace("== 0", "!= 0")
+        return _with_operator("!=", equality.expression(spelling))
     if relation == "<=" and not isinstance(left, int) and terms_of(left).get(()) == 1:
-        return Condition(left - 1, "!=", right).render(spelling, division).replace(" != ", " < ")
-    return question.render(spelling, division)
+        return _with_operator("<", Condition(left - 1, "!=", right).expression(spelling))
+    return question.expression(spelling)
 
 
 def _plain(question: Question) -> Question:
@@ -66,16 +71,9 @@ def _plain(question: Question) -> Question:
     return answer
 
 
-def _fits(function: FunctionSpec, inputs: Mapping[str, str], member: str) -> list[Condition]:
-    """As declared, since the calls may spell `h` as `(h // p) * p`, from which no name can be read."""
-    program, dims = function.program, range(GGML_DIMS)[::-1]
-    pairs = () if program.any_shape else zip(function.input_names, map(stored_ne, program.shapes))
-    return [Condition(symbol(f"{inputs[name]}{member}ne[{dim}]"), "==", ne[dim]) for name, ne in pairs for dim in dims]
-
-
-class _Writer:
-    def __init__(self, ways: Ways, title: str, order: Sequence[str], language: Language) -> None:
-        self.ways, self.title, self.language = ways, title, language
+class _BranchBuilder:
+    def __init__(self, ways: Ways, order: Sequence[str]) -> None:
+        self.ways = ways
         self.said = {id(leaf): said for leaf, said in leaves(ways)}
         every = [leaf for leaf, _ in leaves(ways)]
         self.first = every[0].function
@@ -85,17 +83,26 @@ class _Writer:
         names = dict.fromkeys(name for leaf in every for name in leaf.function.input_names)
         self.inputs = {name: identifier(name, taken) for name in names}
 
+        self.extents = dict(zip(self.inputs, extent_symbols(map(Name, self.inputs.values()))))
+
         self.parameters: list[str] = []
         wanted = {name for leaf in every for name in self._parameters(leaf)}
         self.parameters = [name for name in dict.fromkeys([*order, *sorted(wanted)]) if name in wanted]
-        self.spelling: dict[Atom, str] = {name: identifier(name, taken) for name in self.parameters}
+        self.spelling: dict[Atom, Expression] = {name: Name(identifier(name, taken)) for name in self.parameters}
+        self.spelling |= {name: read for own in self.extents.values() for name, read in reversed(own.items())}
+
+    def _fits(self, function: FunctionSpec) -> list[Condition]:
+        """Equates each input's extents with its declared shape. The calls may spell `h` as `(h // p) * p` instead."""
+        shapes = () if function.program.any_shape else zip(function.input_names, function.program.shapes)
+        pairs = (pair for name, shape in shapes for pair in zip(self.extents[name], stored_ne(shape)[::-1]))
+        return [Condition(symbol(extent), "==", size) for extent, size in pairs]
 
     def _asked(self, leaf: BranchEnd) -> list[str]:
         return names_in(sides_of(c for q in (*self.said[id(leaf)], *leaf.guards) for c in conditions_in(q)))
 
     def _read_sizes(self, leaf: BranchEnd) -> tuple[dict[str, Size], list[str]]:
         """The sizes that the inputs' extents give, and the parameters that this takes."""
-        fits = _fits(leaf.function, self.inputs, self.language.member)
+        fits = self._fits(leaf.function)
         extents = names_in(fit.left for fit in fits)
         values: dict[str, Size] = {}
         for name, size in solve(leaf.function.program.names, [*extents, *self.parameters], fits).definitions.items():
@@ -104,8 +111,8 @@ class _Writer:
         return values, [name for name in needed if name not in extents]
 
     def _parameters(self, leaf: BranchEnd) -> list[str]:
-        prelude = body_of(self._function(leaf), self.language)[0]
-        own = [str(atom) for atom, text in prelude.spelling.items() if text in prelude.parameters]
+        prelude = FlatBody(self._function(leaf)).prelude
+        own = [str(atom) for atom, name in prelude.spelling.items() if name.text() in prelude.parameters]
         return [*own, *self._read_sizes(leaf)[1]]
 
     def _function(self, leaf: BranchEnd) -> FunctionSpec:
@@ -121,9 +128,9 @@ class _Writer:
         others = [*(n for n in self.inputs if n not in function.input_names), *set(self.parameters) - set(names)]
         return replace(function, program=program, reserved=others, shortcuts={})
 
-    def _question(self, question: Question, leaf: BranchEnd) -> tuple[list[str], str]:
-        """What makes it safe to ask, and the question in terms of extents and parameters."""
-        values, division = self._read_sizes(leaf)[0], self.language.division
+    def _question(self, question: Question, leaf: BranchEnd) -> tuple[list[Statement], Expression]:
+        """The assertions that rule out a division by 0, and the question in terms of extents and parameters."""
+        values = self._read_sizes(leaf)[0]
         asked = rebuilt(question, lambda condition: condition.substitute(values))
         assert not isinstance(asked, bool)
         checks, tested = list[Condition](), set[str]()
@@ -131,37 +138,28 @@ class _Writer:
             divisors = [atom.denominator for atom in atoms_in(sides_of([condition])) if isinstance(atom, Quotient)]
             checks += [c for size in divisors if not tested & set(names_in([size])) for c in nonzero(size)]
             tested |= set(names_in(sides_of([condition]))) - set(names_in(divisors))
-        texts = dict.fromkeys(check.render(self.spelling, division) for check in checks if not check.truth())
-        return self.language.checks(list(texts)), spelled(asked, self.spelling, division)
+        tests = dict.fromkeys(check.expression(self.spelling) for check in checks if not check.truth())
+        return assertions(list(tests)), question_expression(asked, self.spelling)
 
-    def _lines(self, ways: Ways, is_last: bool, asserted: Sequence[str] = ()) -> list[str]:
-        """A guard of all the ways stands before their branch."""
-        is_c = self.language.division == C_DIVISION
+    def statements(self, ways: Ways, is_last: bool, asserted: Sequence[Statement] = ()) -> list[Statement]:
+        """A guard that all the ways share stands before their branch."""
         guards = [self._guards(leaf) for leaf, _ in leaves(ways)]
-        lines = [line for line in guards[0] if line not in asserted and all(line in other for other in guards)]
-        asserted = [*asserted, *lines]
+        shared = [guard for guard in guards[0] if guard not in asserted and all(guard in other for other in guards)]
+        asserted = [*asserted, *shared]
         if isinstance(ways, Fork):
-            checks, text = self._question(ways.question, next(leaves(ways))[0])
-            inner = [f"    {line}".rstrip() for line in self._lines(ways.yes, False, asserted)]
-            block = [f"if ({text}) {{", *inner, "}"] if is_c else [f"if {text}:", *inner]
-            return [*lines, *checks, *block, "", *self._lines(ways.no, is_last, asserted)]
-        lines += body_of(self._function(ways), self.language)[1]
-        return [*lines, "return;"] if is_c and not is_last and len(self.first.program.outputs) > 1 else lines
+            checks, test = self._question(ways.question, next(leaves(ways))[0])
+            branch = If(test, self.statements(ways.yes, False, asserted))
+            return [*shared, *checks, branch, Comment(""), *self.statements(ways.no, is_last, asserted)]
+        leaves_early = not is_last and len(self.first.program.outputs) > 1
+        return [*shared, *FlatBody(self._function(ways)).statements(), *[Return()] * leaves_early]
 
-    def _guards(self, leaf: BranchEnd) -> list[str]:
+    def _guards(self, leaf: BranchEnd) -> list[Statement]:
         asked = [self._question(guard, leaf) for guard in leaf.guards if guard not in self.said[id(leaf)]]
-        return [line for checks, text in asked for line in (*checks, *self.language.checks([text]))]
-
-    def write(self) -> str:
-        language, lines = self.language, self._lines(self.ways, True)
-        words = set(re.findall(r"\w+", "\n".join(line.partition(language.comment)[0] for line in lines)))
-        parameters = list(self.spelling.values())
-        unused = [name for name in ("ctx", *self.inputs.values(), *parameters) if name not in words]
-        opening = language.opening(self.first, list(self.inputs.values()), Prelude(parameters, unused, {}, []))
-        title = [f"{language.comment.strip()} {line}" for line in comment_lines(self.title)]
-        return "\n".join([*title, *opening, *(f"    {line}".rstrip() for line in lines), *language.closing()]) + "\n"
+        return [statement for checks, test in asked for statement in (*checks, Assertion([test]))]
 
 
-def branching_listing(ways: Ways, title: str, order: Sequence[str], language: Language) -> str:
-    """`order` is that of the parameters."""
-    return _Writer(ways, title, order, language).write()
+def branching_definition(ways: Ways, title: str, order: Sequence[str]) -> FunctionDefinition:
+    """`order` gives the order of the size parameters."""
+    builder = _BranchBuilder(ways, order)
+    sizes = [builder.spelling[name].text() for name in builder.parameters]
+    return flat_definition(builder.first, builder.inputs.values(), sizes, builder.statements(ways, True), title)

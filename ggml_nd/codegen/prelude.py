@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from ggml_nd.calls.call_list import CallList
 from ggml_nd.codegen.names import identifier
+from ggml_nd.codegen.tree import Declarator, called, extent
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Condition, nonzero, sides_of
+from ggml_nd.shapes.expressions import Expression, Name
 from ggml_nd.shapes.orders import GGML_DIMS, stored_ne
 from ggml_nd.shapes.signature import Signature, solve
 from ggml_nd.shapes.size import (
@@ -21,6 +23,7 @@ from ggml_nd.shapes.size import (
     is_nonnegative,
     names_in,
     parts_of,
+    size_expression,
     sole_atom,
     symbol,
     terms_of,
@@ -39,9 +42,28 @@ class Parameter:
 @dataclass(frozen=True)
 class Prelude:
     parameters: list[str]
-    unused: list[str]  # parameters that nothing reads
-    spelling: dict[Atom, str]
+    spelling: dict[Atom, Expression]
     stages: list[tuple[list[Condition], Definitions]]  # checks, then the sizes that they make safe to compute
+
+    def size(self, size: Size) -> Expression:
+        return size_expression(size, self.spelling)
+
+    def declarators(self, definitions: Definitions) -> list[Declarator]:
+        """Each definition is spelled without the name that it defines."""
+        return [
+            Declarator(self.spelling[atom].text(), size_expression(size, _without(self.spelling, atom)))
+            for atom, size in definitions.items()
+        ]
+
+
+def _without(spelling: Mapping[Atom, Expression], left_out: Atom) -> dict[Atom, Expression]:
+    return {atom: name for atom, name in spelling.items() if atom != left_out}
+
+
+def extent_symbols(tensors: Iterable[Expression]) -> list[dict[str, Expression]]:
+    """For each tensor, a name for each of its extents, outermost first, and the expression that reads it."""
+    extents = ([extent(tensor, dim) for dim in reversed(range(GGML_DIMS))] for tensor in tensors)
+    return [{expression.text(): expression for expression in own} for own in extents]
 
 
 def _direct_atoms(sizes: Sequence[Size], named: Mapping[Atom, object]) -> set[Atom]:
@@ -61,25 +83,27 @@ def _check_atoms(check: Condition, named: Mapping[Atom, object]) -> set[Atom]:
 
 def prelude_of(
     program: CallList,
-    extents: Sequence[Sequence[str]],
-    count: str,
+    inputs: Sequence[Expression],
     labels: Mapping[Size, str],
     taken: set[str],
     fixed: Sequence[str] | None = None,
     tested: Sequence[Size] = (),
 ) -> Prelude:
-    """`extents` spells each input's `ne`, and `count` the first one's element count. `labels` suggests names.
+    """`inputs` spells each input tensor, and `labels` suggests names for sizes.
 
     `fixed` gives the parameters, in place of the sizes that cannot be read. The body tests the sizes in `tested`.
     """
     if program.any_shape:
-        fits = [Condition(symbol(count), "==", program.inputs[0].count)]
+        count = called("ggml_nelements", inputs[0])
+        readable: dict[str, Expression] = {count.text(): count}
+        fits = [Condition(symbol(count.text()), "==", program.inputs[0].count)]
         passed = [name for name in program.names if name != program.inferred or name in program.passed]
     else:
-        dims = range(GGML_DIMS)[::-1]
+        extents = extent_symbols(inputs)
+        readable = {name: expression for own in extents for name, expression in own.items()}
         # As declared, since the calls may spell `h` as `(h // p) * p`, from which no name can be read.
         declared = [*map(stored_ne, program.shapes), *(x.ne for x in program.inputs[len(program.shapes) :])]
-        fits = [Condition(symbol(ne[dim]), "==", own[dim]) for own, ne in zip(declared, extents) for dim in dims]
+        fits = [Condition(symbol(x), "==", n) for ne, own in zip(declared, extents) for x, n in zip(own, ne[::-1])]
         passed = list(program.passed)
     passed = passed if fixed is None else list(fixed)
     read = names_in(fit.left for fit in fits)
@@ -115,8 +139,9 @@ def prelude_of(
         computed = {atom: value for atom, value in pending.items() if not needs(atom) & set(pending)}
         pending = {atom: value for atom, value in pending.items() if atom not in computed}
         stages.append((ready, computed))
-    unused = [spelling[name] for name in parameters if name not in needed]
-    return Prelude([spelling[name] for name in parameters], unused, _in_axis_order(spelling, program), stages)
+    names = _in_axis_order(spelling, program)
+    expressions = {atom: readable.get(name) or Name(name) for atom, name in names.items()}
+    return Prelude([spelling[name] for name in parameters], expressions, stages)
 
 
 def _with_guards(signature: Signature, parameters: Sequence[str], program: CallList) -> list[Condition]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ggml_nd.calls.model import Model
 from ggml_nd.calls.node import CHECKED_INDEX, EXACT, Node, in_order
 from ggml_nd.calls.targets import CPU
-from ggml_nd.codegen.listing import FunctionSpec
+from ggml_nd.codegen.function_spec import FunctionSpec
 from ggml_nd.compiler.ir.value import Source, Value
 from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.planner.options import Options

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ggml_nd.calls.node import count_copies
-from ggml_nd.codegen.c import to_c
+from ggml_nd.codegen.source_files import to_c
 from ggml_nd.compiler.ir.intervals import ORDINARY_LIMIT
 from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError

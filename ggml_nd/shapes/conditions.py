@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import Literal, TypeAlias
 
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.shapes.expressions import Expression, Grouped, Infix, Language, Looseness, Token
 from ggml_nd.shapes.ranges import decided, is_provable
-from ggml_nd.shapes.rendering import C_DIVISION, bracketed
 from ggml_nd.shapes.size import (
     Atom,
     Quotient,
@@ -24,7 +24,7 @@ from ggml_nd.shapes.size import (
     is_nonnegative,
     map_atoms,
     parts_of,
-    render,
+    size_expression,
     sole_atom,
     substitute,
     symbol,
@@ -68,18 +68,21 @@ class Condition:
                     return atom.numerator, atom.denominator
         return None
 
-    def render(self, spelling: Mapping[Atom, str] | None = None, division: str = "//") -> str:
-        def text(size: Size, marks: str = "<") -> str:
-            return bracketed(render(size, spelling, division), marks)
+    def expression(self, spelling: Mapping[Atom, Expression]) -> Expression:
+        def side(size: Size, from_looseness: Looseness = Looseness.CONDITIONAL) -> Expression:
+            return Grouped(size_expression(size, spelling), from_looseness)
 
         if (parts := self.divisibility()) is not None:
-            return f"{text(parts[0], ' ')} % {text(parts[1], ' */')} == 0"
-        left, right = text(self.left), text(self.right)
+            return Infix(Infix(side(parts[0], Looseness.SUM), "%", side(parts[1], Looseness.PRODUCT)), "==", Token(0))
+        left, right = side(self.left), side(self.right)
         if self.relation == "broadcasts":
-            return f"({left} == 1 {'||' if division == C_DIVISION else 'or'} {left} == {right})"
+            return Grouped(Infix(Infix(left, "==", Token(1)), "||", Infix(left, "==", right)))
         if self.relation == "<=" and self.left in (0, 1) and not isinstance(self.right, int):
-            return f"{right} {'>' if self.left else '>='} 0"
-        return f"{left} {self.relation} {right}"
+            return Infix(right, ">" if self.left else ">=", Token(0))
+        return Infix(left, self.relation, right)
+
+    def render(self) -> str:
+        return self.expression({}).text(Language.PYTHON)
 
 
 def divides(divisor: Size, size: Size) -> Condition:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ggml_nd.shapes.conditions import NO_FACTS, Condition, not_implied
 from ggml_nd.shapes.ranges import decided, is_provable
-from ggml_nd.shapes.rendering import sides
 from ggml_nd.shapes.size import (
     MAX_SIZE,
     Atom,
@@ -19,6 +18,7 @@ from ggml_nd.shapes.size import (
     is_nonnegative,
     map_atoms,
     names_in,
+    sides,
     sole_atom,
     substitute,
     symbol,

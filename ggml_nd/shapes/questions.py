@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ggml_nd.shapes.conditions import Condition, Relation
-from ggml_nd.shapes.rendering import sides
-from ggml_nd.shapes.size import Size
+from ggml_nd.shapes.size import Size, sides
 
 
 @dataclass(frozen=True)

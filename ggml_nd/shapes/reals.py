@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.shapes.rendering import bracketed
-from ggml_nd.shapes.size import Size, Symbolic, substitute
 
 _OPERATORS: dict[str, Callable[[float, float], float]] = {
     "+": operator.add,
@@ -29,13 +27,19 @@ def _method(sign: str, is_reflected: bool = False) -> Callable[[Real, Any], Numb
     return method
 
 
+class OpenSize:
+    """The base class of `Symbolic`. It lies here because dividing a size gives a `Real`, which in turn holds sizes."""
+
+
 @dataclass(frozen=True)
 class Real:
-    """`left sign right` in double precision. A size by itself has no sign."""
+    """A double that depends on open sizes: a function of its operands.
 
-    sign: str
-    left: Any
-    right: Any = None
+    A graph takes only the functions + - * / and **, and "float" of a size. The reader of Python source knows more.
+    """
+
+    function: str
+    operands: tuple[Any, ...]
 
     __add__, __radd__ = _method("+"), _method("+", True)
     __sub__, __rsub__ = _method("-"), _method("-", True)
@@ -56,12 +60,12 @@ Number: TypeAlias = float | Real
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real | Symbolic | Real)
+    return isinstance(value, numbers.Real | OpenSize | Real)
 
 
 def as_number(value: Any) -> Number:
-    if isinstance(value, Real | Symbolic):
-        return value if isinstance(value, Real) else Real("", value)
+    if isinstance(value, Real | OpenSize):
+        return value if isinstance(value, Real) else Real("float", (value,))
     try:
         return float(value if not isinstance(value, str) else None)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
@@ -73,47 +77,47 @@ def combined(sign: str, left: Any, right: Any) -> Number:
         return NotImplemented  # type: ignore[no-any-return]
     a, b = as_number(left), as_number(right)
     if isinstance(a, Real) or isinstance(b, Real):
-        return Real(sign, a, b)
+        return Real(sign, (a, b))
     try:
         return _OPERATORS[sign](a, b)
     except (ArithmeticError, ValueError):
         raise GgmlNdError(f"{a} {sign} {b} has no value") from None
 
 
-def sizes_of(number: Number) -> list[Size]:
-    if not isinstance(number, Real):
-        return []
-    return [*sizes_of(number.left), *sizes_of(number.right)] if number.sign else [number.left]
+def sizes_of(number: Any) -> list[Any]:
+    """The open sizes that a number is made of."""
+    if isinstance(number, Real):
+        return [size for operand in number.operands for size in sizes_of(operand)]
+    return [number] if isinstance(number, OpenSize) else []
 
 
-def with_sizes(number: Number, change: Callable[[Size], Size]) -> Number:
-    if not isinstance(number, Real):
-        return number
-    if not number.sign:
-        return as_number(change(number.left))
-    return combined(number.sign, with_sizes(number.left, change), with_sizes(number.right, change))
+def as_ratio(number: Any, limit: int, may_divide: bool = True) -> tuple[Any, Any] | None:
+    """The number as a fraction of two sizes, if floating point rounds at most its last division.
+
+    A float counts as exact if its own numerator and denominator are below `limit`.
+    """
+    if isinstance(number, int | OpenSize):
+        return number, 1
+    if isinstance(number, float):
+        parts = number.as_integer_ratio() if math.isfinite(number) else (limit, 1)
+        return parts if max(map(abs, parts)) < limit else None
+    match number.function, [as_ratio(operand, limit, may_divide=False) for operand in number.operands]:
+        case "float", [only]:
+            return only
+        case (("+" | "-"), [(a, b), (c, d)]):
+            return a * d + (c * b if number.function == "+" else -c * b), b * d
+        case "*", [(a, b), (c, d)]:
+            return a * c, b * d
+        case "/", [(a, b), (c, d)] if may_divide or (isinstance(c, int) and abs(c).bit_count() == 1):
+            return a * d, b * c
+    return None
 
 
-def deeply(item: Any, change: Callable[[Size], Size]) -> Any:
+def deeply(item: Any, change: Callable[[Any], Any]) -> Any:
     """Changes each open size in a size, a number or nested tuples of those."""
     if isinstance(item, tuple):
         return getattr(type(item), "_make", tuple)(deeply(part, change) for part in item)
     if isinstance(item, Real):
-        return with_sizes(item, change)
-    return change(item) if isinstance(item, Symbolic) else item
-
-
-def resolved(item: Any, values: Mapping[str, Size]) -> Any:
-    return deeply(item, lambda size: substitute(size, values))
-
-
-def in_c(number: Number, spell: Callable[[Size], str]) -> str:
-    """An expression of type double."""
-    if not isinstance(number, Real):
-        return repr(number).replace("inf", "INFINITY").replace("nan", "NAN")
-    if not number.sign:
-        return f"(double) {bracketed(spell(number.left), ' */')}"
-    left, right = in_c(number.left, spell), in_c(number.right, spell)
-    if number.sign == "**":
-        return f"sqrt({left})" if number.right == 0.5 else f"pow({left}, {right})"
-    return f"({left} {number.sign} {right})"
+        operands = deeply(item.operands, change)
+        return as_number(*operands) if item.function == "float" else combined(item.function, *operands)
+    return change(item) if isinstance(item, OpenSize) else item

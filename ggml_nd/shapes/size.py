@@ -11,6 +11,19 @@ from functools import cached_property, lru_cache
 from typing import Any, NoReturn, TypeAlias
 
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.shapes.expressions import (
+    Conditional,
+    Expression,
+    FloorQuotient,
+    Grouped,
+    Infix,
+    Language,
+    Looseness,
+    Name,
+    chained,
+    polynomial_expression,
+)
+from ggml_nd.shapes.reals import OpenSize, combined, deeply
 
 MAX_SIZE = 2**63 - 1
 _MAX_TERMS = 256
@@ -75,12 +88,6 @@ Monomial: TypeAlias = tuple[Atom, ...]
 Terms: TypeAlias = Mapping[Monomial, int]
 
 
-def _real(sign: str, left: Any, right: Any) -> Any:
-    from ggml_nd.shapes.reals import combined  # which is written in terms of sizes
-
-    return combined(sign, left, right)
-
-
 def _arithmetic(
     function: Callable[[Size, Size], Size], sign: str = "", is_reflected: bool = False
 ) -> Callable[[Symbolic, Size], Size]:
@@ -89,13 +96,13 @@ def _arithmetic(
             return function(self, other)
         if not hasattr(other, "__index__"):
             operands = (other, self) if is_reflected else (self, other)
-            return _real(sign, *operands) if sign else NotImplemented
+            return combined(sign, *operands) if sign else NotImplemented
         return function(self, as_size(other))
 
     return method
 
 
-class Symbolic:
+class Symbolic(OpenSize):
     """A size that is not a plain number. Arithmetic on it gives an `int` again whenever the names cancel."""
 
     def __init__(self, terms: Terms) -> None:
@@ -128,14 +135,14 @@ class Symbolic:
         return from_terms({monomial: -count for monomial, count in self.terms.items()})
 
     def __truediv__(self, other: Any) -> Any:
-        return _real("/", self, other)
+        return combined("/", self, other)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return _real("/", other, self)
+        return combined("/", other, self)
 
     def __pow__(self, exponent: Any) -> Any:
         if isinstance(exponent, float):
-            return _real("**", self, exponent)
+            return combined("**", self, exponent)
         if not isinstance(exponent, int) or exponent < 0:
             self._unknown()
         return product([self] * exponent)
@@ -396,6 +403,11 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     return map_atoms(size, value_of)
 
 
+def resolved(item: Any, values: Mapping[str, Size]) -> Any:
+    """A size, a number or nested tuples of those, with these values for the open sizes."""
+    return deeply(item, lambda size: substitute(size, values))
+
+
 def numbers(sizes: Iterable[Size]) -> tuple[int, ...]:
     """The sizes as plain numbers, which they must be."""
     return tuple(as_int(size, "a size") for size in sizes)
@@ -405,8 +417,41 @@ def is_known(sizes: Iterable[Size]) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
-def render(size: Size, spelling: Mapping[Atom, str] | None = None, division: str = "//") -> str:
-    """Python, or C if `division` is its. Atoms are named and ordered as in `spelling`, or else written out."""
-    from ggml_nd.shapes.rendering import expression  # which is written in terms of sizes
+def sides(size: Size) -> tuple[Size, Size]:
+    """The size as `left - right`, where neither has a negative term."""
+    left = from_terms({monomial: count for monomial, count in terms_of(size).items() if count > 0})
+    return left, left - size
 
-    return expression(size, spelling or {}, division)
+
+def size_expression(size: Size, spelling: Mapping[Atom, Expression]) -> Expression:
+    """Atoms are named and ordered as in `spelling`, or else written out."""
+    terms, ranks = terms_of(size), {atom: rank for rank, atom in enumerate(spelling)}
+
+    def part(inner: Size, from_looseness: Looseness = Looseness.CONDITIONAL) -> Expression:
+        return Grouped(size_expression(inner, spelling), from_looseness)
+
+    def key(atom: Atom) -> Atom:
+        return atom.name if isinstance(atom, Signed) else atom
+
+    def factor(atom: Atom, is_whole_term: bool) -> Expression:
+        if key(atom) in spelling or isinstance(atom, str | Signed):
+            return spelling.get(key(atom)) or Name(str(atom))
+        found: Expression
+        if isinstance(atom, Choice):
+            found = Conditional(chained("<", map(part, sides(atom.test))), part(atom.below), part(atom.otherwise))
+            return found if is_whole_term and len(terms) == 1 else Grouped(found)
+        a, b = part(atom.numerator, Looseness.SUM), part(atom.denominator, Looseness.PRODUCT)
+        found = Infix(a, "//", b) if atom.is_nonnegative else FloorQuotient(a, b, is_nonnegative(atom.denominator))
+        return found if is_whole_term else Grouped(found)
+
+    def factors(monomial: Monomial, count: int) -> list[Expression]:
+        ordered = sorted(monomial, key=lambda atom: ranks.get(key(atom), len(ranks)))
+        return [factor(atom, len(monomial) == 1 and count == 1) for atom in ordered]
+
+    in_order = sorted(terms.items(), key=lambda term: (term[1] < 0, not term[0]))
+    return polynomial_expression((count, factors(monomial, count)) for monomial, count in in_order)
+
+
+def render(size: Size, names: Mapping[Atom, str] | None = None) -> str:
+    """The size as Python, for messages and files."""
+    return size_expression(size, {atom: Name(name) for atom, name in (names or {}).items()}).text(Language.PYTHON)

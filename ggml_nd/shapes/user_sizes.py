@@ -38,7 +38,7 @@ def _refusal(size: Any) -> str:
 
 def _for_user(number: Any) -> Any:
     if isinstance(number, Real):
-        return UserReal(number.sign, number.left, number.right)
+        return UserReal(number.function, number.operands)
     return UserSize(number.terms) if isinstance(number, Symbolic) else number
 
 

@@ -18,8 +18,8 @@ from ggml_nd.runtime.probe import Outcome, tried
 from ggml_nd.shapes.conditions import sides_of
 from ggml_nd.shapes.dtypes import dtype_by_id, dtype_of
 from ggml_nd.shapes.orders import as_tuple, shape_of, stored_ne
-from ggml_nd.shapes.reals import as_number, deeply, resolved
-from ggml_nd.shapes.size import Shape, Size, as_size, names_in
+from ggml_nd.shapes.reals import as_number, deeply
+from ggml_nd.shapes.size import Shape, Size, as_size, names_in, resolved
 from ggml_nd.tensor.operands import flag, indices, is_tensor
 
 _WHOLE = ("int", "int32_t", "int64_t", "size_t", "uint32_t")

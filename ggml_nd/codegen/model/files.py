@@ -3,81 +3,105 @@
 from __future__ import annotations
 
 import hashlib
-import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from ggml_nd.calls.marks import MARKS, WHOLE_NUMBERS, WHOLE_NUMBERS_DEMAND, Mark
 from ggml_nd.calls.model import Model
 from ggml_nd.calls.node import in_order
-from ggml_nd.codegen.model import code
-from ggml_nd.codegen.model.code import INDENT, TENSOR, filled, mentions, quoted
 from ggml_nd.codegen.model.functions import BINDING_HELPERS, BUILDING_HELPERS, Description, Functions, shapes_text
 from ggml_nd.codegen.model.main_program import Tolerances, main_program
+from ggml_nd.codegen.model.statements import CURRENT
 from ggml_nd.codegen.model.structs import Struct
+from ggml_nd.codegen.model.template_files import PRINTER, filled
 from ggml_nd.codegen.model.weights import CHANGED, Weights, joined
 from ggml_nd.codegen.names import comment_lines
+from ggml_nd.codegen.printer import INDENT, width_of
+from ggml_nd.codegen.tree import (
+    CTX_PARAMETER,
+    TENSOR,
+    Comment,
+    Declaration,
+    Declarator,
+    FunctionDefinition,
+    Return,
+    StructDefinition,
+    declared,
+    functions_in,
+    quoted,
+    walk,
+)
+from ggml_nd.codegen.workarounds import CUDA_REMARK, copied_for_cuda, is_misread_by_cuda, mark_statements
+from ggml_nd.shapes.expressions import Initializer, Name, Token
+from ggml_nd.traversal import postorder
 
 FORMAT_VERSION = 1
-_ERROR = "char error[256]"
+_STRUCT_WIDTH = 100
+_FROM_MATH_H = {"sqrt", "pow", Token("INFINITY"), Token("NAN")}
 
 
-def _mark_function(mark: Mark) -> str:
-    parameters = [*["struct ggml_context * ctx"] * mark.takes_context, f"{TENSOR} cur"]
-    body = [*(statement.format(x="cur") for statement in mark.statements), "return cur;"]
-    return code.function(f"static {TENSOR} {mark.name}", parameters, body, mark.reason)
+def _mark_function(mark: Mark) -> FunctionDefinition:
+    parameters = [*[CTX_PARAMETER] * mark.takes_context, declared(TENSOR, CURRENT)]
+    body = [*mark_statements(mark, Name(CURRENT)), Return(Name(CURRENT))]
+    return FunctionDefinition(f"static {TENSOR}", mark.name, parameters, body, mark.reason)
+
+
+def _helper_texts(helpers: Mapping[str, str], used: Iterable[str], values: Mapping[str, object]) -> list[str]:
+    """The text of each helper that is used, directly or by another."""
+    wanted = postorder((name for name in used if name in helpers), lambda name: helpers[name].split())
+    marks = {mark.name: PRINTER.text([_mark_function(mark)]) for mark in MARKS}
+    return [marks.get(name) or filled(f"helpers/{name.lower()}.c", values) for name in helpers if name in wanted]
 
 
 def _source(p: Functions) -> str:
-    name, (binders, aliases) = p.name, p.bindings()
-    passed = ", ".join(["inputs", *p.sizes.parameters])
-    building = [
-        *p.texts,
-        code.function(f"bool {name}_check", [*p.given, _ERROR], p.sizes.test()),
-        code.function(f"bool {name}_fits", p.given, [f"{_ERROR};", f"return {name}_check({passed}, error);"]),
-        code.function(f"void {name}_build", p.build_parameters, p.build),
-    ]
-    instances = list(p.model.root.walk())
-    paths = [*(x.path for x in instances), *p.weights.names.values()]
+    building, (binding, aliases) = [*p.definitions, *p.public_functions()], p.bindings()
+    paths = [*(x.path for x in p.model.root.walk()), *p.weights.names.values()]
     paths += [joined(x.path, field) + CHANGED for (x, _), field in p.weights.fields.items()]
     values = {
-        "name": name,
+        "name": p.name,
         "path_bytes": max(len(path.encode()) for path in paths) // 64 * 64 + 128,
         "path": "untied(b.path)" if aliases else "b.path",
-        "aliases": "\n".join(
-            line
-            for pair in aliases.items()
-            for line in code.wrapped(f"{2 * INDENT}{{ {', '.join(map(quoted, pair))} }},")
-        ),
+        "aliases": PRINTER.rows((Initializer(tuple(map(quoted, pair))) for pair in aliases.items()), 2 * INDENT),
+        "is_misread": is_misread_by_cuda(Name("x")).text(),
+        "cuda_remark": CUDA_REMARK,
+        "careful_copy": copied_for_cuda(Name("x")).text(),
     }
-    _, *pieces = re.split(r"^// PART (\w+)\n", filled("helpers.c", values), flags=re.M)
-    parts = {part: text.rstrip() + "\n" for part, text in zip(pieces[::2], pieces[1::2])}
-    parts |= {mark.name: _mark_function(mark) for mark in MARKS}
-    for texts, helpers in ((building, BUILDING_HELPERS), (binders, BINDING_HELPERS)):
-        for part in reversed(helpers):
-            texts[:0] = [parts[part]] * any(mentions(text, part) for text in texts)
-    text = "\n".join([*building, "//\n// weights\n//\n", *binders])
-    headers = ["math.h"] * any(mentions(text, word) for word in ("sqrt", "pow", "INFINITY", "NAN")) + [
-        "stdio.h",
-        "string.h",
-    ]
-    own = f'#include "{name}.h"\n' + '#include "ggml_nd.h"\n' * ("ggml_nd_" in text and p.about.is_native)
-    return "\n".join([own, "".join(f"#include <{header}>\n" for header in headers), text])
+    functions = functions_in([*building, *binding])
+    constants = (node for node in walk([*building, *binding]) if isinstance(node, Token))
+    headers = [*["math.h"] * (not _FROM_MATH_H.isdisjoint([*functions, *constants])), "stdio.h", "string.h"]
+    needs_kernels = any(name.startswith("ggml_nd_") for name in functions)
+    for_binding = [*functions, *["binder"] * (len(binding) > 1), *["untied"] * bool(aliases)]
+    return "\n".join(
+        [
+            f'#include "{p.name}.h"\n' + '#include "ggml_nd.h"\n' * needs_kernels,
+            "".join(f"#include <{header}>\n" for header in headers),
+            *_helper_texts(BUILDING_HELPERS, functions, values),
+            *(PRINTER.text([function]) for function in building),
+            "//\n// weights\n//\n",
+            *_helper_texts(BINDING_HELPERS, for_binding, values),
+            *(PRINTER.text([function]) for function in binding),
+        ]
+    )
 
 
-def _struct(p: Functions, struct: Struct) -> str:
-    members = [(setting.c_type, setting.name, "") for setting in struct.settings]
+def _struct(p: Functions, struct: Struct) -> StructDefinition:
+    """Neighbouring members of one type share a line, except tensors, which may each have a remark."""
+    members = [declared(setting.c_type, setting.name) for setting in struct.settings]
     for tensor in struct.tensors.values():
-        members.append((TENSOR, tensor.name, " // or NULL" * (len(tensor.weights) < len(struct.instances))))
+        is_optional = len(tensor.weights) < len(struct.instances)
+        members.append(Declaration(TENSOR, [Declarator(tensor.name)], "or NULL" * is_optional))
     for child in struct.children.values():
-        count = "" if child.label.first is None else f"[{max(map(len, child.items.values()))}]"
-        members.append((p.c_type(child.struct), child.name + count, ""))
-    members.append(("char", "name[64]" if struct.name else "error[256]", ""))
-    lines: list[str] = []
-    for at, (c_type, name, remark) in enumerate(members):
-        if at and members[at - 1][0] == c_type != TENSOR and len(lines[-1]) + len(name) < 100:
-            lines[-1] = f"{lines[-1][:-1]}, {name};"
+        length = None if child.label.first is None else max(map(len, child.items.values()))
+        members.append(declared(p.c_type(child.struct), child.name, length=length))
+    members.append(declared("char", "name", length=64) if struct.name else declared("char", "error", length=256))
+    lines: list[Declaration] = []
+    for member in members:
+        is_alike = lines and lines[-1].c_type == member.c_type != TENSOR
+        if is_alike and len(PRINTER.text(lines[-1:], INDENT)) + width_of(member.declarators[0]) <= _STRUCT_WIDTH:
+            lines[-1].declarators += member.declarators
         else:
-            lines.append(f"{INDENT}{c_type} {name};{remark}")
-    return "\n".join([f"{p.c_type(struct)} {{", *lines, "};\n"])
+            lines.append(member)
+    return StructDefinition(p.c_type(struct), lines)
 
 
 def _demand(p: Functions, place: int) -> str:
@@ -101,28 +125,28 @@ def _header(p: Functions, identity: str) -> str:
         for place, port in enumerate(routine.outputs)
     ]
     values = {
-        "title": "\n".join(
-            piece for text in title for line in comment_lines(text) for piece in code.wrapped(f"// {line}")
-        ),
+        "title": PRINTER.text(Comment(line) for text in title for line in comment_lines(text)).rstrip(),
         "name": p.name,
         "NAME": p.name.upper(),
         "id": identity,
         "input_count": len(routine.inputs),
         "output_count": len(routine.outputs),
         "graph_size": _graph_size(p),
-        "structs": "\n".join(_struct(p, struct) for struct in p.structs.ordered),
-        "fits": "\n".join(code.wrapped(f"bool {p.name}_fits({', '.join(p.given)})")),
-        "check": "\n".join(code.wrapped(f"bool {p.name}_check({', '.join([*p.given, _ERROR])})")),
-        "build": "\n".join(code.wrapped(f"void {p.name}_build({', '.join(p.build_parameters)})")),
+        "structs": "\n".join(PRINTER.text([_struct(p, struct)]) for struct in p.structs.ordered),
+        **{
+            key: PRINTER.text([replace(x, body=None)])
+            for key, x in zip(("check", "fits", "build"), p.public_functions())
+        },
     }
     return filled("model.h", values)
 
 
 def _graph_size(p: Functions) -> int:
-    """Each call, as if each operand were reshaped, and room for the inputs' copies and for the leaves."""
+    """An upper bound: each call, a reshape for each operand, the inputs' copies, and the leaves."""
     steps = (step for variant in p.variants for block in variant.blocks for step in block.steps)
-    texts = (part for step in steps for s in step.values() for part in s.parts)
-    count = sum(part.count("ggml_") if isinstance(part, str) else hasattr(part, "variable") for part in texts)
+    statements = [statement for step in steps for statement in step.values()]
+    count = sum(name.startswith("ggml_") for name in functions_in(statement.value for statement in statements))
+    count += sum(len(statement.uses) for statement in statements)
     count += sum(node.op == "mark" and node.args[0].takes_context for node in in_order(p.model.outputs))
     routine = p.model.root.routine
     return (count + len(p.model.weights) + 4 * len(routine.inputs) + len(routine.outputs)) // 256 * 256 + 256

@@ -8,22 +8,46 @@ from dataclasses import dataclass
 from ggml_nd.calls.marks import MARKS
 from ggml_nd.calls.model import Model, RoutineTensor
 from ggml_nd.calls.node import in_order
-from ggml_nd.codegen.model import code, numbers
-from ggml_nd.codegen.model.binding import Binding
-from ggml_nd.codegen.model.bodies import Body, FunctionHead, Hints
-from ggml_nd.codegen.model.code import TENSOR, mentions
-from ggml_nd.codegen.model.sizes import OpenSizes
-from ggml_nd.codegen.model.statements import CURRENT, input_name, input_role
+from ggml_nd.codegen.model import numbers
+from ggml_nd.codegen.model.binding import BINDER, Binding
+from ggml_nd.codegen.model.bodies import Body, FunctionHead
+from ggml_nd.codegen.model.readables import Hints
+from ggml_nd.codegen.model.sizes import ERROR, INPUTS, OpenSizes
+from ggml_nd.codegen.model.statements import CURRENT, MODULE, input_name
 from ggml_nd.codegen.model.structs import Struct, Structs, snake_case
+from ggml_nd.codegen.model.tensor_names import input_role
 from ggml_nd.codegen.model.variants import Variant, sample, variants_of
 from ggml_nd.codegen.model.weights import Weights
 from ggml_nd.codegen.names import identifier, is_free_function_name, numbered
+from ggml_nd.codegen.tree import (
+    CTX,
+    CTX_PARAMETER,
+    TENSOR,
+    Assertion,
+    Comment,
+    Declaration,
+    Evaluation,
+    FunctionDefinition,
+    Return,
+    Statement,
+    called,
+    declared,
+    quoted,
+    variables_in,
+)
 from ggml_nd.shapes.conditions import Facts
+from ggml_nd.shapes.expressions import Expression, Initializer, Member, Name, Prefix, Subscript, Token
 from ggml_nd.shapes.size import Shape, Size, Symbolic, sole_atom, terms_of
 
-# Each may use those before it.
-BUILDING_HELPERS = ("named", "dense", *(mark.name for mark in MARKS), "unmet", "REQUIRE", "has_type")
-BINDING_HELPERS = ("binder", "child", "item", "root", "stored_name", "untied", "weight")
+# The helper functions in the order in which they are printed, each with the others that it needs.
+BUILDING_HELPERS = {
+    **dict.fromkeys(("named", "dense", *(mark.name for mark in MARKS), "unmet"), ""),
+    **{"REQUIRE": "unmet", "has_type": ""},
+}
+BINDING_HELPERS = {
+    **{"binder": "", "child": "binder", "item": "child", "root": "binder", "stored_name": "", "untied": ""},
+    "weight": "child stored_name",
+}
 _PUBLIC = ("bind", "fits", "check", "build", "get_tensor")
 _RESERVED = {*BUILDING_HELPERS, *BINDING_HELPERS, "ANY_TYPE", "inputs", "outputs", "model", "get", "user", "shape"}
 _RESERVED |= {"axes", "which", "b", "sqrt", "error", "listed_sizes"}
@@ -52,7 +76,7 @@ def shapes_text(ports: Sequence[RoutineTensor], plain: Facts) -> str:
 
 def _ops_of(variant: Variant) -> list[str]:
     statements = [sample(step) for block in variant.blocks for step in block.steps]
-    return [s.call.child.name if s.call else s.node.op for s in statements if s.call or (s.node and len(s.parts) > 1)]  # type: ignore[union-attr]
+    return [s.call.child.name if s.call else s.node.op for s in statements if s.call or (s.node and not s.only_moves)]  # type: ignore[union-attr]
 
 
 class Functions:
@@ -73,7 +97,7 @@ class Functions:
             )
         )
         self._signatures, self._divisors = self._named_functions(), list[Size]()
-        self.texts = [self._function(variant) for variant in self.variants[:-1]]
+        self.definitions = [self._function(variant) for variant in self.variants[:-1]]
         self.build = self._root()
 
     def _free(self, name: str) -> str:
@@ -108,21 +132,24 @@ class Functions:
     def c_type(self, struct: Struct) -> str:
         return f"struct {self.name}_{struct.name}" if struct.name else f"struct {self.name}"
 
-    def _function(self, variant: Variant) -> str:
+    def _function(self, variant: Variant) -> FunctionDefinition:
         own, first = self._signatures[variant], variant.instances[0]
         body = Body(variant, self._signatures, self.about.hints, self._taken)
         body.fill()
         self._divisors += [size for hole in body.holes for size in hole.divisors]
-        lines, count = body.lines(), variant.arity[1]
-        parameters = ["struct ggml_context * ctx", f"const {self.c_type(variant.struct)} * m"]
-        parameters += [*(f"{TENSOR} {name}" for name in own.inputs), *(f"int64_t {term.text}" for term in own.sizes)]
-        parameters += [f"{TENSOR}* out_{place}" for place in range(count) if count > 1]
+        statements, count = body.statements(), variant.arity[1]
+        parameters = [CTX_PARAMETER, declared(f"const {self.c_type(variant.struct)} *", MODULE.name)]
+        parameters += [declared(TENSOR, name) for name in own.inputs]
+        parameters += [declared("int64_t", term.read().text()) for term in own.sizes]
+        parameters += [declared(f"{TENSOR}*", f"out_{place}") for place in range(count) if count > 1]
         taken, given = (shapes_text(ports, self.plain) for ports in (first.routine.inputs, first.routine.outputs))
         remark = f"{variant.struct.kind}: {taken} -> {given}"
         remark += f", as in {first.path}" * (len({x.routine for x in variant.instances}) > 1)
-        return code.function(f"static {TENSOR if count == 1 else 'void'} {own.name}", parameters, lines, remark)
+        return FunctionDefinition(
+            f"static {TENSOR if count == 1 else 'void'}", own.name, parameters, statements, remark
+        )
 
-    def _root(self) -> list[str]:
+    def _root(self) -> list[Statement]:
         variant, routine = self.variants[-1], self.model.root.routine
         inputs = self._signatures[variant].inputs
         body = Body(variant, self._signatures, self.about.hints, self._taken)
@@ -133,13 +160,12 @@ class Functions:
         used += [size for shape in self.shapes for size in shape]
         self.sizes = OpenSizes(self.model, self.shapes[: len(inputs)], used, self._divisors, body.taken)
         body.fill(self.sizes.spelled)
-        lines = body.lines()
-        text = "\n".join(lines)
-        read = [
-            f"{TENSOR} {name} = dense(ctx, inputs[{at}]);" for at, name in enumerate(inputs) if mentions(text, name)
-        ]
-        fits = f"GGML_ASSERT({self.name}_fits({', '.join(['inputs', *self.sizes.parameters])}));"
-        return [fits, *self.sizes.before([*read, "", *lines])]
+        statements = body.statements()
+        variables = variables_in(statements)
+        given = ((name, Subscript(INPUTS, Token(place))) for place, name in enumerate(inputs) if name in variables)
+        read = [declared(TENSOR, name, called("dense", CTX, tensor)) for name, tensor in given]
+        fits = Assertion([called(f"{self.name}_fits", *self.passed)])
+        return [fits, *self.sizes.before([*read, Comment(""), *statements])]
 
     @property
     def input_texts(self) -> list[str]:
@@ -156,25 +182,47 @@ class Functions:
         return ends
 
     @property
-    def given(self) -> list[str]:
-        return [f"{TENSOR} const inputs[]", *(f"int64_t {name}" for name in self.sizes.parameters)]
+    def given(self) -> list[Declaration]:
+        """The parameters that every public function on the inputs takes."""
+        sizes = (declared("int64_t", name) for name in self.sizes.parameters)
+        return [declared(f"{TENSOR} const", INPUTS.name, length=""), *sizes]
 
     @property
-    def build_parameters(self) -> list[str]:
-        return ["struct ggml_context * ctx", f"const struct {self.name} * m", *self.given, f"{TENSOR} outputs[]"]
+    def passed(self) -> list[Expression]:
+        return [INPUTS, *map(Name, self.sizes.parameters)]
 
-    def bindings(self) -> tuple[list[str], dict[str, str]]:
-        bindings, texts, name = dict[Struct, Binding](), [], self.name
+    def public_functions(self) -> list[FunctionDefinition]:
+        """NAME_check, NAME_fits and NAME_build."""
+        name, error = self.name, declared("char", ERROR.name, length=256)
+        checking = [error, Return(called(f"{name}_check", *self.passed, ERROR))]
+        model, outputs = declared(f"const struct {name} *", MODULE.name), declared(TENSOR, "outputs", length="")
+        return [
+            FunctionDefinition("bool", f"{name}_check", [*self.given, error], self.sizes.test()),
+            FunctionDefinition("bool", f"{name}_fits", self.given, checking),
+            FunctionDefinition("void", f"{name}_build", [CTX_PARAMETER, model, *self.given, outputs], self.build),
+        ]
+
+    def bindings(self) -> tuple[list[FunctionDefinition], dict[str, str]]:
+        """The functions that fill the structs, and for each tied weight the name under which the file has it."""
+        bindings, found, name = dict[Struct, Binding](), [], self.name
         for struct in self.structs.ordered:
             own = Binding(struct, self._binders.get(struct, ""), bindings, self.weights, self.about.hints, self._taken)
             bindings[struct] = own
             if own.name:
-                sizes = [f"{numbers.c_type_of(term.values)} {term.text}" for term in own.parameters]
-                parameters = ["struct binder b", f"{self.c_type(struct)} * m", *sizes]
-                texts.append(
-                    code.function(f"static void {own.name}", parameters, ["stored_name(m->name, b.path);", *own.body])
-                )
-        start = ["memset(m, 0, sizeof(*m));", *['const struct binder b = { m, get, user, "" };'] * bool(own.body)]
-        parameters = [f"struct {name} * m", f"{name}_get_tensor get", "void * user"]
-        texts.append(code.function(f"bool {name}_bind", parameters, [*start, *own.body, "return !*m->error;"]))
-        return texts, {old: new for binding in bindings.values() for old, new in binding.aliases.items()}
+                parameters = [declared("struct binder", BINDER.name), declared(f"{self.c_type(struct)} *", MODULE.name)]
+                parameters += [declared(numbers.c_type_of(term.values), term.read().text()) for term in own.parameters]
+                naming = called("stored_name", Member(MODULE, "name"), Member(BINDER, "path", is_direct=True))
+                found.append(FunctionDefinition("static void", own.name, parameters, [Evaluation(naming), *own.body]))
+        clearing = Evaluation(called("memset", MODULE, 0, called("sizeof", Prefix("*", MODULE))))
+        binder = declared(
+            "const struct binder", BINDER.name, Initializer((MODULE, Name("get"), Name("user"), quoted("")))
+        )
+        success = Return(Prefix("!", Prefix("*", Member(MODULE, "error"))))
+        parameters = [
+            declared(f"struct {name} *", "m"),
+            declared(f"{name}_get_tensor", "get"),
+            declared("void *", "user"),
+        ]
+        body = [clearing, *[binder] * bool(own.body), *own.body, success]
+        found.append(FunctionDefinition("bool", f"{name}_bind", parameters, body))
+        return found, {old: new for binding in bindings.values() for old, new in binding.aliases.items()}

@@ -2,18 +2,42 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ggml_nd.calls.faults import FAULTS, GGML_OPS, Fault
 from ggml_nd.calls.marks import WHOLE_NUMBERS_NAME
 from ggml_nd.calls.node import in_order
-from ggml_nd.codegen.model import code
-from ggml_nd.codegen.model.code import INDENT, TENSOR, filled, quoted
 from ggml_nd.codegen.model.functions import Functions
+from ggml_nd.codegen.model.template_files import PRINTER, filled
+from ggml_nd.codegen.printer import INDENT
+from ggml_nd.codegen.tree import (
+    TENSOR,
+    Assignment,
+    Evaluation,
+    FunctionDefinition,
+    If,
+    Return,
+    Statement,
+    called,
+    declared,
+    quoted,
+)
 from ggml_nd.compiler.ir.intervals import ORDINARY_LIMIT
+from ggml_nd.shapes.expressions import (
+    Expression,
+    Grouped,
+    Infix,
+    Initializer,
+    Member,
+    Name,
+    Prefix,
+    Subscript,
+    Token,
+    chained,
+)
 from ggml_nd.shapes.orders import GGML_DIMS
-from ggml_nd.shapes.rendering import C_DIVISION
-from ggml_nd.shapes.size import symbol
+from ggml_nd.shapes.size import Atom, symbol
 
 
 class Tolerances(NamedTuple):
@@ -23,64 +47,54 @@ class Tolerances(NamedTuple):
     gpu: float
 
 
-def _lines(texts: list[str]) -> str:
-    return "".join(f"{piece}\n" for text in texts for piece in code.wrapped(INDENT + text))
+def _either(tests: Iterable[Expression]) -> Expression:
+    first, *others = tests
+    return Grouped(chained("||", [first, *others])) if others else first
 
 
-def _either(tests: list[str]) -> str:
-    return tests[0] if len(tests) == 1 else f"({' || '.join(tests)})"
+def _fault_test(fault: Fault) -> Statement:
+    extents = {array: [Subscript(Name(array), Token(dim)) for dim in range(GGML_DIMS)] for array in ("ne", "first")}
+    spelling: dict[Atom, Expression] = {x.text(): x for own in reversed(extents.values()) for x in own}
+    ops = dict.fromkeys(GGML_OPS[op] for op in fault.ops)
+    tests = [_either(Infix(Member(Name("node"), "op"), "==", Token(op)) for op in ops)]
+    conditions = fault.when(*(tuple(symbol(x.text()) for x in own) for own in extents.values()))
+    tests += [condition.expression(spelling) for condition in conditions]
+    if fault.devices:
+        tests.append(_either(called("strstr", Name("description"), quoted(part)) for part in fault.devices))
+    if fault.cured_by:
+        tests.append(_either(Prefix("!", called("getenv", quoted(name))) for name in fault.cured_by))
+    version = quoted(".".join(map(str, fault.fixed_in or ())))
+    return Evaluation(called("FAULT", quoted(fault.backend), chained("&&", tests), quoted(fault.effect), version))
 
 
-def _fault_line(fault: Fault) -> str:
-    ne, first = (tuple(symbol(f"{name}[{dim}]") for dim in range(GGML_DIMS)) for name in ("ne", "first"))
-    tests = [_either([f"node->op == {op}" for op in dict.fromkeys(map(GGML_OPS.get, fault.ops))])]
-    tests += [condition.render(None, C_DIVISION) for condition in fault.when(ne, first)]
-    tests += [_either([f"strstr(description, {quoted(part)})" for part in fault.devices])] if fault.devices else []
-    tests += [_either([f"!getenv({quoted(name)})" for name in fault.cured_by])] if fault.cured_by else []
-    version = ".".join(map(str, fault.fixed_in or ()))
-    return f"FAULT({quoted(fault.backend)}, {' && '.join(tests)}, {quoted(fault.effect)}, {quoted(version)})"
-
-
-def _faults(p: Functions) -> list[str]:
-    """Only those that this model can meet."""
+def _faults(p: Functions) -> list[Statement]:
+    """A test for each fault that this model can meet on its target."""
     nodes = in_order(p.model.outputs)
     possible = (fault for fault in FAULTS if p.about.target in ("any", fault.backend.lower()))
-    return [_fault_line(fault) for fault in possible if any(map(fault.may_meet, nodes))]
+    return [_fault_test(fault) for fault in possible if any(map(fault.may_meet, nodes))]
 
 
-def _true_shape(p: Functions) -> str:
-    cases = []
+def _true_shape(p: Functions) -> FunctionDefinition:
+    cases: list[Statement] = []
     for place, shape in enumerate(p.shapes):
-        sizes = "".join(f"shape[{axis}] = {p.sizes.spelled(size)}, " for axis, size in enumerate(shape))
-        cases.append(f"{INDENT}case {place}: return {sizes}{len(shape)};")
-    body = p.sizes.before(["switch (which) {", *cases, "}", "return 0;"])
-    return code.function("static int true_shape", [*p.given, "int which", "int64_t shape[]"], body)
+        sizes = [Assignment(Subscript(Name("shape"), Token(axis)), p.sizes.spelled(n)) for axis, n in enumerate(shape)]
+        cases.append(If(Infix(Name("which"), "==", Token(place)), [*sizes, Return(Token(len(shape)))]))
+    parameters = [*p.given, declared("int", "which"), declared("int64_t", "shape", length="")]
+    return FunctionDefinition("static int", "true_shape", parameters, p.sizes.before([*cases, Return(Token(0))]))
 
 
-def _reading_of_sizes(names: list[str]) -> list[str]:
-    lines = [f"int32_t sizes[{len(names)}];"] * bool(names)
-    for place, name in enumerate(names):
-        tensor = f'ggml_get_tensor(given.tensors, "size.{name}")'
-        lines += [
-            f"if (!{tensor} || {tensor}->type != GGML_TYPE_I32 || ggml_nelements({tensor}) != 1) {{",
-            f'{INDENT}FAIL("%s needs the tensor size.{name}, with one i32", given.path);',
-            "}",
-            f"ggml_backend_tensor_get({tensor}, &sizes[{place}], 0, sizeof(int32_t));",
-        ]
-    return lines
-
-
-def _demands(p: Functions) -> list[str]:
+def _demands(p: Functions) -> list[Expression]:
     """C allows no empty array, so a model without inputs gets an item too."""
     ranges = [p.input_range(place) for place in range(len(p.about.inputs))] or [None]
-    ends = (ends or ("INT32_MIN", "INT32_MAX") for ends in ranges)
-    return [f"{{ {str(at in p.model.finite_inputs).lower()}, {low}, {high} }}," for at, (low, high) in enumerate(ends)]
+    rows = (
+        (str(at in p.model.finite_inputs).lower(), *(ends or ("INT32_MIN", "INT32_MAX")))
+        for at, ends in enumerate(ranges)
+    )
+    return [Initializer(tuple(map(Token, row))) for row in rows]
 
 
 def main_program(p: Functions, tolerances: Tolerances, version: int) -> str:
     places, is_native = range(len(p.sizes.parameters)), p.about.is_native
-    accelerating = ["if (!minds_nan) { // a node that is taken over no longer shows its op"]
-    accelerating += [f"{INDENT}ggml_nd_accelerate_inexact(built.graph);", "}"]
     inputs = (quoted(f"{text}; " if at < len(p.about.inputs) else text) for at, text in enumerate(p.input_texts, 1))
     values = {
         "name": p.name,
@@ -88,17 +102,19 @@ def main_program(p: Functions, tolerances: Tolerances, version: int) -> str:
         "version": version,
         "target": "" if p.about.target == "any" else p.about.target,
         "includes": '#include "ggml_nd.h"\n' * is_native,
-        "inputs": " \\\n    ".join(inputs) or '""',
+        "inputs": " \\\n    ".join(text.text() for text in inputs) or '""',
         "cpu_tolerance": f"{tolerances.cpu:.2g}",
         "gpu_tolerance": f"{tolerances.gpu:.2g}",
-        "demands": _lines(_demands(p)).rstrip(),
-        "true_shape": _true_shape(p),
-        "faults": _lines(_faults(p)),
+        "demands": PRINTER.rows(_demands(p), INDENT),
+        "true_shape": PRINTER.text([_true_shape(p)]),
+        "faults": PRINTER.text(_faults(p), INDENT),
         "given": ", ".join([f"{TENSOR} const inputs[]", *(f"int64_t size_{place}" for place in places)]),
         "passed": ", ".join(["inputs", *(f"size_{place}" for place in places)]),
-        "accelerate": _lines(accelerating if is_native else ["GGML_UNUSED(minds_nan);"]).rstrip(),
-        "read_sizes": _lines(_reading_of_sizes(p.sizes.parameters)),
-        "sizes": "".join(f", sizes[{place}]" for place in places),
+        "accelerate": filled("main/accelerate.c", {}).rstrip() if is_native else f"{INDENT}GGML_UNUSED(minds_nan);",
+        "read_sizes": "".join(
+            filled("main/read_size.c", {"size": x, "place": at}) for at, x in enumerate(p.sizes.parameters)
+        ),
+        "sizes": "".join(f", size_{place}" for place in places),
         "most_rank": max(8, *map(len, p.shapes)),
         "ordinary_limit": f"{ORDINARY_LIMIT:g}",
         "whole_numbers": WHOLE_NUMBERS_NAME,

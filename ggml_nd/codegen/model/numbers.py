@@ -6,49 +6,74 @@ import itertools
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggml_nd.codegen.tree import float_token
+from ggml_nd.shapes.expressions import (
+    Conditional,
+    Expression,
+    Grouped,
+    Infix,
+    Language,
+    Looseness,
+    Name,
+    Prefix,
+    Printed,
+    Subscript,
+    Token,
+    TreeNode,
+    chained,
+)
 from ggml_nd.shapes.size import Size, Symbolic, names_in, product, terms_of
 
 EXTENTS = ("n_cols", "n_rows", "n_planes", "n_outer")
+TURN = Name("i")  # the counter of every loop
 _MOST_FACTORS, _MOST_DIVISORS, _MOST_TERMS = 3, 2, 18
 _DIVISION_COST = 0.5
 
 
 @dataclass(eq=False)
 class Readable:
-    """Something to read. One that does not exist yet has a `claim`, which makes it and gives its text."""
+    """A number that the function can read, such as a tensor's extent. `claim` declares one that does not exist yet."""
 
-    text: str
+    expression: Expression | None
     values: Mapping[Any, Any]  # by module
     cost: float = 1.0
-    claim: Callable[[], str] | None = None
-    is_stable: bool = True  # it can be read anywhere in the function
+    claim: Callable[[], Expression] | None = None
+    is_stable: bool = True  # whether it can be read anywhere in the function
     dim: int = 0  # of an extent
 
-    def read(self) -> str:
+    def read(self) -> Expression:
         if self.claim:
-            self.text, self.claim, self.cost = self.claim(), None, 1.0
-        return self.text
+            self.expression, self.claim, self.cost = self.claim(), None, 1.0
+        assert self.expression is not None
+        return self.expression
 
 
 @dataclass(eq=False)
-class Hole:
-    """A number in a printed line. Its text comes once all are known, since the simplest should be named first."""
+class Hole(Expression):
+    """The place of a number in a statement. All holes are filled at the end, so that the simplest get names first."""
 
-    values: Mapping[Any, Any]
-    role: str
+    values: Mapping[Any, Any]  # by module
+    role: str  # its name, if it becomes a member or a parameter
     nearby: Sequence[Readable] = ()
-    budget: float | None = None  # for its expression, if that is not the usual one
-    text: str = ""
+    budget: float | None = None  # the most that its expression may cost, if that is not the usual
+    grouping: Looseness | None = None  # from which its expression needs parentheses
+    is_partial: bool = False  # whether its statement also runs for modules that have no value for it
+    expression: Expression | None = field(default=None, init=False)
     is_stable: bool = field(default=False, init=False)
-    loose: str = ""  # the operators that bind less tightly than those around it
-    is_partial: bool = False  # its line also runs for modules to which it means nothing
     divisors: list[Size] = field(default_factory=list, init=False)  # the open sizes that it divides by
+
+    def parts(self) -> Iterable[TreeNode]:
+        return [self.expression] if self.expression else []
+
+    def printed(self, language: Language) -> Printed:
+        assert self.expression is not None
+        return (Grouped(self.expression, self.grouping) if self.grouping else self.expression).printed(language)
 
     @property
     def complexity(self) -> tuple[int, float]:
@@ -64,20 +89,23 @@ class _Formula(NamedTuple):
     over: int = 1
     plus: int = 0
 
-    def text(self) -> str:
-        sign, times = "-" * (self.times < 0), [str(abs(self.times))] * (abs(self.times) != 1)
-        below = [*(term.read() for term in self.below), *[str(self.over)] * (self.over != 1)]
-        text = sign + "*".join([*times, *(term.read() for term in self.above)])
-        text += "" if not below else f"/{below[0]}" if len(below) == 1 else f"/({'*'.join(below)})"
-        return f"{text} {'-' if self.plus < 0 else '+'} {abs(self.plus)}" if self.plus else text
+    def expression(self) -> Expression:
+        below = [*(term.read() for term in self.below), *[Token(self.over)] * (self.over != 1)]
+        found = chained("*", [*[Token(abs(self.times))] * (abs(self.times) != 1), *(x.read() for x in self.above)])
+        found = Prefix("-", found) if self.times < 0 else found
+        found = Infix(found, "//", Grouped(chained("*", below), Looseness.PRODUCT)) if below else found
+        return plus_constant(found, self.plus)
 
 
-def literal(value: Any) -> str:
+def plus_constant(expression: Expression, number: int) -> Expression:
+    return Infix(expression, "-" if number < 0 else "+", Token(abs(number))) if number else expression
+
+
+def literal(value: Any) -> Expression:
     if isinstance(value, bool | int):
-        return str(value).lower()
+        return Token(str(value).lower())
     with np.errstate(over="ignore"):
-        text = str(np.float32(value))
-    return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}.get(text, f"{text}f")
+        return float_token(str(np.float32(value)))
 
 
 def is_same(a: Any, b: Any) -> bool:
@@ -157,7 +185,7 @@ def fill(hole: Hole, terms: Sequence[Readable], budget: float) -> bool:
     """Gives the hole its text, if an expression of at most this cost is exact for every module."""
     values = list(hole.values.values())
     if not values or (not isinstance(values[0], Symbolic) and all(is_same(value, values[0]) for value in values)):
-        hole.text = literal(values[0]) if values else "0"
+        hole.expression = literal(values[0] if values else 0)
         return True
     is_size = type(values[0]) in (int, Symbolic)
     equals = defaultdict[tuple[Any, ...], list[Readable]](list)
@@ -186,7 +214,7 @@ def fill(hole: Hole, terms: Sequence[Readable], budget: float) -> bool:
     hole.divisors = [
         size for term in best.below for key in hole.values if isinstance(size := term.values[key], Symbolic)
     ]
-    hole.text, hole.is_stable = best.text(), all(term.is_stable for term in (*best.above, *best.below))
+    hole.expression, hole.is_stable = best.expression(), all(term.is_stable for term in (*best.above, *best.below))
     return True
 
 
@@ -195,8 +223,8 @@ def c_type_of(values: Mapping[Any, Any]) -> str:
 
 
 def by_turn(
-    rows: Mapping[Any, Mapping[int, Any]], hole: Callable[[dict[Any, Any]], Hole], array: Callable[[list[Hole]], str]
-) -> list[str | Hole]:
+    rows: Mapping[Any, Mapping[int, Any]], hole: Callable[[dict[Any, Any]], Hole], array: Callable[[list[Hole]], Name]
+) -> Expression:
     """A number that may change with a loop's `i`. `rows` has, for each module, its value at each turn."""
 
     def grouped(group_of: Callable[[int], int], count: int) -> list[Hole] | None:
@@ -207,21 +235,19 @@ def by_turn(
         return list(map(hole, groups))
 
     if same := grouped(lambda _: 0, 1):
-        return [*same]
-    for test, group_of in (("i == 0", lambda i: min(i, 1)), ("i % 2 == 0", lambda i: i % 2)):
+        return same[0]
+    for tested, group_of in ((TURN, lambda i: min(i, 1)), (Infix(TURN, "%", Token(2)), lambda i: i % 2)):
         if pair := grouped(group_of, 2):
             truths = [set(map(repr, side.values.values())) for side in pair]
             if truths in ([{"True"}, {"False"}], [{"False"}, {"True"}]):
-                return [test if truths[0] == {"True"} else test.replace("==", "!=")]
-            return [f"{test} ? ", pair[0], " : ", pair[1]]
+                return Infix(tested, "==" if truths[0] == {"True"} else "!=", Token(0))
+            return Conditional(Infix(tested, "==", Token(0)), *pair)
     slopes = {
         b - a if j == i + 1 and type(a) is type(b) is int else None
         for row in rows.values()
         for (i, a), (j, b) in itertools.pairwise(row.items())
     }
     if len(slopes) == 1 and (slope := slopes.pop()) is not None:
-        return [
-            hole({module: row[min(row)] - slope * min(row) for module, row in rows.items() if row}),
-            f" + {slope}*i",
-        ]
-    return [f"{array(grouped(lambda i: i, max(map(max, filter(None, rows.values()))) + 1) or [])}[i]"]
+        first = hole({module: row[min(row)] - slope * min(row) for module, row in rows.items() if row})
+        return Infix(first, "+", Infix(Token(slope), "*", TURN))
+    return Subscript(array(grouped(lambda i: i, max(map(max, filter(None, rows.values()))) + 1) or []), TURN)

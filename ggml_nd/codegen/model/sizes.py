@@ -7,12 +7,24 @@ from collections.abc import Sequence
 
 from ggml_nd.calls.call_list import CallList
 from ggml_nd.calls.model import Model
-from ggml_nd.codegen.model.code import INDENT, mentions
 from ggml_nd.codegen.prelude import prelude_of
+from ggml_nd.codegen.tree import (
+    Declaration,
+    Evaluation,
+    If,
+    Return,
+    Statement,
+    called,
+    type_constant,
+    variables_in,
+    walk,
+)
 from ggml_nd.shapes.conditions import Condition, sides_of
+from ggml_nd.shapes.expressions import Expression, Name, Prefix, Subscript, Token, chained
 from ggml_nd.shapes.plain_conditions import plainest
-from ggml_nd.shapes.rendering import C_DIVISION
-from ggml_nd.shapes.size import Atom, Quotient, Shape, Size, atoms_in, names_in, render, symbol
+from ggml_nd.shapes.size import Quotient, Shape, Size, atoms_in, names_in, symbol
+
+INPUTS, ERROR = Name("inputs"), Name("error")
 
 
 class OpenSizes:
@@ -25,46 +37,41 @@ class OpenSizes:
         conditions = self.conditions = plainest([*filled, *model.conditions])
         inputs = tuple(port.node for port in model.root.routine.inputs)
         names = tuple(names_in([*given, *used, *sides_of(conditions)]))
-        extents = [[f"inputs[{place}]->ne[{dim}]" for dim in range(4)] for place in range(len(inputs))]
         calls = CallList(inputs, (), tuple(shapes), names, conditions)
         quotients = [atom for atom in atoms_in([*used, *sides_of(conditions)]) if isinstance(atom, Quotient)]
         labels: dict[Size, str] = {
             symbol(atom): "_".join([*names_in([atom.numerator]), *re.findall(r"\w+", str(atom.denominator))])
             for atom in quotients
         }
-        self._prelude = prelude_of(calls, extents, "", labels, taken, tested=used)
-        self.parameters = self._prelude.parameters
-        self._types = [f"GGML_TYPE_{x.dtype.name.upper()}" for x in inputs]
-
-    def spelled(self, size: Size, without: Atom | None = None) -> str:
-        return render(
-            size, {atom: text for atom, text in self._prelude.spelling.items() if atom != without}, C_DIVISION
+        self._prelude = prelude_of(
+            calls, [Subscript(INPUTS, Token(place)) for place in range(len(inputs))], labels, taken, tested=used
         )
+        self.parameters = self._prelude.parameters
+        self._types = [type_constant(x.dtype) for x in inputs]
 
-    def before(self, body: Sequence[str], with_checks: bool = False) -> list[str]:
-        """The body, after the sizes that it needs. A check that fails sets `error` and returns false."""
-        lines, spelling = list(body), self._prelude.spelling
+    def spelled(self, size: Size) -> Expression:
+        return self._prelude.size(size)
+
+    def before(self, body: Sequence[Statement], with_checks: bool = False) -> list[Statement]:
+        """The body, after the declarations of the sizes that it reads. A failing check sets `error` and returns false."""
+        statements = list(body)
         for checks, definitions in reversed(self._prelude.stages):
-            text = "\n".join(lines)
-            needed = [
-                f"{spelling[a]} = {self.spelled(size, a)}"
-                for a, size in definitions.items()
-                if mentions(text, spelling[a])
+            used = variables_in(statements)
+            needed = [item for item in self._prelude.declarators(definitions) if item.name in used]
+            statements[:0] = [
+                *map(self._requirement, checks if with_checks else ()),
+                Declaration("const int64_t", needed),
             ]
-            lines[:0] = [f"const int64_t {', '.join(needed)};"] if needed else []
-            lines[:0] = map(self._requirement, checks) if with_checks else []
-        return lines
+        return statements
 
-    def _requirement(self, check: Condition) -> str:
-        spelling = self._prelude.spelling
-        text = check.render(spelling, C_DIVISION)
-        sizes = [
-            name for name in spelling.values() if name in text and (not name.isidentifier() or mentions(text, name))
-        ]
-        return f"REQUIRE({text}, {', '.join(sizes) or 0});"
+    def _requirement(self, check: Condition) -> Statement:
+        test = check.expression(self._prelude.spelling)
+        read = set(walk([test]))
+        sizes = [size for size in self._prelude.spelling.values() if size in read]
+        return Evaluation(called("REQUIRE", test, *(sizes or [Token(0)])))
 
-    def test(self) -> list[str]:
+    def test(self) -> list[Statement]:
         """The body of NAME_check."""
-        types = " || ".join(f"!has_type(error, inputs, {place}, {name})" for place, name in enumerate(self._types))
-        lines = [f"if ({types}) {{", f"{INDENT}return false;", "}"] * bool(types)
-        return [*lines, *self.before(["return true;"], with_checks=True)]
+        tests = [Prefix("!", called("has_type", ERROR, INPUTS, *pair)) for pair in enumerate(self._types)]
+        types = [If(chained("||", tests), [Return(Token("false"))])] if tests else []
+        return [*types, *self.before([Return(Token("true"))], with_checks=True)]

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ggml_nd.calls.model import Instance
 from ggml_nd.calls.node import leaf
-from ggml_nd.codegen.model.statements import CURRENT, ModuleStatement, NumberSlot, Use, statements_of
+from ggml_nd.codegen.model.statements import CURRENT, ModuleStatement, Use
 from ggml_nd.codegen.model.structs import Struct, Structs, WeightMember
+from ggml_nd.codegen.model.variables import statements_of
 from ggml_nd.traversal import postorder
 
 _LONGEST_BODY = 24
@@ -142,18 +143,16 @@ def sample(step: Step) -> ModuleStatement:
 def _with_variable(statement: ModuleStatement, old: Any, new: Any, is_reshaped: bool = False) -> ModuleStatement:
     """With `is_reshaped`, the new variable holds what the operand was reshaped to."""
 
-    def changed(part: Any) -> Any:
-        if isinstance(part, NumberSlot) and part.stride_of:
-            return replace(part, stride_of=(changed(part.stride_of[0]), part.stride_of[1]))
-        if not isinstance(part, Use) or part.variable != old:
-            return part
-        return Use(new, _reshaped(part), part.ne) if is_reshaped else replace(part, variable=new)
+    def changed(use: Use) -> Use:
+        if use.variable != old:
+            return use
+        return Use(new, _reshaped(use), use.ne) if is_reshaped else replace(use, variable=new)
 
-    return replace(statement, parts=tuple(map(changed, statement.parts)))
+    return statement.with_uses(changed)
 
 
 def _reshaped(use: Use) -> Any:
-    return use.node if use.ne == use.node.ne else leaf(use.node.dtype, use.ne)
+    return leaf(use.node.dtype, use.ne) if use.is_reshaped else use.node
 
 
 def _ends_current(statement: ModuleStatement) -> bool:
@@ -177,7 +176,7 @@ def tidied(steps: Sequence[Step]) -> list[Step]:
 
 
 def _is_copy(step: Step) -> bool:
-    return all(len(s.parts) == 1 == len(s.uses) and s.uses[0].ne == s.uses[0].node.ne for s in step.values())
+    return all(s.only_moves and not s.uses[0].is_reshaped for s in step.values())
 
 
 def _with_own_reshape(step: Step) -> list[Step]:
@@ -185,10 +184,10 @@ def _with_own_reshape(step: Step) -> list[Step]:
     statement = sample(step)
     variables = [use.variable for use in statement.uses if not isinstance(use.variable, WeightMember)]
     main = CURRENT if CURRENT in variables else next(iter(variables), None)
-    if len(statement.parts) == 1 or not _ends_current(statement) or variables.count(main) != 1:  # type: ignore[arg-type]
+    if statement.only_moves or not _ends_current(statement) or variables.count(main) != 1:  # type: ignore[arg-type]
         return [step]
     uses = {key: next(use for use in s.uses if use.variable == main) for key, s in step.items()}
-    if all(use.ne == use.node.ne for use in uses.values()):
+    if not any(use.is_reshaped for use in uses.values()):
         return [step]
-    reshape = {key: ModuleStatement((CURRENT,), (use,), _reshaped(use)) for key, use in uses.items()}
+    reshape = {key: ModuleStatement((CURRENT,), use, _reshaped(use)) for key, use in uses.items()}
     return [reshape, {key: _with_variable(s, main, CURRENT, is_reshaped=True) for key, s in step.items()}]

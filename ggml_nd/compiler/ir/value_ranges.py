@@ -99,9 +99,8 @@ class ValueRanges:
 
     def of_number(self, number: Any) -> Interval:
         if isinstance(number, Real):
-            if not number.sign:
-                return self.of_number(number.left)
-            return applied(_OPERATORS[number.sign], self.of_number(number.left), self.of_number(number.right))
+            operands = list(map(self.of_number, number.operands))
+            return operands[0] if number.function == "float" else applied(_OPERATORS[number.function], *operands)
         if not isinstance(number, Symbolic):
             return around([number])
         terms = (

@@ -12,8 +12,9 @@ from ggml_nd.frontends.source import sequences
 from ggml_nd.frontends.source.scalars import ROUNDINGS, real
 from ggml_nd.frontends.source.sequences import SEQUENCES, concrete, iterated, limited, listed
 from ggml_nd.frontends.source.state import State
-from ggml_nd.frontends.source.values import Callee, Held, LibraryName, Real, ShapeOf, Unknown, described, known
+from ggml_nd.frontends.source.values import Callee, Held, LibraryName, ShapeOf, Unknown, described, known
 from ggml_nd.shapes.questions import junction
+from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Symbolic
 
 OF_PYTHON = (

@@ -16,12 +16,12 @@ from ggml_nd.frontends.source.values import (
     Held,
     LibraryName,
     Placement,
-    Real,
     ShapeOf,
     TypeName,
     Unknown,
     known,
 )
+from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Symbolic
 
 Call = Callable[[list[Any], dict[str, Any]], Any]

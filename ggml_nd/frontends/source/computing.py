@@ -14,8 +14,9 @@ from ggml_nd.frontends.source.operations import einsum_pattern
 from ggml_nd.frontends.source.scalars import Scalars, names_within
 from ggml_nd.frontends.source.tensors import Step, Tensors, bare, held_in, names_of
 from ggml_nd.frontends.source.unknowns import Unknowns
-from ggml_nd.frontends.source.values import Dialect, Held, Placement, Real, TypeName, Unknown, described, known
+from ggml_nd.frontends.source.values import Dialect, Held, Placement, TypeName, Unknown, described, known
 from ggml_nd.patterns.einops import check_names, parse_pattern
+from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Size
 
 OPERATORS: dict[type[ast.AST], str] = {
@@ -36,7 +37,7 @@ def _names_not_rooted(value: Any) -> list[str]:
     """The `d` of `math.sqrt(d)` and `d ** -0.5` is a size."""
     if not isinstance(value, Real):
         return names_within(value)
-    if value.function == "sqrt" or (value.function == "Pow" and value.operands[1] == -0.5):
+    if value.function == "sqrt" or (value.function == "**" and value.operands[1] == -0.5):
         return []
     return [name for operand in value.operands for name in _names_not_rooted(operand)]
 

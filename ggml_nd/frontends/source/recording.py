@@ -19,14 +19,13 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.source import operations
 from ggml_nd.frontends.source.scalars import names_within
 from ggml_nd.frontends.source.tensors import Step
-from ggml_nd.frontends.source.values import Real, TypeName
-from ggml_nd.shapes import reals
+from ggml_nd.frontends.source.values import TypeName
 from ggml_nd.shapes.conditions import NO_FACTS, Assumptions, joined
 from ggml_nd.shapes.dtypes import BF16, EXACT_LIMIT
-from ggml_nd.shapes.reals import as_number, combined
+from ggml_nd.shapes.reals import Real, as_number, combined
 from ggml_nd.shapes.size import Shape, as_size, maximum
 
-_SIGNS = {"Add": "+", "Sub": "-", "Mult": "*", "Div": "/", "Pow": "**"}
+_SIGNS = ("+", "-", "*", "/", "**")
 _MOST_STEPS = 2000
 _MOST_RUNS = 32
 
@@ -53,7 +52,7 @@ def _plain(value: Any) -> Any:
         return value
     operands = [as_number(_plain(operand)) for operand in value.operands]
     if value.function in _SIGNS:
-        return combined(_SIGNS[value.function], *operands)
+        return combined(value.function, *operands)
     if value.function in ("float", "sqrt", "exp"):
         (x,) = operands
         return {"float": x, "sqrt": combined("**", x, 0.5), "exp": combined("**", math.e, x)}[value.function]
@@ -171,7 +170,7 @@ class Recorder:
 def _is_fraction(number: Any) -> bool:
     if isinstance(number, tuple):
         return any(map(_is_fraction, number))
-    return isinstance(number, float | reals.Real)
+    return isinstance(number, float | Real)
 
 
 def _computed_constant(value: Value) -> Value:

@@ -7,15 +7,15 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.source.unknowns import Unknowns
-from ggml_nd.frontends.source.values import Held, LibraryName, NotAMoveError, Real, Unknown, described, known
+from ggml_nd.frontends.source.values import Held, LibraryName, NotAMoveError, Unknown, described, known
 from ggml_nd.patterns.sizes import arithmetic
 from ggml_nd.shapes.conditions import Condition, sides_of
 from ggml_nd.shapes.questions import Answer, Question, compared, conditions_in, negated
+from ggml_nd.shapes.reals import Real, as_ratio
 from ggml_nd.shapes.size import (
     MAX_SIZE,
     Size,
@@ -31,13 +31,13 @@ from ggml_nd.shapes.size import (
 Number = int | float | Symbolic | Real
 ROUNDINGS: dict[str, Callable[[float], int]] = {"int": int, "floor": math.floor, "ceil": math.ceil, "round": round}
 ON_FLOATS: dict[str, Callable[..., Any]] = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mult": operator.mul,
-    "Div": operator.truediv,
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
     "FloorDiv": operator.floordiv,
     "Mod": operator.mod,
-    "Pow": math.pow,
+    "**": math.pow,
     "float": float,
     "sqrt": math.sqrt,
     "isqrt": math.isqrt,
@@ -47,6 +47,7 @@ ON_FLOATS: dict[str, Callable[..., Any]] = {
     "min": min,
     "max": max,
 }
+_SIGNS = {"Add": "+", "Sub": "-", "Mult": "*", "Div": "/", "Pow": "**"}
 _ORDERINGS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
     ast.Lt: operator.lt,
@@ -74,26 +75,6 @@ def real(function: str, *operands: Number) -> Number:
     if len(repr(operands)) > 10_000:
         raise GgmlNdError("this number is made of too many others")
     return Real(function, operands)
-
-
-def _ratio(value: Number, may_divide: bool = True) -> tuple[Size, Size] | None:
-    """A numerator and a denominator, where floats give the same whole part: only the last step may round."""
-    if isinstance(value, int | Symbolic):
-        return value, 1
-    if isinstance(value, float):
-        parts = Fraction(value).as_integer_ratio() if math.isfinite(value) else (_EXACT_FLOATS, 1)
-        return parts if max(map(abs, parts)) < _EXACT_FLOATS else None
-    operands = [_ratio(operand, may_divide=False) for operand in value.operands]
-    match value.function, operands:
-        case "float", [only]:
-            return only
-        case (("Add" | "Sub"), [(a, b), (c, d)]):
-            return a * d + (c * b if value.function == "Add" else -c * b), b * d
-        case "Mult", [(a, b), (c, d)]:
-            return a * c, b * d
-        case "Div", [(a, b), (c, d)] if may_divide or (isinstance(c, int) and abs(c).bit_count() == 1):
-            return a * d, b * c
-    return None
 
 
 def names_within(value: Any) -> list[str]:
@@ -144,9 +125,10 @@ class Scalars:
         is_fraction = name == "Div" or (name == "Pow" and isinstance(b, int) and b < 0)
         if isinstance(a, int | Symbolic) and isinstance(b, int | Symbolic) and not is_fraction:
             return arithmetic(op, a, b)
+        name = _SIGNS.get(name, name)
         if name not in ON_FLOATS:
             raise GgmlNdError("a number may use only + - * / // % and **")
-        if name in ("Div", "FloorDiv", "Mod") and b == 0:
+        if name in ("/", "FloorDiv", "Mod") and b == 0:
             raise GgmlNdError("this is divided by 0")
         return real(name, a, b)
 
@@ -179,10 +161,10 @@ class Scalars:
         if isinstance(number, Symbolic):
             self._refuse_open_fractions(function, number)
             return number
-        parts = _ratio(number)
+        parts: tuple[Size, Size] | None = as_ratio(number, _EXACT_FLOATS)
         if parts is None or function == "round":
             size = self.opaque((function, number), text, target)
-            is_root = number.function == "sqrt" or (number.function == "Pow" and number.operands[1] == 0.5)
+            is_root = number.function == "sqrt" or (number.function == "**" and number.operands[1] == 0.5)
             if is_root and function in ("int", "floor") and isinstance(square := number.operands[0], Symbolic):
                 self.root_bounds += [Condition(size * size, "<=", square), Condition(square, "<=", size * (size + 2))]
             return size

@@ -14,7 +14,6 @@ from ggml_nd.frontends.source.values import (
     NOT_GIVEN,
     Held,
     NotAMoveError,
-    Real,
     ShapeOf,
     TypeName,
     Unknown,
@@ -22,6 +21,7 @@ from ggml_nd.frontends.source.values import (
     known,
 )
 from ggml_nd.shapes.questions import Answer, Question, junction, negated
+from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Symbolic
 
 SEQUENCES = (tuple, list, range, ShapeOf)

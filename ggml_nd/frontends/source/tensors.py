@@ -21,7 +21,6 @@ from ggml_nd.frontends.source.values import (
     Memory,
     NotAMoveError,
     Placement,
-    Real,
     ShapeOf,
     TensorFoundError,
     TypeName,
@@ -34,6 +33,7 @@ from ggml_nd.shapes.movable import Movable, Trace
 from ggml_nd.shapes.moves import Permute, Reshape, Slice
 from ggml_nd.shapes.orders import MAX_AXES, checked_shape
 from ggml_nd.shapes.questions import Question
+from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Shape, Size, is_negative, product
 
 _MAX_MOVES = 1000

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Shape, Size
 
 MAX_ITEMS = 1024
@@ -73,14 +74,6 @@ class ShapeOf:
 
     tensor: Unknown
     part: slice
-
-
-@dataclass(frozen=True)
-class Real:
-    """A float that depends on open sizes: `function` of `operands`."""
-
-    function: str
-    operands: tuple[Any, ...]
 
 
 @dataclass(frozen=True)

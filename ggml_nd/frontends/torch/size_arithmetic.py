@@ -6,15 +6,14 @@ import ast
 import math
 import operator
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Condition
-from ggml_nd.shapes.reals import Real, as_number, resolved
-from ggml_nd.shapes.size import Size, Symbolic, exact_divide, maximum, minimum
+from ggml_nd.shapes.reals import Real, as_number, as_ratio
+from ggml_nd.shapes.size import Size, Symbolic, exact_divide, maximum, minimum, resolved
 
-_MOST_DENOMINATOR = 1 << 20
+_EXACT_FLOATS = 1 << 25  # a double holds the product of a size and a whole number below this exactly
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "pos")
 _RELATIONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _SYNTAX = {
@@ -24,21 +23,10 @@ _SYNTAX = {
 }  # fmt: skip
 
 
-def _ratio(number: Any, is_last: bool = True) -> tuple[Size, Size]:
-    """A fraction that the double holds exactly, or that only its last division rounds."""
-    if isinstance(number, Symbolic | int):
-        return number, 1
-    if isinstance(number, float) and math.isfinite(number) and Fraction(number).denominator <= _MOST_DENOMINATOR:
-        return number.as_integer_ratio()
-    if isinstance(number, Real) and not number.sign:
-        return number.left, 1
-    if isinstance(number, Real) and number.sign != "**":
-        (a, b), (c, d) = _ratio(number.left, False), _ratio(number.right, False)
-        if number.sign != "/":
-            return {"+": a * d + c * b, "-": a * d - c * b, "*": a * c}[number.sign], b * d
-        if is_last or (isinstance(c, int) and c > 0 and c.bit_count() == 1):
-            return a * d, b * c
-    raise GgmlNdError("it rounds a number that is computed from an open size in floating point")
+def _exact_ratio(number: Any) -> tuple[Size, Size]:
+    if (parts := as_ratio(number, _EXACT_FLOATS)) is None:
+        raise GgmlNdError("it rounds a number that is computed from an open size in floating point")
+    return parts
 
 
 def _is_open(*values: Any) -> bool:
@@ -64,7 +52,7 @@ class SizeArithmetic:
         return resolved(number, self.example)
 
     def is_less(self, a: Any, b: Any) -> bool:
-        (p, q), (r, s) = _ratio(a), _ratio(b)
+        (p, q), (r, s) = _exact_ratio(a), _exact_ratio(b)
         sign = -1 if not isinstance(q * s, int) and self.is_less(q * s, 0) else 1 if self.at_example(q * s) > 0 else -1
         left, right = p * s * sign, r * q * sign
         holds: bool = self.at_example(left) < self.at_example(right)
@@ -72,7 +60,7 @@ class SizeArithmetic:
         return holds
 
     def is_equal(self, a: Any, b: Any) -> bool:
-        (p, q), (r, s) = _ratio(a), _ratio(b)
+        (p, q), (r, s) = _exact_ratio(a), _exact_ratio(b)
         holds: bool = self.at_example(p * s) == self.at_example(r * q)
         left, right = sorted((p * s, r * q), key=lambda side: isinstance(side, int))
         if not holds and isinstance(right, int) and right and exact_divide(left, right) is not None:
@@ -90,7 +78,7 @@ class SizeArithmetic:
     def _rounded(self, name: str, number: Any) -> Size:
         if not isinstance(number, Real):
             return number if _is_open(number) else getattr(math, name, round)(number)  # type: ignore[no-any-return]
-        a, b = _ratio(number)
+        a, b = _exact_ratio(number)
         if name == "round":  # a tie that would go up to an odd number goes down
             return (2 * a + b) // (2 * b) - (2 * a + 3 * b) // (4 * b) + (2 * a + 3 * b - 1) // (4 * b)
         is_up = name == "ceil" or (name == "trunc" and self.is_less(number, 0))

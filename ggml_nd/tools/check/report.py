@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ggml_nd.codegen.c import to_c
-from ggml_nd.codegen.listing import DEFAULT_NAME, function_of
+from ggml_nd.codegen.function_spec import DEFAULT_NAME, function_of
+from ggml_nd.codegen.source_files import to_c
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.rewrite import lower

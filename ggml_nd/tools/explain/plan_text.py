@@ -8,9 +8,9 @@ from ggml_nd.calls.arguments import used_dims
 from ggml_nd.calls.hazards import hazards
 from ggml_nd.calls.node import COPIES, Node, in_order
 from ggml_nd.codegen.axis_names import Pieces, named_calls, pattern_of, pieces_of, request_layouts
-from ggml_nd.codegen.c import to_c
-from ggml_nd.codegen.listing import function_of
+from ggml_nd.codegen.function_spec import function_of
 from ggml_nd.codegen.names import comment_lines
+from ggml_nd.codegen.source_files import to_c
 from ggml_nd.planner.rewrite import Rewrite
 from ggml_nd.planner.search import EXACT_RANK
 from ggml_nd.planner.shortcuts import Shortcut, shortcuts

@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggml_nd.codegen.c import to_c
-from ggml_nd.codegen.listing import FunctionSpec, function_of
-from ggml_nd.codegen.python import to_python
+from ggml_nd.codegen.function_spec import FunctionSpec, function_of
+from ggml_nd.codegen.source_files import to_c, to_python
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.plan_json import to_json

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ggml_nd.codegen import c, python
-from ggml_nd.codegen.branches import BranchEnd, Fork, Ways, branching_listing, spelled
-from ggml_nd.codegen.listing import function_of
+from ggml_nd.codegen.branches import BranchEnd, Fork, Ways, branching_definition, question_expression
+from ggml_nd.codegen.function_spec import function_of
 from ggml_nd.codegen.names import comment_lines
+from ggml_nd.codegen.source_files import source_of
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.source.given_values import parse_given_shapes, parse_lines, parse_values
 from ggml_nd.frontends.source.move_requests import is_plain, ordered_names, passed_names, request_of, title_of
@@ -17,6 +17,7 @@ from ggml_nd.frontends.source.selection import from_file, from_pasted
 from ggml_nd.frontends.source.state import Task
 from ggml_nd.frontends.source.values import NotAMoveError, TooLongError
 from ggml_nd.patterns.requests import cleaned
+from ggml_nd.shapes.expressions import Language
 from ggml_nd.shapes.questions import Junction, Question, conjuncts, negated
 from ggml_nd.tools.explain.plan_text import findings, warnings_for
 from ggml_nd.tools.explain.plans import ExplainedWay, ExplainTask, planned, print_plan, report
@@ -69,9 +70,8 @@ def _print_ways(job: ExplainTask, tree: Tree, way_of: Callable[[Case], Explained
         for case in cases
         for name in names(case, case.state.unknowns.names)
     ]
-    language = python if job.format == "python" else c
-    listing = branching_listing(branches(tree), "\n".join([title, *remarks]), order, language.LANGUAGE)
-    code = language.with_preamble(functions, listing)
+    definition = branching_definition(branches(tree), "\n".join([title, *remarks]), order)
+    code = source_of(definition, functions, Language.PYTHON if job.format == "python" else Language.C)
     warnings = list(dict.fromkeys(line for way in ways.values() for line in way.warnings))
     if job.format != "text":
         print(code, end="")
@@ -81,7 +81,8 @@ def _print_ways(job: ExplainTask, tree: Tree, way_of: Callable[[Case], Explained
 
     sections = [comment_lines(title)]
     for way, said in zip(ways.values(), _said(tree)):
-        heading = [f"where {spelled(said[0] if len(said) == 1 else Junction('and', said))}:"] if said else []
+        test = said and question_expression(said[0] if len(said) == 1 else Junction("and", said), {})
+        heading = [f"where {test.text(Language.PYTHON)}:"] if test else []
         sections += [[*heading, *way.head], *way.sections]
     notes = dict.fromkeys(line for way in ways.values() for note in way.notes for line in comment_lines(note))
     sections += [[*(f"note: {line}" for line in notes), *warnings], [code]]

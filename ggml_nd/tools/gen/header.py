@@ -7,8 +7,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from ggml_nd.codegen.c import to_c, to_c_header
-from ggml_nd.codegen.listing import FunctionSpec, function_of
+from ggml_nd.codegen.function_spec import FunctionSpec, function_of
+from ggml_nd.codegen.source_files import to_c, to_c_header
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.rewrite import lower
 from ggml_nd.runtime import library

@@ -15,7 +15,8 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.source import operations
 from ggml_nd.frontends.source.scalars import ON_FLOATS
 from ggml_nd.frontends.source.tensors import Step
-from ggml_nd.frontends.source.values import Real, TypeName
+from ggml_nd.frontends.source.values import TypeName
+from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Symbolic, numbers, substitute
 
 _TYPES = {"f32": "float32", "f64": "float64", "f16": "float16", "bf16": "bfloat16", "i32": "int64", "bool": "bool"}

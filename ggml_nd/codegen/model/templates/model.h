@@ -22,14 +22,11 @@ typedef struct ggml_tensor * (*${name}_get_tensor)(const char * name, void * use
 bool ${name}_bind(struct $name * model, ${name}_get_tensor get, void * user);
 
 // Whether the inputs' types and sizes fit. ${name}_build aborts where they do not.
-$fits;
-
+$fits
 // As ${name}_fits. Where they do not fit, `error` gets the condition that fails, with its sizes.
-$check;
-
+$check
 // Adds the model's nodes to the context, which may be no_alloc.
-$build;
-
+$build
 #ifdef __cplusplus
 }
 #endif

@@ -120,5 +120,5 @@ def fill_of(value: Value) -> Number | None:
 def as_whole(number: Number) -> Size | None:
     """The number as a size, if it is one."""
     if isinstance(number, Real):
-        return None if number.sign else number.left
+        return number.operands[0] if number.function == "float" else None
     return int(number) if float(number).is_integer() else None

@@ -1,0 +1,149 @@
+"""Spells one module's calls as statements, before any tensor has a variable."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from ggml_nd.calls.arguments import ArrayArgument
+from ggml_nd.calls.model import Instance
+from ggml_nd.calls.node import CHECKED_INDEX, EXACT, Node, in_order
+from ggml_nd.codegen.call_expressions import NumberSpeller, call_expression
+from ggml_nd.codegen.model.numbers import EXTENTS
+from ggml_nd.codegen.model.statements import FACTOR, MODULE, ChildCall, ModuleStatement, NumberSlot, Use
+from ggml_nd.codegen.model.structs import Structs
+from ggml_nd.codegen.names import identifier
+from ggml_nd.codegen.tree import CTX, Declarator, called
+from ggml_nd.shapes.expressions import (
+    Conversion,
+    Expression,
+    Grouped,
+    Initializer,
+    Member,
+    Name,
+    Prefix,
+    Subscript,
+    Token,
+)
+from ggml_nd.shapes.size import Size, is_known, numbers
+
+_WINDOW = "stride_w stride_h padding_w padding_h dilation_w dilation_h"
+# The names that an op's numbers get, in their order, if they become members of a struct.
+_ROLES = {
+    **dict.fromkeys(("im2col", "conv_2d_direct", "conv_2d_dw_direct"), _WINDOW),
+    **dict.fromkeys(("norm", "rms_norm", "l2_norm"), "eps"),
+    **dict.fromkeys(("scale", "scale_bias", "soft_max_ext", "flash_attn_ext"), "scale offset"),
+    **dict.fromkeys(("view", "repeat", "interpolate", "reshape"), " ".join(EXTENTS)),
+    "pool_2d": "kernel_w kernel_h stride_w stride_h padding_w padding_h",
+    "pad_ext": "padding",
+    "roll": "shift",
+    "clamp": "least most",
+    "arange": "first end",
+}
+_WITH_FIXED_INTEGERS = ("permute", "concat", "nd_permute")  # modules that differ in these share no line
+Spelled: TypeAlias = tuple[ModuleStatement, list[Node | None]]  # a statement, and the nodes that it defines
+
+
+class _SlotSpeller(NumberSpeller):
+    """Spells each number as a slot, which is filled in when all modules that share the statement are known."""
+
+    def __init__(self, node: Node, operands: Sequence[Expression], arrays: list[tuple[str, Declarator]]) -> None:
+        self._node, self._operands, self._arrays = node, operands, arrays
+        *first, last = _ROLES.get(node.op, "n").split()
+        self._roles = itertools.chain(first, itertools.repeat(last))
+
+    def size(self, size: Any) -> Expression:
+        return NumberSlot(size, next(self._roles))
+
+    def real(self, number: float) -> Expression:
+        return self.size(number)
+
+    def integer(self, size: Size) -> Expression:
+        return Token(str(size)) if self._node.op in _WITH_FIXED_INTEGERS else self.size(size)
+
+    def factor(self, size: Size) -> Expression:
+        return NumberSlot(size, FACTOR)
+
+    def stride(self, elements: Size) -> Expression:
+        source = self._operands[0]
+        assert isinstance(source, Use)
+        return NumberSlot(elements, "stride", source)
+
+    def array(self, array: ArrayArgument) -> Expression:
+        items: list[Expression] = [NumberSlot(size, "n") for size in array.values]
+        if array.c_type == "int" and is_known(array.values):
+            items = list(map(Token, numbers(array.values)))
+        elif array.c_type != "int64_t":
+            items = [Conversion(array.c_type, Grouped(item)) for item in items]
+        name = identifier("axes" if array.c_type == "int" else "shape", {other.name for _, other in self._arrays})
+        self._arrays.append((array.c_type, Declarator(name, Initializer(tuple(items)), "")))
+        return Name(name)
+
+
+def _is_always_marked(node: Node) -> bool:
+    """Whether this is a mark that every such product gets, and so shares its line. Other marks may need an `if`."""
+    return node.op == "mark" and node.args[0].precision_place is not None
+
+
+class ModuleSpelling:
+    """Decides which calls are nested in others, and gives a statement for each of the rest."""
+
+    def __init__(self, instance: Instance, structs: Structs, functions: Mapping[Instance, Any]) -> None:
+        self._instance, self._structs, self._functions = instance, structs, functions
+        routine = instance.routine
+        outputs = [port.node for port in routine.outputs]
+        calls = sorted((node for node in routine.nodes if node.op == "call"), key=lambda node: node.args[1])
+        self.order = in_order([*calls, *outputs])  # children in the model's order
+        uses = Counter([*outputs, *(source for node in self.order for source in node.sources)])
+        self._inline = {node for node in self.order if node.op == "reshape" and uses[node] == 1}
+        self._inline |= {x for x in self.order if x.op == "reshape" and x.sources[0] in routine.fields}
+        for node in (node for node in self.order if node.op not in ("view", "call")):
+            for source in (source for source in node.sources if uses[source] == 1):
+                is_short = source.op == "permute" and node.op != "reshape"
+                is_short = is_short or (source.op == "arange" and node.op != "mark") or _is_always_marked(node)
+                if is_short or (source.op == "view" and node.op == "cont"):
+                    self._inline.add(source)
+        for node in (source for reader in self.order if reader.op in ("view", "call") for source in reader.sources):
+            self._inline -= set(node.sources) if node in self._inline else set()  # these take only variables
+
+    def _operand(self, node: Node) -> Expression:
+        if node not in self._inline:
+            return Use(self._structs.tensors.get((self._instance, node), ""), node, node.ne)
+        return self._expression(node, [])
+
+    def _expression(self, node: Node, arrays: list[tuple[str, Declarator]]) -> Expression:
+        sources = [self._operand(source) for source in node.sources]
+        match node.op, sources:
+            case "reshape", [Use() as use]:
+                return replace(use, ne=node.ne)
+            case "mark", _:
+                return called(node.args[0].name, *[CTX] * node.args[0].takes_context, *sources)
+            case "arange", _:  # with integers, which can be read from extents
+                return called("ggml_arange", CTX, *map(NumberSlot, node.args, ("first", "end")), 1)
+        return call_expression(node, sources, _SlotSpeller(node, sources, arrays))
+
+    def statements(self) -> Iterator[Spelled]:
+        results = {(node.sources[0], node.args[0]): node for node in self.order if node.op == "result"}
+        for node in self.order:
+            if node.op == "call":
+                child, operands = self._instance.children[node.args[1]], tuple(map(self._operand, node.sources))
+                call = ChildCall(self._functions[child], *self._structs.slots[child], child, operands)
+                made = [results.get((node, place)) for place in range(len(child.routine.outputs))]
+                yield ModuleStatement((), call, made[0] if len(made) == 1 else None), made
+            elif node.op not in ("leaf", "result") and node not in self._inline:
+                arrays: list[tuple[str, Declarator]] = []
+                value, shape = self._expression(node, arrays), self._instance.routine.shapes.get(node, ())
+                step = node.sources[0] if _is_always_marked(node) else node
+                remark = step.note if step.note not in (CHECKED_INDEX, EXACT) else ""
+                yield ModuleStatement((), value, step, tuple(arrays), remark or str(shape) * (len(shape) > 4)), [node]
+        outputs, is_root = self._instance.routine.outputs, not self._instance.routine.kind
+        for place, output in enumerate(outputs):
+            value = self._operand(output.node)
+            if output.node.owner.op != "leaf" and not is_root and place == 0:
+                value = called("named", value, Member(MODULE, "name"))
+            pointed = Prefix("*", Name(f"out_{place}")) if len(outputs) > 1 else None
+            destination = Subscript(Name("outputs"), Token(place)) if is_root else pointed
+            yield ModuleStatement((), value, destination=destination), []

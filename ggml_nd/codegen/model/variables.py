@@ -1,0 +1,78 @@
+"""Gives a module's tensors their variables, by liveness. Each statement writes `cur`, and what lives longer is copied."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ggml_nd.calls.model import Instance
+from ggml_nd.calls.node import Node
+from ggml_nd.codegen.model.spelling import ModuleSpelling, Spelled
+from ggml_nd.codegen.model.statements import CURRENT, ModuleStatement, Use, input_name
+from ggml_nd.codegen.model.structs import Child, Structs
+from ggml_nd.codegen.model.tensor_names import preferred_names
+
+
+def _carried(spelled: Sequence[Spelled]) -> dict[tuple[Child, int], int]:
+    """For an array of modules and a result of one, the operand of the next that it becomes."""
+    made = {node: (s.call.child, place) for s, nodes in spelled if s.call for place, node in enumerate(nodes)}
+    found = {}
+    for statement, _ in spelled:
+        for place, use in enumerate(statement.uses):
+            if statement.call and use.node in made and made[use.node][0] is statement.call.child:
+                found[made[use.node]] = place
+    return found
+
+
+def statements_of(instance: Instance, structs: Structs, functions: Mapping[Instance, Any]) -> list[ModuleStatement]:
+    spelled = list(ModuleSpelling(instance, structs, functions).statements())
+    carried, preferred = _carried(spelled), preferred_names(instance, spelled)
+    mains: list[Node | None] = []  # what each statement reads from `cur`
+    named: set[Node] = set()
+    held: Node | None = None
+    for statement, made in spelled:
+        read = [use.node for use in statement.uses if not use.variable]
+        main = None if len(made) > 1 else held if held in read else next(iter(read), None)
+        if len(made) == 1 and statement.call and (statement.call.child, 0) in carried:
+            use = statement.uses[min(carried[statement.call.child, 0], len(statement.uses) - 1)]
+            main = None if use.variable else use.node
+        named.update(node for node in read if node is not main or node is not held)
+        mains.append(main)
+        held = made[0] if len(made) == 1 else None
+
+    last_read = {use.node: at for at, (statement, _) in enumerate(spelled) for use in statement.uses}
+    variables = {port.node: input_name(place) for place, port in enumerate(instance.routine.inputs)}
+    holders: dict[str, Node | None] = {name: node for node, name in variables.items()}
+
+    def variable_for(node: Node | None, at: int, wanted: str) -> str:
+        """A name is used again once its tensor is dead, so that the turns of a loop read alike."""
+        name, number = wanted, 1
+        while name in holders and last_read.get(holders[name], at + 1 if name in fresh else 0) > at:  # type: ignore[arg-type]
+            name, number = f"{wanted}_{number + 1}", number + 1
+        holders[name] = node
+        fresh.add(name)
+        return name if node is None else variables.setdefault(node, name)
+
+    found, held = list[ModuleStatement](), None
+    for at, ((statement, made), main) in enumerate(zip(spelled, mains)):
+        fresh: set[str] = set()
+        if main is not None and main is not held:
+            found.append(ModuleStatement((CURRENT,), Use(variables[main], main, main.ne), main))
+
+        def placed(use: Use, main: Node | None = main) -> Use:
+            return use if use.variable else replace(use, variable=CURRENT if use.node is main else variables[use.node])
+
+        statement, held = statement.with_uses(placed), None
+        if len(made) > 1 and statement.call:
+            given, targets = [use.variable for use in statement.uses], []
+            for place, node in enumerate(made):
+                old = given[carried.get((statement.call.child, place), len(given)) :][:1]
+                targets.append(variable_for(node, at, old[0] if old and isinstance(old[0], str) else preferred[node]))
+            found.append(replace(statement, targets=tuple(targets)))
+        else:
+            found.append(replace(statement, targets=(CURRENT,) * len(made)))
+            if made and (held := made[0]) in named and held is not None:
+                name, is_freed = variable_for(held, at, preferred[held]), mains[at + 1] is not held
+                found.append(ModuleStatement((name,), Use(CURRENT, held, held.ne), held, frees_current=is_freed))
+    return found

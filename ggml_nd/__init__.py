@@ -1,6 +1,7 @@
 """N-dimensional permutations for ggml: planned, explained, checked and printed as C."""
 
 import importlib.util
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ggml_nd.api import Plan, add_gguf_tensor, from_torch, load_gguf, permute, plan, plan_pattern, rearrange
@@ -33,14 +34,19 @@ __all__ = [
 ]
 
 
+def _tensor() -> ModuleType:
+    importlib.import_module("ggml_nd.functional")  # so that the table of operations is complete
+    return importlib.import_module("ggml_nd.tensor")
+
+
 def __getattr__(name: str) -> object:
     """The lazy tensor and its functions are imported on first use, which keeps the command quick to start."""
     if not name.startswith("_") and importlib.util.find_spec(f"ggml_nd.{name}"):
         return importlib.import_module(f"ggml_nd.{name}")
-    if name.startswith("_") or name not in (tensor := importlib.import_module("ggml_nd.tensor")).__all__:
+    if name.startswith("_") or name not in (tensor := _tensor()).__all__:
         raise AttributeError(f"module 'ggml_nd' has no attribute {name!r}")
     return getattr(tensor, name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, "functional", *importlib.import_module("ggml_nd.tensor").__all__})
+    return sorted({*__all__, "functional", *_tensor().__all__})

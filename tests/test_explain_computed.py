@@ -20,7 +20,7 @@ import ggml_nd as nd
 from ggml_nd.calls.builders import call
 from ggml_nd.compiler.ir.ops.elementwise import Affine
 from ggml_nd.compiler.lowering import join_calls
-from ggml_nd.frontends.source import calls, computations
+from ggml_nd.frontends.source import computations
 from ggml_nd.runtime.abi import head
 
 torch = pytest.importorskip("torch")
@@ -52,6 +52,8 @@ EXACT = {
     "x[:, [2, 0, 1, 3]]": "x=B,N",
     "y = x.clone(); y[:, 1::2] = 0.5; y.flip(0), x.T": "x=B,N",
     "a.T, b.T": "a=B,N b=K,C",
+    "x.sort(1, descending=True).values, torch.topk(x, 2).values": "x=B,N",
+    "x.scatter(1, i, y)": "x=B,N i=B,1:i32 y=B,1",
     MERGING: "x=B,H,W,C",
 }
 CLOSE = {
@@ -207,7 +209,7 @@ def test_without_pytorch_it_prints_and_says_so(cli, monkeypatch):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("'torch.topk(x.odd(), 2)' --shape N", "torch.topk is not supported"),
+        ("'torch.kthvalue(x.odd(), 2)' --shape N", "torch.kthvalue is not supported"),
         ("'x * s' --shape N", "s could be a tensor or a number"),
         ("'x.masked_fill(m, 0)' --shape N", "the shape of m"),
         ("'y = x[1:]; y += 1; x * 2' --shape N", "has been written to"),
@@ -227,8 +229,8 @@ def test_refusals_name_their_cause(cli, command, cause):
 
 
 def test_every_operation_of_the_tensor_is_read():
-    assert {name for name in nd.tensor.__all__ if name.islower()} - {"einsum"} <= set(computations.OF_TENSORS)
-    assert set(nd.functional.__all__) - {"dropout", *calls.USUAL_FUNCTIONS} <= set(computations.FUNCTIONAL)
+    assert all(computations.roles_of("tensor", name) for name in nd.tensor.__all__ if name.islower())
+    assert all(computations.roles_of("functional", name) for name in nd.functional.__all__)
 
 
 @pytest.mark.parametrize("seed", range(2 * ROUNDS))

@@ -9,7 +9,6 @@ from compiled_c import RawGgml, compile_functions, run_printed, stored
 
 import ggml_nd as nd
 import ggml_nd.functional as F
-from ggml_nd.calls.node import VIEWS
 from ggml_nd.compiler.ir.ops import products
 from ggml_nd.compiler.lowering import image_calls
 
@@ -27,7 +26,7 @@ def ctx():
 
 
 def calls_of(program):
-    return Counter(node.op for node in program._runner.calls.nodes if node.op not in (*VIEWS, "leaf"))
+    return Counter(node.op for node in program._runner.calls.nodes if node.is_computed)
 
 
 def batch_norm(x):

@@ -30,7 +30,7 @@ def floats(*shape):
 def calls_for(target, make, *shapes, dtype="f32"):
     ctx = nd.Context(target=target)
     inputs = [ctx.input(shape, dtype) for shape in shapes]
-    return [node for node in ctx.compile(inputs, make(*inputs))._runner.calls.nodes if node.op != "leaf"]
+    return [node for node in ctx.compile(inputs, make(*inputs))._runner.calls.nodes if not node.is_leaf]
 
 
 def test_every_op_has_the_signature_that_ggml_h_declares():
@@ -241,7 +241,7 @@ def test_a_clamp_never_overwrites_what_is_read_again():
     ):
         nodes = calls_for("any", make, ("n", 3))
         (operand,) = (node.sources[0].owner for node in nodes if node.op == "clamp")
-        assert operand.op != "leaf" and sum(operand in node.sources for node in nodes) == 1
+        assert not operand.is_leaf and sum(operand in node.sources for node in nodes) == 1
 
 
 def test_printed_code_asserts_whole_blocks():

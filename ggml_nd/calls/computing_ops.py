@@ -8,6 +8,7 @@ from ggml_nd.calls.definitions import (
     Result,
     define,
     differ,
+    every_extent,
     exceeds,
     need_contiguous,
     need_elements,
@@ -34,7 +35,7 @@ def _need_dense_f32(op: str, x: Node) -> None:
     need_contiguous(op, x)
 
 
-@define("add sub mul div", "tensor*2")
+@define("add sub mul div", "tensor*2", may_be_in_place=True)
 def _arithmetic(op: str, a: Node, b: Node) -> Result:
     need_type(op, a, FLOATS)
     refuse_if(b.dtype not in (a.dtype, F32), op, f"has no kernel for {a.dtype.name} with {b.dtype.name}")
@@ -59,7 +60,11 @@ def _norm(op: str, x: Node, eps: Number) -> Result:
     return _map(op, x)
 
 
-@define("soft_max_ext", "tensor*2, float*2")
+def _mask_batch(node: Node) -> list[Size]:
+    return [size for mask in node.sources[1:] for size in mask.ne[2:]]
+
+
+@define("soft_max_ext", "tensor*2, float*2", nonempty=_mask_batch, may_be_in_place=True)
 def _soft_max(op: str, x: Node, mask: Node | None, *_: Number) -> Result:
     if mask is not None:
         _need_dense_f32(op, mask)
@@ -69,7 +74,7 @@ def _soft_max(op: str, x: Node, mask: Node | None, *_: Number) -> Result:
     return _map(op, x)
 
 
-@define("sum_rows mean", "tensor")
+@define("sum_rows mean", "tensor", nonempty=lambda node: node.sources[0].ne[:1])
 def _reduce(op: str, x: Node) -> Result:
     _need_dense_f32(op, x)
     refuse_if(x.ne[0] == 0, op, "cannot take empty rows")
@@ -85,7 +90,7 @@ def _cast(op: str, x: Node, dtype: DType) -> Result:
     return dtype, x.ne
 
 
-@define("mul_mat", "tensor*2")
+@define("mul_mat", "tensor*2", nonempty=lambda node: (node.sources[0].ne[dim] for dim in (0, 2, 3)))
 def _mul_mat(op: str, a: Node, b: Node) -> Result:
     refuse_if(not _is_weight(a) or b.dtype != F32, op, f"has no kernel for {a.dtype.name} with {b.dtype.name}")
     unfit = any(differ(a.ne[dim], b.ne[dim]) for dim in (0, 2, 3))
@@ -108,14 +113,14 @@ def _get_rows(op: str, table: Node, index: Node) -> Result:
     return I32 if table.dtype == I32 else F32, (table.ne[0], *index.ne[:3])
 
 
-@define("arange", "float*3")
+@define("arange", "float*3", nonempty=lambda node: node.ne[:1])
 def _arange(op: str, start: int, stop: Size, step: int) -> Result:
     refuse_if(step != 1 or exceeds(start + 1, stop), op, "needs a step of 1, and at least one element")
     refuse_if(exceeds(stop, EXACT_LIMIT), op, "counts in f32, which is exact only up to 2^24")
     return F32, (stop - start, 1, 1, 1)
 
 
-@define("roll", "tensor, int*4")
+@define("roll", "tensor, int*4", nonempty=every_extent)
 def _roll(op: str, x: Node, shifts: Shape) -> Result:
     is_long = any(exceeds(1 + sign * shift, size) for shift, size in zip(shifts, x.ne) for sign in (1, -1))
     refuse_if(is_long, op, "needs shorter shifts")
@@ -133,7 +138,7 @@ def _slid(op: str, sizes: Shape, kernel: Shape, numbers: Shape) -> list[Size]:
     return counts
 
 
-@define("im2col", "tensor*2, int*6, bool, enum ggml_type")
+@define("im2col", "tensor*2, int*6, bool, enum ggml_type", nonempty=every_extent)
 def _im2col(op: str, kernel: Node, x: Node, numbers: Shape, is_2d: bool, dtype: DType) -> Result:
     """The kernel gives only its shape."""
     _need_dense_f32(op, x)
@@ -142,14 +147,14 @@ def _im2col(op: str, kernel: Node, x: Node, numbers: Shape, is_2d: bool, dtype: 
     return dtype, (product(kernel.ne[:3]), *_slid(op, x.ne[:2], kernel.ne, numbers), x.ne[3])
 
 
-@define("conv_2d_direct", "tensor*2, int*6")
+@define("conv_2d_direct", "tensor*2, int*6", nonempty=every_extent)
 def _conv_2d(op: str, kernel: Node, x: Node, numbers: Shape) -> Result:
     need_type(op, kernel, [F32, F16])
     need_contiguous(op, kernel)
     return F32, (*_im2col(op, kernel, x, numbers, True, F32)[1][1:3], kernel.ne[3], x.ne[3])
 
 
-@define("conv_2d_dw_direct", "tensor*2, int*6")
+@define("conv_2d_dw_direct", "tensor*2, int*6", nonempty=every_extent)
 def _depthwise(op: str, kernel: Node, x: Node, numbers: Shape) -> Result:
     """Both are contiguous, or both have their channels innermost, as the result then has."""
     for operand in (kernel, x):
@@ -163,7 +168,7 @@ def _depthwise(op: str, kernel: Node, x: Node, numbers: Shape) -> Result:
     return F32, ne, (nb[1], nb[2], 1, nb[3]), product(ne)
 
 
-@define("conv_3d_direct", "tensor*2, int*12")
+@define("conv_3d_direct", "tensor*2, int*12", nonempty=every_extent)
 def _conv_3d(op: str, kernel: Node, x: Node, numbers: Shape, channels: Size, batch: Size, count: Size) -> Result:
     for operand in (kernel, x):
         _need_dense_f32(op, operand)
@@ -172,7 +177,7 @@ def _conv_3d(op: str, kernel: Node, x: Node, numbers: Shape, channels: Size, bat
     return F32, (*_slid(op, x.ne[:3], kernel.ne, numbers), count * batch)
 
 
-@define("pool_2d", "tensor, enum ggml_op_pool, int*4, float*2")
+@define("pool_2d", "tensor, enum ggml_op_pool, int*4, float*2", nonempty=every_extent)
 def _pool(op: str, x: Node, _: Any, kernel: Shape, strides: Shape, paddings: Shape) -> Result:
     _need_dense_f32(op, x)
     need_elements(op, x)
@@ -180,14 +185,14 @@ def _pool(op: str, x: Node, _: Any, kernel: Shape, strides: Shape, paddings: Sha
     return F32, (*_slid(op, x.ne[:2], kernel, (*strides, *paddings, 1, 1)), *x.ne[2:])
 
 
-@define("interpolate", "tensor, int64_t*4, uint32_t")
+@define("interpolate", "tensor, int64_t*4, uint32_t", nonempty=every_extent)
 def _interpolate(op: str, x: Node, ne: Shape, _: Any) -> Result:
     _need_dense_f32(op, x)
     need_elements(op, x)
     return F32, ne
 
 
-@define("flash_attn_ext", "tensor*4, float*3")
+@define("flash_attn_ext", "tensor*4, float*3", nonempty=every_extent)
 def _flash_attention(op: str, q: Node, k: Node, v: Node, _mask: None, *_: Number) -> Result:
     for operand in (q, k, v):
         need_type(op, operand, [F32])

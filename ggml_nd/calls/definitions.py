@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from ggml_nd.calls.node import Node
+from ggml_nd.calls.node import Node, Traits
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.size import Size
@@ -21,18 +21,36 @@ class OpDefinition:
     function: str
     parameters: tuple[str, ...]  # the C types that follow the context
     rule: Rule  # takes the op's name, its sources and its arguments, and refuses what ggml would fail on
+    traits: Traits
+    # The extents that must be at least 1 for ggml to make a node. It skips a node whose result is empty.
+    nonempty: Callable[[Node], Iterable[Size]]
 
 
 OPS: dict[str, OpDefinition] = {}
 
 
-def define(names: str, parameters: str, function: str = "") -> Callable[[Rule], Rule]:
-    """Ops that share a rule. In `parameters`, `int*2` stands for two, and `tensor` for a pointer to one."""
+def every_extent(node: Node) -> Iterable[Size]:
+    return (size for x in (node, *node.sources) for size in x.ne)
+
+
+def define(
+    names: str,
+    parameters: str,
+    function: str = "",
+    nonempty: Callable[[Node], Iterable[Size]] = lambda _: (),
+    **traits: Any,
+) -> Callable[[Rule], Rule]:
+    """Defines ops that share a rule. In `parameters`, `int*2` stands for two, and `tensor` for a pointer to one."""
     items = (item.strip().partition("*") for item in parameters.split(","))
     types = tuple(c_type for c_type, _, count in items for _ in range(int(count or 1)))
 
     def register(rule: Rule) -> Rule:
-        OPS.update({name: OpDefinition(function or f"ggml_{name}", types, rule) for name in names.split()})
+        OPS.update(
+            {
+                name: OpDefinition(function or f"ggml_{name}", types, rule, Traits(**traits), nonempty)
+                for name in names.split()
+            }
+        )
         return rule
 
     return register

@@ -43,21 +43,26 @@ def backend_of(registry_name: str) -> str:
 
 
 def hazards(node: Node) -> Iterator[Hazard]:
-    if node.op == "cont" and not node.sources[0].is_contiguous:
-        yield from _type_hazards(node)
-    elif node.op == "cont" and node.dtype.name in ("i64", "f64"):
-        yield Hazard("Vulkan", f"claims to copy {node.dtype.name} and then aborts")
+    if node.op == "cont":
+        yield from _copy_hazards(node)
     if not node.is_known:
         return
-    ne, nb = numbers(node.ne), numbers(node.nb)
-    if node.op == "permute" and (max(ne) > _INT_MAX or node.dtype.byte_count(max(nb)) > _INT_MAX):
+    if node.op == "permute" and max(*numbers(node.ne), node.dtype.byte_count(max(numbers(node.nb)))) > _INT_MAX:
         yield Hazard("", "ggml_permute silently truncates strides of 2 GiB or more", WIDE_PERMUTE_VERSION)
     for fault in (fault for fault in FAULTS if fault.may_meet(node)):
         if fault.cured_by and all(name in os.environ for name in fault.cured_by):
             continue
         yield Hazard(fault.backend, f"ggml_{ggml_op(node)} {fault.effect}", fault.fixed_in, devices=fault.devices)
-    if node.op != "cont":
+
+
+def _copy_hazards(node: Node) -> Iterator[Hazard]:
+    if not node.sources[0].is_contiguous:
+        yield from _type_hazards(node)
+    elif node.dtype.name in ("i64", "f64"):
+        yield Hazard("Vulkan", f"claims to copy {node.dtype.name} and then aborts")
+    if not node.is_known:
         return
+    ne = numbers(node.ne)
     if node.dtype.byte_count(ne[0] * ne[1] * ne[2] * ne[3]) > _INT_MAX:
         yield Hazard("CUDA", "a copy of more than 2 GiB aborts", (0, 9, 6))
         yield Hazard("SYCL", "strides of 2 GiB or more overflow")

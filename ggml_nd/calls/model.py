@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ggml_nd.calls.node import Node, in_order
+from ggml_nd.calls.node import Node, Traits, dense_nb, in_order
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.size import Shape
@@ -26,7 +26,7 @@ class RoutineTensor(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Routine:
-    """A "call" node has a routine and a child's number as its arguments, and a "result" node one output's number."""
+    """The calls of one function. It reaches each child through a `RoutineCall` and its `RoutineResult`s."""
 
     kind: str
     inputs: tuple[RoutineTensor, ...]
@@ -37,6 +37,46 @@ class Routine:
     @cached_property
     def nodes(self) -> list[Node]:
         return in_order(port.node for port in self.outputs)
+
+    @property
+    def calls(self) -> list[RoutineCall]:
+        """Its calls to children, in the order in which the model makes them."""
+        return sorted((node for node in self.nodes if isinstance(node, RoutineCall)), key=lambda call: call.child)
+
+
+_LINK = Traits(is_link=True, is_foldable=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RoutineCall(Node):
+    """Runs the routine of a child on its sources. It is no tensor itself."""
+
+    routine: Routine
+    child: int  # its number among the module's children
+
+    def result(self, place: int) -> RoutineResult:
+        like = self.routine.outputs[place].node
+        return RoutineResult(
+            "result", (self,), (), like.dtype, like.ne, dense_nb(like.ne), like.count, "", _LINK, place=place
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RoutineResult(Node):
+    place: int  # among the outputs of the call that is its source
+
+    def origin(self, caller: Instance) -> tuple[Instance, Node]:
+        """The child that gives this result, and the result's node in that child's routine."""
+        (call,) = self.sources
+        assert isinstance(call, RoutineCall)
+        child = caller.children[call.child]
+        return child, child.routine.outputs[self.place].node
+
+
+def routine_call(routine: Routine, child: int, sources: Iterable[Node]) -> RoutineCall:
+    return RoutineCall(
+        "call", tuple(sources), (), F32, (1, 1, 1, 1), (1, 1, 1, 1), 1, "", _LINK, routine=routine, child=child
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,12 +136,12 @@ def _inline(instance: Instance, arguments: Sequence[Node], found: dict[Instance,
     made = found[instance] = {port.node: node for port, node in zip(routine.inputs, arguments)}
     made |= {node: weight.leaf for node, weight in instance.weights.items()}
     for node in routine.nodes:
-        if node.op == "call":
-            _inline(instance.children[node.args[1]], [made[source] for source in node.sources], found)
-        elif node.op == "result":
-            child = instance.children[node.sources[0].args[1]]
-            made[node] = found[child][child.routine.outputs[node.args[0]].node]
-        elif node.op != "leaf":
+        if isinstance(node, RoutineCall):
+            _inline(instance.children[node.child], [made[source] for source in node.sources], found)
+        elif isinstance(node, RoutineResult):
+            child, output = node.origin(instance)
+            made[node] = found[child][output]
+        elif not node.is_leaf:
             made[node] = replace(node, sources=tuple(made[source] for source in node.sources))
 
 
@@ -121,7 +161,7 @@ def edited(model: Model, edits: Mapping[Node, Sequence[Edit]]) -> Model:
 
     def remade(instance: Instance) -> Instance:
         routine, inlined = instance.routine, model.inlined[instance]
-        steps = (node for node in routine.nodes if node.op not in ("leaf", "call", "result"))
+        steps = (node for node in routine.nodes if node.is_call)
         own = {node: tuple(edits[inlined[node]]) for node in steps if inlined[node] in edits}
         if (key := (routine, *own.items())) not in routines:
             routines[key] = _edited_routine(routine, own) if own else routine

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ggml_nd.calls.marks import Mark
 from ggml_nd.shapes.dtypes import DType
 from ggml_nd.shapes.layout import dense_factors
 from ggml_nd.shapes.size import Shape, Size, is_known, product
 from ggml_nd.traversal import postorder
 
-VIEWS = frozenset({"reshape", "permute", "view", "mark"})
-_TAKE_ANY_NB0 = ("reshape", "permute", "cont", "nd_permute")
 # A run looks at the values of these before it goes on: a lookup's index, and a whole number that f32 may have rounded.
 CHECKED_INDEX, EXACT = "checked index", "exact"
 # For each function that looks rows up: which source holds the indices, and which dim of which source they count.
@@ -23,7 +22,23 @@ LOOKUPS = {
     "ggml_add_id": (2, 1, 1),
     "ggml_ssm_scan": (6, 0, 3),
 }
-COPIES = frozenset({"cont", "nd_permute", "repeat"})
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What passes and printers need to know of an op. Its definition states them, and each of its nodes carries them."""
+
+    is_view: bool = False  # it shares the memory of its first source
+    is_copy: bool = False  # it writes its source's elements in another order, or several times
+    is_link: bool = False  # it is no ggml call, but calls a module or picks one of its results
+    is_foldable: bool = True  # on constants, it may be computed beforehand and stored
+    is_one_pass: bool = False  # it is the operator of ggml_nd.h, which has no limit on elements
+    takes_any_nb0: bool = False  # it does not abort on a source with ne[0] = 1 and another nb[0] than 1
+    may_be_in_place: bool = False  # ggml's allocator may put its result in the place of either source
+    most_tensors: int = 1  # that the call adds to a context
+
+
+_PLAIN = Traits()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +53,28 @@ class Node:
     nb: Shape
     room: Size  # from the first element to the end of the tensor that owns the memory
     note: str = ""  # CHECKED_INDEX, EXACT, or a remark for whoever reads the printed call
+    traits: Traits = _PLAIN
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.op == "leaf"
+
+    @property
+    def is_view(self) -> bool:
+        return self.traits.is_view
+
+    @property
+    def is_copy(self) -> bool:
+        return self.traits.is_copy
+
+    @property
+    def is_call(self) -> bool:
+        """Whether a statement of its routine makes it by calling ggml."""
+        return not self.is_leaf and not self.traits.is_link
+
+    @property
+    def mark(self) -> Mark | None:
+        return self.args[0] if self.op == "mark" else None
 
     @cached_property
     def count(self) -> Size:
@@ -55,12 +92,12 @@ class Node:
     @property
     def is_computed(self) -> bool:
         """Whether a call of this routine writes its memory."""
-        return self.op not in ("leaf", "result", *VIEWS)
+        return self.is_call and not self.is_view
 
     @property
     def owner(self) -> Node:
         node = self
-        while node.op in VIEWS:
+        while node.is_view:
             node = node.sources[0]
         return node
 
@@ -91,13 +128,13 @@ def in_order(outputs: Iterable[Node], done: Iterable[Node] = ()) -> list[Node]:
 
 
 def count_copies(outputs: Iterable[Node]) -> int:
-    return sum(node.op in COPIES for node in in_order(outputs))
+    return sum(node.is_copy for node in in_order(outputs))
 
 
 def needs_unit_stride(source: Node, nodes: Sequence[Node]) -> bool:
     """A tensor with ne[0] = 1 counts as contiguous whatever its nb[0], and most ops then abort on it."""
     may_be_1 = not isinstance(source.ne[0], int) or source.ne[0] == 1
-    return may_be_1 and any(source in node.sources and node.op not in _TAKE_ANY_NB0 for node in nodes)
+    return may_be_1 and any(source in node.sources and not node.traits.takes_any_nb0 for node in nodes)
 
 
 def needs_contiguous(source: Node, nodes: Sequence[Node], outputs: Sequence[Node]) -> bool:

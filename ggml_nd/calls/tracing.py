@@ -39,7 +39,7 @@ def layouts_of(result: Node, shape: Shape, join: bool) -> Iterator[tuple[Node, L
     layout: Layout | None = Layout.dense(shape_of(stored_ne(shape)))
     nodes = in_order([result])
     for node, consumer in zip_longest(nodes, nodes[1:]):
-        moves = [] if node.op == "leaf" else moves_of(node)
+        moves = [] if node.is_leaf else moves_of(node)
         if join and moves is not None and consumer and consumer.op == "permute" and is_known(node.ne):
             joined = Reshape(_joined(shape_of(node.ne), permuted_axes(consumer.args[0])))
             moves = [joined] if node.op == "reshape" else [*moves, joined]

@@ -125,4 +125,4 @@ def copy_comments(request: Request, result: Node) -> dict[Node, str]:
     layouts, pieces = named_calls(request, result)
     if pieces is None:
         return {}
-    return {node: " ".join(pieces.of(layouts[node].factors)) for node in layouts if node.op in ("cont", "nd_permute")}
+    return {node: " ".join(pieces.of(layouts[node].factors)) for node in layouts if node.is_copy}

@@ -150,7 +150,7 @@ class FlatBody:
 
     def _calls(self, program: CallList) -> list[Statement]:
         """A single chain of calls assigns to its input again and again. Otherwise each result gets a variable."""
-        outputs, calls = program.outputs, [node for node in program.nodes if node.op != "leaf"]
+        outputs, calls = program.outputs, [node for node in program.nodes if not node.is_leaf]
         empty = set(filter(concat_copies.is_empty_operand, calls)) - set(outputs)
         operands = {node: [s for s in node.sources if s not in empty] for node in calls if node not in empty}
         uses = Counter([*outputs, *(source for sources in operands.values() for source in sources)])
@@ -163,9 +163,9 @@ class FlatBody:
         found: list[Statement] = []
         for number, node in enumerate(calls):
             sources = [spelled[source] for source in node.sources]
-            if node.op == "mark":
+            if node.mark:
                 spelled[node] = sources[0]
-                found += mark_statements(node.args[0], sources[0])
+                found += mark_statements(node.mark, sources[0])
                 continue
             value = call_expression(node, sources, _LiteralSpeller(self, sources, found))
             remark = " ".join(comment_lines(self.function.comments.get(node, "")))

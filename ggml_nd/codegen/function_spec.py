@@ -39,7 +39,7 @@ class FunctionSpec:
     def demands(self) -> list[str]:
         """What its caller has to test, as the calls cannot."""
         names = " and ".join(self.input_names[place] for place in sorted(self.finite_inputs))
-        is_marked = any(node.args == (WHOLE_NUMBERS,) for node in self.program.nodes if node.op == "mark")
+        is_marked = any(node.mark == WHOLE_NUMBERS for node in self.program.nodes)
         return [f"{names} must hold no NaN or infinity"] * bool(names) + [WHOLE_NUMBERS_DEMAND] * is_marked
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ggml_nd.calls.builders import call, need_whole_blocks
+from ggml_nd.calls.builders import call
+from ggml_nd.calls.moving_ops import need_whole_blocks
 from ggml_nd.calls.node import Node, leaf
 from ggml_nd.compiler.ir.value import Site, Value
 from ggml_nd.compiler.lowering import join_calls

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ggml_nd.calls.arguments import sizes_used, spell
 from ggml_nd.calls.definitions import exceeds
-from ggml_nd.calls.node import VIEWS, Node, in_order, leaf
+from ggml_nd.calls.node import Node, in_order, leaf
 from ggml_nd.compiler.constant_folding import MOST_GROWTH, SMALL_CONSTANT
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.size import Size, is_known
@@ -17,13 +17,13 @@ def _foldable(nodes: Sequence[Node], constants: Collection[Node], only_moves: bo
     """Each node that constants settle, and how many of their elements it needs."""
     needs: dict[Node, Size] = {}
     for node in nodes:
-        if node.op == "leaf":
+        if node.is_leaf:
             needs |= {node: node.count} if node in constants else {}
             continue
-        is_move = node.op in VIEWS or node.op in ("cont", "nd_permute")
+        is_move = node.is_view or node.is_copy
         is_widening = node.op == "cast" and node.sources[0].dtype.block_bytes / node.sources[0].dtype.block < 4
         is_widening = is_widening and node.dtype == F32 and exceeds(node.count, SMALL_CONSTANT)
-        if node.op in ("call", "result", "choose", "repeat", "foreign") or is_widening or (only_moves and not is_move):
+        if not node.traits.is_foldable or is_widening or (only_moves and not is_move):
             continue
         if node.is_known and all(source in needs for source in node.sources) and is_known(sizes_used(node)):
             count = sum(needs[source] for source in node.sources)
@@ -31,7 +31,7 @@ def _foldable(nodes: Sequence[Node], constants: Collection[Node], only_moves: bo
                 needs[node] = count
     # Through ggml 0.21 a clamp overwrites its operand, which therefore has to be made anew in each run.
     for node in (node for node in nodes if node not in needs and spell(node)[0] == "ggml_clamp"):
-        while (node := node.sources[0]).op in VIEWS:
+        while (node := node.sources[0]).is_view:
             needs.pop(node, None)
         needs.pop(node, None)
     return needs
@@ -57,7 +57,7 @@ def folded(
         is_one_shape = all(top.op == "reshape" and top.sources[0] is owner and top.ne == tops[0].ne for top in tops)
         if is_one_shape:
             stored |= dict.fromkeys(tops, leaf(owner.dtype, tops[0].ne))
-        elif owner.op != "leaf" and owner.is_contiguous:
+        elif not owner.is_leaf and owner.is_contiguous:
             stored[owner] = leaf(owner.dtype, owner.ne)
     return stored
 

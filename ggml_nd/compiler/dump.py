@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ggml_nd.calls.marks import Mark
-from ggml_nd.calls.model import Model, Routine
+from ggml_nd.calls.model import Model, Routine, RoutineCall
 from ggml_nd.compiler.ir.value import Source, Value, needed
 from ggml_nd.compiler.outlining import Module, Subgraph
 
@@ -40,7 +40,10 @@ def of_modules(root: Module) -> list[str]:
 def _of_routine(routine: Routine) -> Iterator[str]:
     names = {node: f"%{number}" for number, node in enumerate(routine.nodes)}
     for node, name in names.items():
-        arguments = [*(names[x] for x in node.sources), *map(_attribute, node.args)]
+        arguments = [
+            *(names[x] for x in node.sources),
+            *map(_attribute, [node.routine] if isinstance(node, RoutineCall) else node.args),
+        ]
         yield f"{name} = {routine.fields.get(node) or node.op}({', '.join(arguments)}): {node.dtype.name} {list(node.ne)}"
     yield f"return {', '.join(names[output.node] for output in routine.outputs)}"
 

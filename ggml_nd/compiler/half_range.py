@@ -33,11 +33,12 @@ class _Scaling:
     """Powers of two change no digit, so the result is the same wherever nothing overflowed."""
 
     exponents: tuple[int, ...]  # for each operand
+    is_attention: bool
 
     def __call__(self, node: Node) -> Node:
-        if node.op == "mark":
-            return self._restored(call("mark", [self._shrunk(node.sources[0])], *node.args), node.sources[0])
-        return self._restored(self._shrunk(node), node)
+        if node.mark:
+            return self._restored(call("mark", [self._shrunk(node.sources[0])], *node.args))
+        return self._restored(self._shrunk(node))
 
     def _shrunk(self, product: Node) -> Node:
         note = "into f16's range, to which some backends round a product's operands"
@@ -45,13 +46,13 @@ class _Scaling:
             call("scale", [_dense(x)], 2.0**-exponent, note=note) if exponent else x
             for x, exponent in zip(product.sources, self.exponents)
         ]
-        if product.op != "flash_attn_ext":
+        if not self.is_attention:
             return _remade(product, sources)
         mask, scale, *rest = product.args
         return _remade(product, sources, mask, scale * 2.0 ** sum(self.exponents[:2]), *rest)
 
-    def _restored(self, result: Node, product: Node) -> Node:
-        exponent = self.exponents[2] if product.op == "flash_attn_ext" else sum(self.exponents)
+    def _restored(self, result: Node) -> Node:
+        exponent = self.exponents[2] if self.is_attention else sum(self.exponents)
         return call("scale", [result], 2.0**exponent) if exponent else result
 
 
@@ -81,8 +82,11 @@ def with_operands_in_range(model: Model, peaks: Mapping[Node, float]) -> Model:
         is_safe = peak <= F16_LARGEST / (1 if operand.owner in model.weights else _HEADROOM)
         return 0 if is_safe else math.ceil(math.log2(peak / _SCALED_PEAK))
 
-    marked = {node.sources[0]: node for node in in_order(model.outputs) if node.op == "mark"}
-    scalings = {marked.get(node, node): _Scaling(tuple(map(exponent, node.sources))) for node in _products(model)}
+    marked = {node.sources[0]: node for node in in_order(model.outputs) if node.mark}
+    scalings = {
+        marked.get(node, node): _Scaling(tuple(map(exponent, node.sources)), node.op == "flash_attn_ext")
+        for node in _products(model)
+    }
     return edited(model, {node: [scaling] for node, scaling in scalings.items() if any(scaling.exponents)})
 
 

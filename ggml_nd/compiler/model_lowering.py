@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ggml_nd.calls.builders import block_conditions
-from ggml_nd.calls.model import Instance, Routine, RoutineTensor, Weight
-from ggml_nd.calls.node import COPIES, Node, in_order, leaf
+from ggml_nd.calls.model import Instance, Routine, RoutineCall, RoutineTensor, Weight, routine_call
+from ggml_nd.calls.node import Node, in_order, leaf
 from ggml_nd.compiler.body_lowering import BodyLowerer, stored_leaf
 from ggml_nd.compiler.call_folding import folded, with_leaves
 from ggml_nd.compiler.ir.ops.leaves import Wrapped
@@ -22,7 +22,7 @@ from ggml_nd.planner.options import Options
 from ggml_nd.planner.placed import Placed, is_run
 from ggml_nd.planner.rewrite import left_as_view
 from ggml_nd.shapes.conditions import Condition
-from ggml_nd.shapes.dtypes import F32, I32
+from ggml_nd.shapes.dtypes import I32
 from ggml_nd.shapes.moves import Permute
 from ggml_nd.shapes.size import Shape, product
 
@@ -37,7 +37,7 @@ class _Lowered:
 
     @cached_property
     def copies(self) -> int:
-        return sum(node.op in COPIES for node in self.routine.nodes)
+        return sum(node.is_copy for node in self.routine.nodes)
 
 
 def _own(shape: Shape) -> Order:
@@ -75,7 +75,7 @@ class _ModelLowerer:
         constants = {stored_leaf(value.dtype, value.shape): place for place, value in enumerate(subgraph.constants)}
         lowerer.placed |= {v: Placed.whole(node, v.shape) for node, v in zip(constants, subgraph.constants)}
 
-        calls: dict[Value, Node] = {}
+        calls: dict[Value, RoutineCall] = {}
         readers = Counter(
             (x, v.op.callee.kind) for v in needed(outputs) if isinstance(v.op, ModuleCall) for x in v.inputs
         )
@@ -86,10 +86,10 @@ class _ModelLowerer:
                     space, [lowerer.operand(x) for x in value.inputs], is_shared, op.callee, op.child
                 )
             elif isinstance(op, ModuleResult):
-                call, place = calls[value.inputs[0]], op.place
-                port = call.args[0].outputs[place]
-                result = replace(leaf(port.node.dtype, port.node.ne), op="result", sources=(call,), args=(place,))
-                lowerer.placed[value] = unordered(result, value.shape, port.order)
+                call = calls[value.inputs[0]]
+                lowerer.placed[value] = unordered(
+                    call.result(op.place), value.shape, call.routine.outputs[op.place].order
+                )
             elif value not in lowerer.placed:
                 lowerer.lower(value)
 
@@ -104,7 +104,9 @@ class _ModelLowerer:
                 ports.append(RoutineTensor(node, value.shape, _own(value.shape)))
         return self._finished(subgraph, inputs, ports, constants, space.gatherer.shapes)
 
-    def _call(self, space: Space, operands: Sequence[Placed], is_shared: bool, subgraph: Subgraph, child: int) -> Node:
+    def _call(
+        self, space: Space, operands: Sequence[Placed], is_shared: bool, subgraph: Subgraph, child: int
+    ) -> RoutineCall:
         """An operand keeps its order of axes, unless a copy here saves more in the callee, or serves several."""
         plain = tuple(_own(x.shape) for x in subgraph.parameters)
         orders = tuple(map(space.axis_order, operands)) if self._options.has_passes else plain
@@ -121,7 +123,7 @@ class _ModelLowerer:
             space.dense(space.moved(x, Permute(order)), port.node.ne)
             for x, order, port in zip(operands, orders, callee.routine.inputs)
         )
-        return replace(leaf(F32, (1, 1, 1, 1)), op="call", sources=tuple(sources), args=(callee.routine, child))
+        return routine_call(callee.routine, child, sources)
 
     def _finished(
         self,
@@ -163,8 +165,8 @@ class _ModelLowerer:
                 name = sources[max(sources, key=_preference)].name if sources else None
                 self._weights[key] = Weight(name, leaf(node.dtype, node.ne), recipe, sources)
             weights[node] = self._weights[key]
-        calls = (node.args for node in routine.nodes if node.op == "call")
-        children = {child: self.instance(module.children[child], callee) for callee, child in calls}
+        calls = (node for node in routine.nodes if isinstance(node, RoutineCall))
+        children = {call.child: self.instance(module.children[call.child], call.routine) for call in calls}
         return Instance(module.path, routine, weights, dict(sorted(children.items())))
 
 

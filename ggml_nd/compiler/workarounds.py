@@ -14,8 +14,6 @@ from ggml_nd.calls.node import EXACT, Node, ggml_op, in_order
 from ggml_nd.planner.options import Options
 from ggml_nd.shapes.conditions import Assumptions
 
-_MAY_BE_IN_PLACE = ("add", "sub", "mul", "div", "soft_max_ext")
-
 
 @dataclass(frozen=True)
 class _Marking:
@@ -53,7 +51,7 @@ def _is_fused_wrongly(norm: Node, readers: Mapping[Node, Sequence[Node]], weight
 
 
 def _broadcasts_at_some_sizes(node: Node, weights: Collection[Node]) -> bool:
-    if node.op not in _MAY_BE_IN_PLACE or len(node.sources) < 2:
+    if not node.traits.may_be_in_place or len(node.sources) < 2:
         return False
     second = node.sources[1]
     is_view = second.op == "view" or second.ne != second.owner.ne  # printed code drops a reshape that changes nothing

@@ -16,7 +16,8 @@ from ggml_nd.shapes.orders import checked_axis
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import product
 from ggml_nd.tensor import Tensor
-from ggml_nd.tensor.operands import P, floats, operation, result, tensor, tensors
+from ggml_nd.tensor.operands import floats, result, tensor, tensors
+from ggml_nd.tensor.table import P, operation
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _GELU_FLAT = 10.0  # beyond it the gate is 0 or 1, and the cube must not overflow
@@ -46,43 +47,45 @@ def _assigning(function: Callable[P, Tensor]) -> Callable[P, Tensor]:
     return activation
 
 
+@operation()
 @_assigning
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return tensor(input).relu()
 
 
-@_assigning
 @operation()
+@_assigning
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     return _each("silu", input)
 
 
-@_assigning
 @operation()
+@_assigning
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     return _each("hardswish", input)
 
 
-@_assigning
 @operation()
+@_assigning
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     return result(tensor(input), ops.keeping_nan(ops.each("hardsigmoid", floats(input))))
 
 
-@_assigning
 @operation()
+@_assigning
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     return result(tensor(input), ops.keeping_nan(ops.leaky_relu(floats(input), as_number(negative_slope))))
 
 
-@_assigning
 @operation()
+@_assigning
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     if min_val > max_val:
         raise GgmlNdError("min_val is above max_val")
     return tensor(input).clamp(min_val, max_val)
 
 
+@operation()
 @_assigning
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     return hardtanh(input, 0, 6)
@@ -110,22 +113,22 @@ def scaled_elu(input: Tensor, alpha: float, scale: float, input_scale: float) ->
     return result(input, ops.binary("add", ops.affine(ops.each("relu", x), as_number(scale)), negative))
 
 
-@_assigning
 @operation()
+@_assigning
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return scaled_elu(input, alpha, 1, 1)
 
 
-@_assigning
 @operation()
+@_assigning
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     if alpha == 0:
         raise GgmlNdError("alpha cannot be 0")
     return scaled_elu(input, alpha, 1, 1 / alpha)
 
 
-@_assigning
 @operation()
+@_assigning
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     return scaled_elu(input, _SELU_ALPHA, _SELU_SCALE, 1)
 
@@ -137,18 +140,18 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = _SOFTPLUS_THRE
     return smooth if threshold >= _SOFTPLUS_THRESHOLD else input.where(scaled > threshold, smooth)
 
 
-@_assigning
 @operation()
+@_assigning
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return input * softplus(input).tanh()
 
 
-@operation()
+@operation(is_aten=False)
 def logsigmoid(input: Tensor) -> Tensor:
     return -softplus(-tensor(input))
 
 
-@operation()
+@operation(is_aten=False)
 def softsign(input: Tensor) -> Tensor:
     return input / (tensor(input).abs() + 1)
 
@@ -167,7 +170,7 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
     return values * gates.sigmoid()
 
 
-@operation()
+@operation(is_aten=False)
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     if training and p != 0:
         raise GgmlNdError("ggml draws no random numbers; pass training=False")

@@ -14,7 +14,8 @@ from ggml_nd.shapes.size import Size, as_size, maximum, minimum, product
 from ggml_nd.shapes.windows import Window
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.lookups import flipped, overlap_added, windows
-from ggml_nd.tensor.operands import attempt, floats, operation, result, tensor, tensors
+from ggml_nd.tensor.operands import floats, result, tensor, tensors
+from ggml_nd.tensor.table import operation
 
 
 def _operands(count: int, input: Any, weight: Any, bias: Any) -> tuple[Tensor, Value, Value, Value | None]:
@@ -36,20 +37,18 @@ def _convolution(count: int) -> Callable[..., Tensor]:
     def conv(
         input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: Any = 1
     ) -> Tensor:
-        with attempt(f"apply conv{count}d to", input, weight):
-            x, image, kernel, offset = _operands(count, input, weight, bias)
-            is_named = isinstance(padding, str)
-            sliding = windows_of(count, kernel.shape[2:], stride, 0 if is_named else padding, dilation)
-            if is_named and padding != "valid":
-                if padding != "same" or any(window.stride != 1 for window in sliding):
-                    raise GgmlNdError('padding must be numbers, "valid", or with a stride of 1 "same"')
-                image = ops.pad(image, [(0, 0), (0, 0), *((0, (window.span - 1) % 2) for window in sliding)])
-                sliding = [window._replace(padding=(window.span - 1) // 2) for window in sliding]
-            found = _conv(image, kernel, offset, sliding, at_least(1, groups, "groups"))
-            return result(x, found if x.ndim == image.ndim else found[0])
+        x, image, kernel, offset = _operands(count, input, weight, bias)
+        is_named = isinstance(padding, str)
+        sliding = windows_of(count, kernel.shape[2:], stride, 0 if is_named else padding, dilation)
+        if is_named and padding != "valid":
+            if padding != "same" or any(window.stride != 1 for window in sliding):
+                raise GgmlNdError('padding must be numbers, "valid", or with a stride of 1 "same"')
+            image = ops.pad(image, [(0, 0), (0, 0), *((0, (window.span - 1) % 2) for window in sliding)])
+            sliding = [window._replace(padding=(window.span - 1) // 2) for window in sliding]
+        found = _conv(image, kernel, offset, sliding, at_least(1, groups, "groups"))
+        return result(x, found if x.ndim == image.ndim else found[0])
 
-    conv.__name__ = conv.__qualname__ = f"conv{count}d"
-    return conv
+    return operation(name=f"conv{count}d")(conv)
 
 
 def _cropped(x: Value, axis: int, start: Size, count: Size) -> Value:
@@ -83,52 +82,46 @@ def _transposed(count: int) -> Callable[..., Tensor]:
         groups: Any = 1,
         dilation: Any = 1,
     ) -> Tensor:
-        with attempt(f"apply conv_transpose{count}d to", input, weight):
-            x, image, kernel, offset = _operands(count, input, weight, bias)
-            sliding, groups = (
-                windows_of(count, kernel.shape[2:], stride, padding, dilation),
-                at_least(1, groups, "groups"),
-            )
-            extras = [
-                at_least(0, item, "output_padding") for item in for_each_axis(output_padding, count, "output_padding")
-            ]
-            sizes = [
-                (n - 1) * w.stride + w.span - 2 * w.padding + e for n, w, e in zip(image.shape[2:], sliding, extras)
-            ]
-            assumptions, channels = assume(image, kernel), kernel.shape[0]
-            if not (
-                assumptions.equal(image.shape[1], channels) and assumptions.equal(channels, channels // groups * groups)
-            ):
-                raise GgmlNdError(f"the weight takes {channels} channels in {groups} groups, not {image.shape[1]}")
-            if not all(assumptions.at_most(extra + 1, max(w.stride, w.dilation)) for extra, w in zip(extras, sliding)):
-                raise GgmlNdError("output_padding must be below the stride or the dilation")
-            if not all(assumptions.at_most(1, size) for size in (*sizes, *image.shape[2:])):
-                raise GgmlNdError("the result would be empty")
-            image, margins = image._moved(assumptions), [w.span - 1 - w.padding for w in sliding]
-            if all(
-                w.stride == 1 and e == 0 and isinstance(m, int) and m >= 0 for w, e, m in zip(sliding, extras, margins)
-            ):
-                kernel = kernel.unflatten(0, (groups, channels // groups)).swapaxes(1, 2).flatten(0, 1)
-                for axis in range(2, kernel.ndim):
-                    kernel = flipped(kernel, axis)
-                found = _conv(image, kernel, offset, [w._replace(padding=m) for w, m in zip(sliding, margins)], groups)
-            else:
-                found = _spread(image, kernel, sliding, groups)
-                for axis, (window, size) in enumerate(zip(sliding, sizes), 2):
-                    found = _cropped(found, axis, window.padding, size)
-                if offset is not None:
-                    found = ops.binary("add", found, along(found, 1, offset.reshape(found.shape[1])))
-            return result(x, ops.cast(found if x.ndim == image.ndim else found[0], F32))
+        x, image, kernel, offset = _operands(count, input, weight, bias)
+        sliding, groups = (
+            windows_of(count, kernel.shape[2:], stride, padding, dilation),
+            at_least(1, groups, "groups"),
+        )
+        extras = [
+            at_least(0, item, "output_padding") for item in for_each_axis(output_padding, count, "output_padding")
+        ]
+        sizes = [(n - 1) * w.stride + w.span - 2 * w.padding + e for n, w, e in zip(image.shape[2:], sliding, extras)]
+        assumptions, channels = assume(image, kernel), kernel.shape[0]
+        if not (
+            assumptions.equal(image.shape[1], channels) and assumptions.equal(channels, channels // groups * groups)
+        ):
+            raise GgmlNdError(f"the weight takes {channels} channels in {groups} groups, not {image.shape[1]}")
+        if not all(assumptions.at_most(extra + 1, max(w.stride, w.dilation)) for extra, w in zip(extras, sliding)):
+            raise GgmlNdError("output_padding must be below the stride or the dilation")
+        if not all(assumptions.at_most(1, size) for size in (*sizes, *image.shape[2:])):
+            raise GgmlNdError("the result would be empty")
+        image, margins = image._moved(assumptions), [w.span - 1 - w.padding for w in sliding]
+        if all(w.stride == 1 and e == 0 and isinstance(m, int) and m >= 0 for w, e, m in zip(sliding, extras, margins)):
+            kernel = kernel.unflatten(0, (groups, channels // groups)).swapaxes(1, 2).flatten(0, 1)
+            for axis in range(2, kernel.ndim):
+                kernel = flipped(kernel, axis)
+            found = _conv(image, kernel, offset, [w._replace(padding=m) for w, m in zip(sliding, margins)], groups)
+        else:
+            found = _spread(image, kernel, sliding, groups)
+            for axis, (window, size) in enumerate(zip(sliding, sizes), 2):
+                found = _cropped(found, axis, window.padding, size)
+            if offset is not None:
+                found = ops.binary("add", found, along(found, 1, offset.reshape(found.shape[1])))
+        return result(x, ops.cast(found if x.ndim == image.ndim else found[0], F32))
 
-    conv_transpose.__name__ = conv_transpose.__qualname__ = f"conv_transpose{count}d"
-    return conv_transpose
+    return operation(name=f"conv_transpose{count}d")(conv_transpose)
 
 
 conv1d, conv2d, conv3d = map(_convolution, (1, 2, 3))
 conv_transpose1d, conv_transpose2d, conv_transpose3d = map(_transposed, (1, 2, 3))
 
 
-@operation()
+@operation(is_aten=False)
 def unfold(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Tensor:
     x, (tall, wide) = batched(input, 2), windows_of(2, kernel_size, stride, padding, dilation)
     x = ops.pad(x, [(0, 0), (0, 0), (tall.padding, tall.padding), (wide.padding, wide.padding)])
@@ -136,7 +129,7 @@ def unfold(input: Tensor, kernel_size: Any, dilation: Any = 1, padding: Any = 0,
     return result(input, x if input.ndim == 4 else x[0])
 
 
-@operation()
+@operation(is_aten=False)
 def fold(
     input: Tensor, output_size: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
 ) -> Tensor:

@@ -11,8 +11,10 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import at_least
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.tensor import Tensor
+from ggml_nd.tensor.kinds import LONG
 from ggml_nd.tensor.lookups import picked, table_of, taken
-from ggml_nd.tensor.operands import LONG, floats, indices, operation, result, tensor, tensors
+from ggml_nd.tensor.operands import floats, indices, result, tensor, tensors
+from ggml_nd.tensor.table import operation
 
 
 @operation()
@@ -24,7 +26,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     return found if offset is None else found + offset
 
 
-@operation()
+@operation(roles="index")
 def embedding(
     input: Any,
     weight: Any,
@@ -51,7 +53,7 @@ def embedding(
     return shortened(rows, True)
 
 
-@operation()
+@operation(roles="index")
 def one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
     count = at_least(1, num_classes, "num_classes, which cannot be read from the values,")
     places = taken(ops.arange(count), 0, indices(tensor), is_checked=True)
@@ -70,7 +72,7 @@ def _additive(mask: Tensor) -> tuple[Value, Value | None]:
     return ops.each("log", floats(mask | ~is_open)) if is_bool else floats(mask.where(is_open, 0.0)), floats(is_open)
 
 
-@operation("apply attention to")
+@operation("apply attention to", roles="query key input")
 def scaled_dot_product_attention(
     query: Any,
     key: Any,

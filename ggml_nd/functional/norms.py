@@ -15,7 +15,8 @@ from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Shape, as_size, product
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.elementwise import normed
-from ggml_nd.tensor.operands import floats, is_tensor, operation, result, tensor, tensors
+from ggml_nd.tensor.operands import floats, result, tensor, tensors
+from ggml_nd.tensor.table import is_tensor, operation
 
 _EPSILONS = {"f16": 2.0**-10, "bf16": 2.0**-7}
 
@@ -77,7 +78,7 @@ def _update_statistics(rows: Tensor, running_mean: Any, running_var: Any, moment
             running[...] = running * (1 - momentum) + statistic(-1).mean(0) * momentum
 
 
-@operation()
+@operation(is_aten=False)
 def batch_norm(
     input: Tensor,
     running_mean: Any,
@@ -110,7 +111,7 @@ def batch_norm(
     )
 
 
-@operation()
+@operation(is_aten=False)
 def instance_norm(
     input: Tensor,
     running_mean: Any = None,
@@ -129,7 +130,7 @@ def instance_norm(
     return _affine(input, normed("norm", rows, eps).reshape(x.shape), 1, 1, weight, bias)
 
 
-@operation("normalize")
+@operation("normalize", is_aten=False)
 def normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Tensor:
     x = tensor(input).astype("f32")
     return result(input, floats(x / x.norm(p, dim, keepdim=True).clamp(eps)))

@@ -14,7 +14,8 @@ from ggml_nd.shapes.size import Size, as_size, maximum
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.joins import new_full, padded
 from ggml_nd.tensor.lookups import flipped, picked, table_of
-from ggml_nd.tensor.operands import floats, operation, promoted, result, tensor
+from ggml_nd.tensor.operands import floats, promoted, result, tensor
+from ggml_nd.tensor.table import operation
 
 
 def _borders(x: Value, axis: int, before: Size, after: Size, mode: str) -> list[Value]:

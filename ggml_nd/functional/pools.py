@@ -16,8 +16,10 @@ from ggml_nd.shapes.size import Size, maximum, minimum, product
 from ggml_nd.shapes.windows import Window
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.joins import padded
+from ggml_nd.tensor.kinds import FLOAT, LONG
 from ggml_nd.tensor.lookups import counted, require_countable, taken, windows
-from ggml_nd.tensor.operands import FLOAT, LONG, attempt, floats, result
+from ggml_nd.tensor.operands import floats, result
+from ggml_nd.tensor.table import operation
 
 Cutter = Callable[[Value, int, float], Value]  # an axis to its windows, with this number where they reach outside
 
@@ -73,29 +75,27 @@ def _max_pool(count: int) -> Callable[..., Any]:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Any:
-        with attempt(f"apply max_pool{count}d to", input):
-            x, sliding = _sliding(batched(input, count), kernel_size, stride, padding, dilation)
-            overhangs = _overhangs(x, sliding, ceil_mode)
-            amounts, bare = _unpadded(sliding, overhangs)
+        x, sliding = _sliding(batched(input, count), kernel_size, stride, padding, dilation)
+        overhangs = _overhangs(x, sliding, ceil_mode)
+        amounts, bare = _unpadded(sliding, overhangs)
 
-            def cut(y: Value, axis: int, fill: float) -> Value:
-                widths = [pair if other == axis else (0, 0) for other, pair in enumerate(amounts)]
-                return windows(padded(y, widths, ops.finite(ops.full(fill))), axis, bare[axis - 2])
+        def cut(y: Value, axis: int, fill: float) -> Value:
+            widths = [pair if other == axis else (0, 0) for other, pair in enumerate(amounts)]
+            return windows(padded(y, widths, ops.finite(ops.full(fill))), axis, bare[axis - 2])
 
-            if return_indices:
-                return _with_indices(input, x, cut)
-            if any(window.dilation > 1 for window in sliding):
-                for axis in range(2, x.ndim):
-                    x = ops.largest(cut(x, axis, -math.inf), [axis + 1])
-            elif any(extra != 0 for extra in overhangs):
-                # Each window holds an element of x, so the padding is never a result.
-                x = ops.max_pool(padded(x, amounts, ops.finite(ops.full(-math.inf))), bare)
-            else:
-                x = ops.max_pool(x, sliding)
-            return result(input, x if input.ndim == x.ndim else x[0])
+        if return_indices:
+            return _with_indices(input, x, cut)
+        if any(window.dilation > 1 for window in sliding):
+            for axis in range(2, x.ndim):
+                x = ops.largest(cut(x, axis, -math.inf), [axis + 1])
+        elif any(extra != 0 for extra in overhangs):
+            # Each window holds an element of x, so the padding is never a result.
+            x = ops.max_pool(padded(x, amounts, ops.finite(ops.full(-math.inf))), bare)
+        else:
+            x = ops.max_pool(x, sliding)
+        return result(input, x if input.ndim == x.ndim else x[0])
 
-    max_pool.__name__ = max_pool.__qualname__ = f"max_pool{count}d"
-    return max_pool
+    return operation(name=f"max_pool{count}d")(max_pool)
 
 
 def _avg_pool(count: int) -> Callable[..., Tensor]:
@@ -108,24 +108,22 @@ def _avg_pool(count: int) -> Callable[..., Tensor]:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Tensor:
-        with attempt(f"apply avg_pool{count}d to", input):
-            x, sliding = _sliding(batched(input, count), kernel_size, stride, padding, 1)
-            overhangs = _overhangs(x, sliding, ceil_mode)
-            amounts, bare = _unpadded(sliding, overhangs)
-            is_plain = all(extra == 0 for extra in overhangs)
-            found = ops.pool("avg", x, sliding) if is_plain else ops.pool("avg", ops.pad(x, amounts), bare)
-            if divisor_override is not None:
-                at_least(1, abs(divisor_override), "divisor_override")
-                found = ops.affine(found, product(window.kernel for window in sliding) / divisor_override)
-            for axis, (window, extra) in enumerate(zip(sliding, overhangs), 2):
-                margin = window.padding if count_include_pad else 0
-                if divisor_override is None and (extra != 0 or margin != window.padding):
-                    share = _counted_share(window, found.shape[axis], -margin, x.shape[axis] + margin)
-                    found = ops.binary("div", found, along(found, axis, share))
-            return result(input, found if input.ndim == found.ndim else found[0])
+        x, sliding = _sliding(batched(input, count), kernel_size, stride, padding, 1)
+        overhangs = _overhangs(x, sliding, ceil_mode)
+        amounts, bare = _unpadded(sliding, overhangs)
+        is_plain = all(extra == 0 for extra in overhangs)
+        found = ops.pool("avg", x, sliding) if is_plain else ops.pool("avg", ops.pad(x, amounts), bare)
+        if divisor_override is not None:
+            at_least(1, abs(divisor_override), "divisor_override")
+            found = ops.affine(found, product(window.kernel for window in sliding) / divisor_override)
+        for axis, (window, extra) in enumerate(zip(sliding, overhangs), 2):
+            margin = window.padding if count_include_pad else 0
+            if divisor_override is None and (extra != 0 or margin != window.padding):
+                share = _counted_share(window, found.shape[axis], -margin, x.shape[axis] + margin)
+                found = ops.binary("div", found, along(found, axis, share))
+        return result(input, found if input.ndim == found.ndim else found[0])
 
-    avg_pool.__name__ = avg_pool.__qualname__ = f"avg_pool{count}d"
-    return avg_pool
+    return operation(name=f"avg_pool{count}d")(avg_pool)
 
 
 def _lengths(starts: Value, ends: Value) -> Value:
@@ -188,18 +186,16 @@ def adaptive(name: str, x: Value, counts: Sequence[Size]) -> Value:
 
 def _adaptive_pool(name: str, count: int) -> Callable[..., Any]:
     def pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-        with attempt(f"apply adaptive_{name}_pool{count}d to", input):
-            x, wanted = batched(input, count), for_each_axis(output_size, count, "output_size")
-            counts = [old if n is None else at_least(0, n, "a size") for n, old in zip(wanted, x.shape[2:])]
-            if return_indices and (name != "max" or 0 in counts):
-                raise GgmlNdError("it has no indices to give")
-            if return_indices:
-                return _with_indices(input, x, lambda y, axis, _: _uneven_windows(y, axis, counts[axis - 2])[0])
-            x = adaptive(name, x, counts)
-            return result(input, x if input.ndim == x.ndim else x[0])
+        x, wanted = batched(input, count), for_each_axis(output_size, count, "output_size")
+        counts = [old if n is None else at_least(0, n, "a size") for n, old in zip(wanted, x.shape[2:])]
+        if return_indices and (name != "max" or 0 in counts):
+            raise GgmlNdError("it has no indices to give")
+        if return_indices:
+            return _with_indices(input, x, lambda y, axis, _: _uneven_windows(y, axis, counts[axis - 2])[0])
+        x = adaptive(name, x, counts)
+        return result(input, x if input.ndim == x.ndim else x[0])
 
-    pool.__name__ = pool.__qualname__ = f"adaptive_{name}_pool{count}d"
-    return pool
+    return operation(name=f"adaptive_{name}_pool{count}d")(pool)
 
 
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))

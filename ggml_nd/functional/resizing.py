@@ -17,7 +17,8 @@ from ggml_nd.shapes.reals import Number, as_number
 from ggml_nd.shapes.size import Size, exact_divide, is_known, maximum
 from ggml_nd.tensor import Tensor
 from ggml_nd.tensor.lookups import counted, require_countable, taken
-from ggml_nd.tensor.operands import floats, operation, promoted, result, tensor
+from ggml_nd.tensor.operands import floats, promoted, result, tensor
+from ggml_nd.tensor.table import operation
 
 _SMOOTH = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 _MOST_DENOMINATOR = 1 << 10
@@ -121,7 +122,7 @@ def _is_ggmls(axes: Sequence[_Axis], align_corners: bool) -> bool:
     return is_known(sizes) and 1 not in sizes if align_corners else all(axis.factor is None for axis in axes)
 
 
-@operation()
+@operation(is_aten=False)
 def interpolate(
     input: Tensor,
     size: Any = None,

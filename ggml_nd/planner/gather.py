@@ -6,9 +6,10 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 
-from ggml_nd.calls.builders import call, refuse_moved_blocks, reshape
+from ggml_nd.calls.builders import call, reshape
 from ggml_nd.calls.cuda_copies import may_mislead_cuda
-from ggml_nd.calls.node import COPIES, Node, span
+from ggml_nd.calls.moving_ops import refuse_moved_blocks
+from ggml_nd.calls.node import Node, span
 from ggml_nd.planner.costs import cheapest_copy
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.permutation import plan_copies
@@ -58,7 +59,7 @@ class Gatherer:
         if (copy := self._copies.get(key)) is None:
             distinct = self._reordered(tensor, coalesce(factor for factor in factors if factor.stride != 0))
             copy = self._copies[key] = _repeated(distinct, factors, self._repeat_call)
-            if copy.op in COPIES and copy is not tensor.node:
+            if copy.is_copy and copy is not tensor.node:
                 self.shapes[copy] = tensor.shape
         return copy
 

@@ -243,7 +243,7 @@ def _request_of_steps(steps: Sequence[Json], dtype: DType) -> Request:
 def _read_options(document: Json, result: Node) -> Options:
     """An option that is left out is what the steps need."""
     calls = in_order([result])
-    needed: Json = {"view": not result.is_contiguous, "native": any(node.op == "nd_permute" for node in calls)}
+    needed: Json = {"view": not result.is_contiguous, "native": any(node.traits.is_one_pass for node in calls)}
     if any(map(is_concat_copy, calls)):
         needed |= {"target": "cpu", "ggml": "1.0"}
     given = with_keys(document.get("options", {}), "options", (), _OPTIONS)

@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
-from ggml_nd.calls.builders import block_conditions, bound, call, need_whole_blocks
+from ggml_nd.calls.builders import block_conditions, bound, call
 from ggml_nd.calls.call_list import CallList
+from ggml_nd.calls.moving_ops import need_whole_blocks
 from ggml_nd.calls.node import Node, count_copies, in_order, leaf
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.gather import Gatherer, as_permutation

@@ -9,7 +9,7 @@ from typing import Any
 from ggml_nd.calls.arguments import ArrayArgument, Bytes, Int, Named, Operand, whole_call
 from ggml_nd.calls.hazards import hazards
 from ggml_nd.calls.marks import PRECISION_F32
-from ggml_nd.calls.node import VIEWS, Node, leaf
+from ggml_nd.calls.node import Node, leaf
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.abi import InitParams, head
 from ggml_nd.runtime.library import Library, bundled
@@ -19,12 +19,11 @@ from ggml_nd.shapes.size import numbers
 _ALIGNMENT = 16
 _OBJECT_HEADER = 32
 _AXIS_BYTES = 16
-_FOREIGN_NODES = 16  # some of ggml's functions make several
 
 
 def most_nodes(nodes: Iterable[Node]) -> int:
     """In the ggml graph of these."""
-    return sum({"foreign": _FOREIGN_NODES, "nd_permute": 2}.get(node.op, 1) for node in nodes)
+    return sum(node.traits.most_tensors for node in nodes)
 
 
 def byte_count(node: Node) -> int:
@@ -33,8 +32,8 @@ def byte_count(node: Node) -> int:
 
 def _slots(node: Node, overhead: int) -> int:
     """Bytes of context for a node, without its data."""
-    if node.op != "nd_permute":
-        return overhead * (_FOREIGN_NODES if node.op == "foreign" else 1)
+    if not node.traits.is_one_pass:
+        return overhead * node.traits.most_tensors
     parameters = _OBJECT_HEADER + _AXIS_BYTES * (len(node.args[0]) + 5)
     return (overhead + parameters) * (1 if node.sources[0].is_contiguous else 2)
 
@@ -43,8 +42,8 @@ def context_bytes(lib: Library, nodes: Iterable[Node], with_data: bool) -> int:
     overhead, total = lib.ggml_tensor_overhead(), 0
     for node in nodes:
         total += _slots(node, overhead)
-        if with_data and node.op not in VIEWS:
-            passes = 2 if node.op == "nd_permute" and not node.sources[0].is_contiguous else 1
+        if with_data and not node.is_view:
+            passes = 2 if node.traits.is_one_pass and not node.sources[0].is_contiguous else 1
             total += passes * -(-byte_count(node) // _ALIGNMENT) * _ALIGNMENT
     return total
 
@@ -114,12 +113,12 @@ def _c_argument(argument: Any, dtype: DType) -> tuple[Any, Any]:
 
 def add_node(lib: Library, ctx: int, node: Node, tensors: dict[Node, int]) -> None:
     """Makes the ggml tensor for a call whose sources are in `tensors`, and adds it there."""
-    if node.op == "mark":  # each is met by asking for f32 sums, or by a view
-        (x,), place = (tensors[source] for source in node.sources), node.args[0].precision_place
+    if node.mark:  # each is met by asking for f32 sums, or by a view
+        (x,), place = (tensors[source] for source in node.sources), node.mark.precision_place
         if place is not None:
             head(x).op_params[place] = PRECISION_F32
         reshape = lib.function("ggml_reshape", *[ctypes.c_void_p] * 4)
-        tensors[node] = reshape(ctx, x, x) if node.args[0].takes_context else x
+        tensors[node] = reshape(ctx, x, x) if node.mark.takes_context else x
         return
     name, arguments = whole_call(node)
     typed = (
@@ -129,7 +128,7 @@ def add_node(lib: Library, ctx: int, node: Node, tensors: dict[Node, int]) -> No
         for item in arguments
     )
     types, values = zip((ctypes.c_void_p, ctx), *typed)
-    if node.op == "nd_permute":
+    if node.traits.is_one_pass:
         tensors[node] = bundled().ggml_nd_host_permute(lib.host, *values)
     else:
         tensors[node] = lib.function(name, ctypes.c_void_p, *types)(*values)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ggml_nd.calls.builders import bound, call
 from ggml_nd.calls.concat_copies import real_calls
-from ggml_nd.calls.node import VIEWS, Node, in_order
+from ggml_nd.calls.node import Node, in_order
 from ggml_nd.planner.rewrite import Rewrite
 from ggml_nd.runtime.building import byte_count
 from ggml_nd.runtime.devices import Backend
@@ -29,7 +29,7 @@ class Chain:
     def __init__(
         self, backend: Backend, source: Node, result: Node, array: Array, buffers: Buffers | None = None
     ) -> None:
-        if not result.is_contiguous or (result.op in VIEWS and result.owner is source):
+        if not result.is_contiguous or (result.is_view and result.owner is source):
             result = call("cont", [result])
         result = real_calls([result])[result]
         self._result, self._output = result, None
@@ -40,7 +40,7 @@ class Chain:
             return
 
         # Counted from the end, so that the last copy lands in the output. A strided input is one more to place.
-        turns = [node for node in reversed(in_order([result])) if node.op not in VIEWS]
+        turns = [node for node in reversed(in_order([result])) if not node.is_view]
         is_usable = array.flags.c_contiguous and result is not source
         turns = turns[:-1] if is_usable else turns
         sizes = [max(map(byte_count, turns[parity::2]), default=0) for parity in (0, 1)]

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ggml_nd.calls.builders import need_whole_blocks
 from ggml_nd.calls.model import Weight
+from ggml_nd.calls.moving_ops import need_whole_blocks
 from ggml_nd.calls.node import count_copies, in_order, leaf
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Source, Value
@@ -150,7 +150,7 @@ def to_graph(space: Workspace, value: Value, ctx: Any, is_view: bool) -> Any:
     model = lowered(wrapped, [value], replace(space.options, folds_constants=False, is_flat=True), is_view)
     ports = model.root.routine.inputs
     tensors = {port.node: x.source.pointer or 0 for port, x in zip(ports, wrapped)}
-    calls = [node for node in in_order(model.outputs) if node.op != "leaf"]
+    calls = [node for node in in_order(model.outputs) if not node.is_leaf]
     refuse_hazards(lib, space.backend.device.backend, calls, space.backend.device.description)
     require_safe(calls)
     has_memory = not lib.ggml_get_no_alloc(context)

@@ -6,7 +6,7 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from ggml_nd.calls.node import VIEWS, Node, in_order
+from ggml_nd.calls.node import Node, in_order
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.abi import head
 from ggml_nd.runtime.building import (
@@ -77,7 +77,7 @@ class Graph:
         stops: dict[int, list[Inspection]] = {}  # by the number of ggml nodes that run first
         for node in self.nodes:
             before = lib.ggml_graph_n_nodes(self._graph) if node.note else 0
-            if node.op != "leaf":
+            if not node.is_leaf:
                 add_node(lib, ctx, node, self.tensors)
                 self._require_support(node)
             elif node not in existing or node in settled:
@@ -129,7 +129,7 @@ class Graph:
 
     def _require_support(self, node: Node) -> None:
         device = self._backend.device
-        if device.is_cpu or node.op in VIEWS:
+        if device.is_cpu or node.is_view:
             return
         # Vulkan accepts a copy of a quantized view, and ignores its offset.
         if node.dtype.quantized or not self._lib.ggml_backend_supports_op(self._backend.handle, self.tensors[node]):
@@ -142,7 +142,7 @@ class Graph:
             require_memory(max(byte_count(node) for node in self.nodes))
         for output in outputs:
             # Old versions protect only the tensor that is marked, not the one whose memory it views.
-            if output.owner.op != "leaf" or self.tensors[output.owner] in unplaced:
+            if not output.owner.is_leaf or self.tensors[output.owner] in unplaced:
                 lib.ggml_set_output(head(self.tensors[output]).view_src or self.tensors[output])
         if not lib.ggml_gallocr_reserve(self._allocator, self._graph):
             raise GgmlNdError(f"not enough memory on {device.name} for this graph")

@@ -132,7 +132,7 @@ class Port:
     def _pending(self, weight: Weight) -> Pending:
         shape = numbers(shape_of(weight.leaf.ne))
         shape = shape[next((axis for axis, size in enumerate(shape) if size != 1), 3) :]
-        if weight.recipe.op == "leaf" and (array := weight.sources[weight.recipe].array) is not None:
+        if weight.recipe.is_leaf and (array := weight.sources[weight.recipe].array) is not None:
             shape = weight.leaf.dtype.element_shape(array) if weight.leaf.dtype.quantized else array.shape
         return Pending(shortened(self.weights.names[weight]), self.types[weight], shape, partial(self._pieces, weight))
 

@@ -114,7 +114,7 @@ class Workspace:
 
     def uploaded(self, weight: Weight) -> DeviceTensor:
         """A constant that is read as it was given goes to the device once."""
-        is_plain = weight.recipe.op == "leaf"
+        is_plain = weight.recipe.is_leaf
         made = self._uploaded.setdefault(weight.sources[weight.recipe], {}) if is_plain else {}
         key = (weight.leaf.dtype, weight.leaf.ne)
         if key not in made:

@@ -73,3 +73,7 @@ def sliced(axis: int, size: Size, item: slice, assumptions: Assumptions) -> Slic
     is_tail = stop is None and isinstance(start, int) and start < 0
     length = minimum(size, -as_size(start)) if is_tail else maximum(end - first, 0)
     return Slice(axis, first, simplify((simplify(length) + step - 1) // step), step)
+
+
+def is_advanced(index: Any) -> bool:
+    return not all(map(is_basic, index if isinstance(index, tuple) else [index]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,22 +14,11 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import exchange
 from ggml_nd.shapes.dtypes import F32, FLOATS
 from ggml_nd.shapes.reals import Number, Real, as_number
+from ggml_nd.tensor.kinds import FLOAT
 from ggml_nd.tensor.logic import where
-from ggml_nd.tensor.operands import (
-    FLOAT,
-    first_tensor,
-    float_kind,
-    floats,
-    grown,
-    is_scalar,
-    operation,
-    promoted,
-    result,
-    tensors,
-)
-
-if TYPE_CHECKING:
-    from ggml_nd.tensor.tensor import Tensor
+from ggml_nd.tensor.operands import first_tensor, float_kind, floats, grown, promoted, result, tensors
+from ggml_nd.tensor.table import is_scalar, operation
+from ggml_nd.tensor.tensor import Tensor
 
 _MOST_WHOLE_POWER = 1 << 12
 _MOST_SPLIT = 8e34  # which 4097 times stays finite
@@ -69,22 +58,22 @@ def _combined(name: str, input: Any, other: Any) -> Tensor:
     return grown(x, ops.affine(floats(x), scale, bias), kind)
 
 
-@operation("add")
+@operation("add", operator="add")
 def add(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     return _combined("add", input, other if alpha == 1 else other * alpha)
 
 
-@operation("subtract")
+@operation("subtract", operator="sub")
 def sub(input: Any, other: Any, *, alpha: Any = 1) -> Tensor:
     return _combined("sub", input, other if alpha == 1 else other * alpha)
 
 
-@operation("multiply")
+@operation("multiply", operator="mul")
 def mul(input: Any, other: Any) -> Tensor:
     return _combined("mul", input, other)
 
 
-@operation("divide")
+@operation("divide", aliases="true_divide", operator="truediv")
 def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     if rounding_mode is None:
         return _combined("div", input, other)
@@ -103,6 +92,7 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     return grown(first_tensor(a, b), ops.each(rounding_mode, ops.binary("div", top, bottom)), kind)
 
 
+@operation(operator="floordiv")
 def floor_divide(input: Any, other: Any) -> Tensor:
     return div(input, other, rounding_mode="floor")
 
@@ -142,7 +132,7 @@ def _floored(a: Any, b: Any, is_checked: bool = True) -> tuple[Value, Value]:
     return ops.binary("sub", ops.binary("mul", count, sign), borrows), rest
 
 
-@operation()
+@operation(operator="mod")
 def remainder(input: Any, other: Any) -> Tensor:
     a, b = tensors(input, other)
     if (kind := promoted(a, b)).is_whole:
@@ -179,7 +169,7 @@ def _power(x: Value, exponent: float) -> Value:
     return value if exponent > 0 else ops.each("reciprocal", value)
 
 
-@operation("raise")
+@operation("raise", operator="pow")
 def pow(input: Any, exponent: Any) -> Tensor:
     a, b = tensors(input, exponent)
     x, kind = first_tensor(a, b), promoted(a, b)
@@ -199,10 +189,11 @@ def pow(input: Any, exponent: Any) -> Tensor:
     return result(x, floats(size * sign + undefined), kind)
 
 
+@operation()
 def square(input: Tensor) -> Tensor:
     return pow(input, 2)
 
 
-@operation()
+@operation(roles="input input other")
 def lerp(input: Any, end: Any, weight: Any) -> Tensor:
     return add(input, mul(sub(end, input), weight))

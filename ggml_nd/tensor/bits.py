@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -14,23 +14,12 @@ from ggml_nd.runtime import exchange
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.tensor import logic
 from ggml_nd.tensor.lookups import taken
-from ggml_nd.tensor.operands import (
-    attempt,
-    first_tensor,
-    floats,
-    grown,
-    indices,
-    is_scalar,
-    operation,
-    promoted,
-    result,
-    tensors,
-)
-
-if TYPE_CHECKING:
-    from ggml_nd.tensor.tensor import Tensor
+from ggml_nd.tensor.operands import first_tensor, floats, grown, indices, promoted, result, tensors
+from ggml_nd.tensor.table import is_scalar, operation
+from ggml_nd.tensor.tensor import Tensor
 
 _BITS, _LONGEST_SHIFT = 24, 63
+_OPERATOR_ONLY: dict[str, Any] = {"is_function": False, "is_method": False, "is_pytorch": False}
 
 
 def _powers(count: int, sign: int) -> Value:
@@ -55,29 +44,28 @@ def _shared_bits(a: Any, b: Any) -> Value:
     return ops.binary("add", ops.reduce("sum_rows", both, [both.ndim - 1]), ops.affine(is_negative, -(2.0**_BITS)))
 
 
-def _bitwise(sign: str, of_bools: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
+def _bitwise(sign: str, operator: str, of_bools: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
     def function(input: Any, other: Any) -> Tensor:
-        with attempt(f"apply {sign} to", input, other):
-            a, b = tensors(input, other)
-            if not (kind := promoted(a, b)).is_whole:
-                raise GgmlNdError("it takes only bools and integers")
-            if kind.is_bool:
-                return of_bools(a, b)
-            found = shared = _shared_bits(a, b)
-            if sign != "&":  # the bits of each alone, in an order that no sum passes 2^24 in
-                only_a, only_b = (ops.binary("sub", floats(x), shared) for x in (a, b))
-                found = ops.binary("add", only_a, floats(b) if sign == "|" else only_b)
-            return result(first_tensor(a, b), found, kind)
+        a, b = tensors(input, other)
+        if not (kind := promoted(a, b)).is_whole:
+            raise GgmlNdError("it takes only bools and integers")
+        if kind.is_bool:
+            return of_bools(a, b)
+        found = shared = _shared_bits(a, b)
+        if sign != "&":  # the bits of each alone, in an order that no sum passes 2^24 in
+            only_a, only_b = (ops.binary("sub", floats(x), shared) for x in (a, b))
+            found = ops.binary("add", only_a, floats(b) if sign == "|" else only_b)
+        return result(first_tensor(a, b), found, kind)
 
-    return function
-
-
-bitwise_and = _bitwise("&", logic.logical_and)
-bitwise_or = _bitwise("|", logic.logical_or)
-bitwise_xor = _bitwise("^", logic.logical_xor)
+    return operation(f"apply {sign} to", name=f"__{operator}__", operator=operator, **_OPERATOR_ONLY)(function)
 
 
-@operation("apply ~ to")
+bitwise_and = _bitwise("&", "and", logic.logical_and)
+bitwise_or = _bitwise("|", "or", logic.logical_or)
+bitwise_xor = _bitwise("^", "xor", logic.logical_xor)
+
+
+@operation("apply ~ to", operator="invert", **_OPERATOR_ONLY)
 def bitwise_not(input: Tensor) -> Tensor:
     if not (kind := promoted(input)).is_whole:
         raise GgmlNdError("it takes only bools and integers")
@@ -87,23 +75,22 @@ def bitwise_not(input: Tensor) -> Tensor:
     )
 
 
-def _shift(sign: int) -> Callable[[Any, Any], Tensor]:
+def _shift(sign: int, operator: str) -> Callable[[Any, Any], Tensor]:
     def function(input: Any, other: Any) -> Tensor:
-        with attempt("shift", input, other):
-            a, count = tensors(input, other)
-            if not (kind := promoted(a, count)).is_whole or kind.is_bool:
-                raise GgmlNdError("it takes only integers")
-            if not is_scalar(count):
-                factor = taken(_powers(_LONGEST_SHIFT + 1, sign), 0, indices(count), is_checked=True)
-                found = ops.binary("mul", floats(a), factor)
-            elif isinstance(count, int | np.integer) and 0 <= count <= _LONGEST_SHIFT:
-                found = ops.affine(floats(a), 2.0 ** (sign * int(count)))
-            else:
-                raise GgmlNdError(f"a shift must be a number from 0 to {_LONGEST_SHIFT}, not {count}")
-            x = first_tensor(a, count)
-            return grown(x, found, kind) if sign > 0 else result(x, ops.each("floor", found), kind)
+        a, count = tensors(input, other)
+        if not (kind := promoted(a, count)).is_whole or kind.is_bool:
+            raise GgmlNdError("it takes only integers")
+        if not is_scalar(count):
+            factor = taken(_powers(_LONGEST_SHIFT + 1, sign), 0, indices(count), is_checked=True)
+            found = ops.binary("mul", floats(a), factor)
+        elif isinstance(count, int | np.integer) and 0 <= count <= _LONGEST_SHIFT:
+            found = ops.affine(floats(a), 2.0 ** (sign * int(count)))
+        else:
+            raise GgmlNdError(f"a shift must be a number from 0 to {_LONGEST_SHIFT}, not {count}")
+        x = first_tensor(a, count)
+        return grown(x, found, kind) if sign > 0 else result(x, ops.each("floor", found), kind)
 
-    return function
+    return operation("shift", name=f"__{operator}__", operator=operator, **_OPERATOR_ONLY)(function)
 
 
-left_shift, right_shift = _shift(1), _shift(-1)
+left_shift, right_shift = _shift(1, "lshift"), _shift(-1, "rshift")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ggml_nd.calls.builders import need_whole_blocks
+from ggml_nd.calls.moving_ops import need_whole_blocks
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.scopes import entered, within
 from ggml_nd.compiler.ir.value import Source, Value
@@ -21,8 +21,9 @@ from ggml_nd.shapes.orders import as_tuple, stored_ne
 from ggml_nd.shapes.size import Size, as_int, as_size, maximum, names_in, parameter, substitute
 from ggml_nd.shapes.user_sizes import for_caller
 from ggml_nd.tensor import foreign
+from ggml_nd.tensor.kinds import LONG
 from ggml_nd.tensor.lookups import counted, require_countable
-from ggml_nd.tensor.operands import LONG, attempt, is_tensor
+from ggml_nd.tensor.table import attempt, is_tensor
 from ggml_nd.tensor.tensor import Tensor
 
 

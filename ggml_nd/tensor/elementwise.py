@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.dtypes import F32, FLOATS, I32, dtype_of
 from ggml_nd.shapes.reals import as_number
-from ggml_nd.tensor.operands import CONVERT_FIRST, attempt, floats, kind_named, operation, promoted, result, tensor
-
-if TYPE_CHECKING:
-    from ggml_nd.tensor.tensor import Tensor
+from ggml_nd.tensor.kinds import kind_named
+from ggml_nd.tensor.operands import CONVERT_FIRST, floats, promoted, result, tensor
+from ggml_nd.tensor.table import operation
+from ggml_nd.tensor.tensor import Tensor
 
 _NORMS = ("norm", "rms_norm", "l2_norm")
 _ACTIVATIONS = ("gelu", "gelu_erf", "gelu_quick", "silu", "relu", "tanh", "sigmoid")
@@ -28,14 +28,12 @@ _NEAR_ZERO = 0.125  # up to here, a few terms of a series are as exact as f32
 
 def _function(name: str, how: str | Callable[[Value], Value], keeps_type: bool = False) -> Callable[[Tensor], Tensor]:
     def function(input: Tensor) -> Tensor:
-        with attempt(f"apply {name} to", input):
-            value = ops.each(how, floats(tensor(input))) if isinstance(how, str) else how(floats(tensor(input)))
-            if name == "neg" and input._kind.is_whole and input._kind.carrier.kind != "i":
-                raise GgmlNdError("it has no sign")
-            return result(input, value, promoted(input) if keeps_type else None)
+        value = ops.each(how, floats(tensor(input))) if isinstance(how, str) else how(floats(tensor(input)))
+        if name == "neg" and input._kind.is_whole and input._kind.carrier.kind != "i":
+            raise GgmlNdError("it has no sign")
+        return result(input, value, promoted(input) if keeps_type else None)
 
-    function.__name__ = function.__qualname__ = name
-    return function
+    return operation(name=name, operator=name if name in ("abs", "neg") else "")(function)
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -92,7 +90,6 @@ sign = _function("sign", "sgn", keeps_type=True)
 floor = _function("floor", "floor", keeps_type=True)
 ceil = _function("ceil", "ceil", keeps_type=True)
 trunc = _function("trunc", "trunc", keeps_type=True)
-_round = _function("round", _rounded, keeps_type=True)
 relu = _function("relu", lambda x: ops.keeping_nan(ops.each("relu", x)), keeps_type=True)
 exp = _function("exp", "exp")
 expm1 = _function("expm1", _expm1)
@@ -115,23 +112,26 @@ sigmoid = _function("sigmoid", "sigmoid")
 erf = _function("erf", _erf)
 
 
+@operation()
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
-    return _round(input) if decimals == 0 else _round(input * 10.0**decimals) / 10.0**decimals
+    if decimals:
+        return round(input * 10.0**decimals) / 10.0**decimals
+    return result(input, _rounded(floats(tensor(input))), promoted(input))
 
 
+@operation("apply a ggml op to", is_function=False, is_pytorch=False)
 def apply(x: Tensor, op: str, eps: float | None = None) -> Tensor:
     """A ggml op by name, such as "gelu", or over the last axis "soft_max" and "norm". A norm takes an `eps`."""
     name = str(op).removeprefix("ggml_").replace("softmax", "soft_max")
-    with attempt(f"apply {name} to", x):
-        if name not in _APPLICABLE:
-            raise GgmlNdError(f"choose from {', '.join(_APPLICABLE)}; Context.call makes any other")
-        if eps is not None and name not in _NORMS:
-            raise GgmlNdError("only a norm takes an eps")
-        if name in _NORMS:
-            return result(x, normed(name, floats(x), _DEFAULT_EPS if eps is None else eps))
-        if name == "soft_max":
-            return result(x, ops.softmax(floats(x).reshape(x.shape or (1,))).reshape(x.shape))
-        return result(x, ops.each(name, floats(x)))
+    if name not in _APPLICABLE:
+        raise GgmlNdError(f"choose from {', '.join(_APPLICABLE)}; Context.call makes any other")
+    if eps is not None and name not in _NORMS:
+        raise GgmlNdError("only a norm takes an eps")
+    if name in _NORMS:
+        return result(x, normed(name, floats(x), _DEFAULT_EPS if eps is None else eps))
+    if name == "soft_max":
+        return result(x, ops.softmax(floats(x).reshape(x.shape or (1,))).reshape(x.shape))
+    return result(x, ops.each(name, floats(x)))
 
 
 def normed(name: str, x: Value, eps: Any) -> Value:
@@ -142,7 +142,7 @@ def normed(name: str, x: Value, eps: Any) -> Value:
     return ops.normalize(name, x.reshape(x.shape or (1,)), number).reshape(x.shape)
 
 
-@operation("convert")
+@operation("convert", aliases="to", is_function=False, is_pytorch=False)
 def astype(x: Tensor, dtype: Any) -> Tensor:
     """Between floats, integers and bool, or from a quantized type."""
     own, wanted, value = x._kind, kind_named(dtype), x._value

@@ -20,7 +20,8 @@ from ggml_nd.shapes.dtypes import dtype_by_id, dtype_of
 from ggml_nd.shapes.orders import as_tuple, shape_of, stored_ne
 from ggml_nd.shapes.reals import as_number, deeply
 from ggml_nd.shapes.size import Shape, Size, as_size, names_in, resolved
-from ggml_nd.tensor.operands import flag, indices, is_tensor
+from ggml_nd.tensor.operands import flag, indices
+from ggml_nd.tensor.table import is_tensor
 
 _WHOLE = ("int", "int32_t", "int64_t", "size_t", "uint32_t")
 _TRIAL_SIZES = (8, 32, 12, 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,17 +13,16 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import exchange
 from ggml_nd.runtime.memory import Array, as_array
 from ggml_nd.shapes.dtypes import I32
-from ggml_nd.shapes.indexing import index_moves, is_basic
+from ggml_nd.shapes.indexing import index_moves, is_advanced, is_basic
 from ggml_nd.shapes.moves import Slice, shape_after
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Size, is_known, is_negative, numbers, product
 from ggml_nd.tensor.joins import new_full
 from ggml_nd.tensor.logic import masked_fill
 from ggml_nd.tensor.lookups import flipped, from_front, picked, require_countable, table_of, taken
-from ggml_nd.tensor.operands import floats, indices, is_scalar, is_tensor, operation, partner
-
-if TYPE_CHECKING:
-    from ggml_nd.tensor.tensor import Tensor
+from ggml_nd.tensor.operands import floats, indices, partner
+from ggml_nd.tensor.table import is_scalar, is_tensor, operation
+from ggml_nd.tensor.tensor import Tensor
 
 _DATA_DEPENDENT = "the result's shape would depend on the mask's values; use where or masked_fill"
 
@@ -40,10 +39,6 @@ def _items(index: Any) -> list[Any]:
             raise GgmlNdError(f"only numbers, slices, ..., None, lists and integer tensors can index, not {item!r:.40}")
         items.append(array if array.size else array.astype(np.int64))
     return items
-
-
-def is_advanced(index: Any) -> bool:
-    return not all(map(is_basic, index if isinstance(index, tuple) else [index]))
 
 
 def _rank(item: Any) -> int:
@@ -91,7 +86,7 @@ def _constant(places: Array) -> Value:
     return exchange.constant(np.array(places, np.int32), I32)
 
 
-@operation("index")
+@operation("index", name="_looked_up", is_function=False, is_pytorch=False)
 def looked_up(x: Tensor, index: Any) -> Tensor:
     view, picks = _split(x, index)
     # In PyTorch an index without axes is a number, which has no say in where the others' axes go.
@@ -171,9 +166,13 @@ def _fitted(value: Value, shape: Sequence[Size]) -> Value:
     return value.broadcast_to(shape)
 
 
-@operation("assign to")
-def assigned(x: Tensor, index: Any, value: Any) -> Value:
-    """What `x` holds after `x[index] = value`."""
+@operation("assign to", name="_assigned", is_function=False, is_pytorch=False)
+def assigned(x: Tensor, index: Any, value: Any) -> Tensor:
+    """A tensor that holds what `x` would after `x[index] = value`."""
+    return x._made(_after_assignment(x, index, value), x._carrier)
+
+
+def _after_assignment(x: Tensor, index: Any, value: Any) -> Value:
     if is_tensor(index) and index._kind.is_bool and (is_scalar(value) or not is_fixed(index._value)):
         if not is_scalar(value) and product(partner(x, value).shape) != 1:
             raise GgmlNdError(_DATA_DEPENDENT)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,20 +16,10 @@ from ggml_nd.shapes.movable import either, spread
 from ggml_nd.shapes.orders import as_tuple, checked_axis, checked_shape, is_sequence, replaced
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Size, as_size
-from ggml_nd.tensor.operands import (
-    Kind,
-    first_tensor,
-    floats,
-    kind_named,
-    operation,
-    partner,
-    require_exact,
-    result,
-    tensor,
-)
-
-if TYPE_CHECKING:
-    from ggml_nd.tensor.tensor import Tensor
+from ggml_nd.tensor.kinds import Kind, kind_named
+from ggml_nd.tensor.operands import first_tensor, floats, partner, require_exact, result, tensor
+from ggml_nd.tensor.table import operation
+from ggml_nd.tensor.tensor import Tensor
 
 
 def _of_one_context(tensors: Sequence[Any]) -> list[Tensor]:
@@ -37,7 +27,7 @@ def _of_one_context(tensors: Sequence[Any]) -> list[Tensor]:
     return [partner(first_tensor(*items), item) for item in items or [None]]
 
 
-@operation("concat")
+@operation("concat", aliases="cat", is_method=False, is_aten=False)
 def concat(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Joins along an axis, by default the first."""
     parts = _of_one_context(tensors)
@@ -51,7 +41,10 @@ def concat(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None =
     return first._made(ops.concat(values, index), first._kind.carrier)
 
 
-@operation("stack")
+cat = concat
+
+
+@operation("stack", is_method=False)
 def stack(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Joins along a new axis, by default the first."""
     parts = _of_one_context(tensors)
@@ -91,7 +84,7 @@ def padded(x: Value, amounts: Sequence[tuple[Size, Size]], fill: Value) -> Value
     return x
 
 
-@operation("pad")
+@operation("pad", is_function=False, is_pytorch=False)
 def pad(input: Tensor, widths: Any, value: float | None = None) -> Tensor:
     """NumPy's `((before, after), ...)` for each axis, or one number for all.
 
@@ -119,7 +112,7 @@ def roll(input: Tensor, shifts: Any, axis: Any = None, *, dims: Any = None) -> T
     return x._made(ops.roll(x._value, totals), x._kind.carrier)
 
 
-@operation("fill a tensor like")
+@operation("fill a tensor like", is_function=False)
 def new_full(input: Tensor, size: Any, fill_value: Any, *, dtype: Any = None) -> Tensor:
     kind: Kind = tensor(input)._kind if dtype is None else kind_named(dtype)
     number = as_number(fill_value)
@@ -129,21 +122,26 @@ def new_full(input: Tensor, size: Any, fill_value: Any, *, dtype: Any = None) ->
     return result(input, ops.full(number, checked_shape(spread([size]))), kind)
 
 
+@operation(is_function=False)
 def new_zeros(input: Tensor, *size: Any, dtype: Any = None) -> Tensor:
     return new_full(input, spread(size), 0, dtype=dtype)
 
 
+@operation(is_function=False)
 def new_ones(input: Tensor, *size: Any, dtype: Any = None) -> Tensor:
     return new_full(input, spread(size), 1, dtype=dtype)
 
 
+@operation(is_method=False)
 def full_like(input: Tensor, fill_value: Any, *, dtype: Any = None) -> Tensor:
     return new_full(input, tensor(input).shape, fill_value, dtype=dtype)
 
 
+@operation(is_method=False)
 def zeros_like(input: Tensor, *, dtype: Any = None) -> Tensor:
     return full_like(input, 0, dtype=dtype)
 
 
+@operation(is_method=False)
 def ones_like(input: Tensor, *, dtype: Any = None) -> Tensor:
     return full_like(input, 1, dtype=dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,21 +13,10 @@ from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.dtypes import BF16, EXACT_LIMIT, F16, F16_LARGEST, F32
 from ggml_nd.shapes.reals import Real, as_number
-from ggml_nd.tensor.operands import (
-    BOOL,
-    attempt,
-    first_tensor,
-    floats,
-    is_scalar,
-    operation,
-    promoted,
-    result,
-    tensor,
-    tensors,
-)
-
-if TYPE_CHECKING:
-    from ggml_nd.tensor.tensor import Tensor
+from ggml_nd.tensor.kinds import BOOL
+from ggml_nd.tensor.operands import first_tensor, floats, promoted, result, tensor, tensors
+from ggml_nd.tensor.table import is_scalar, operation
+from ggml_nd.tensor.tensor import Tensor
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -88,14 +77,12 @@ def truth_of(item: Any) -> Value:
     return floats(item) if item._kind.is_bool else _unequal(item, 0)
 
 
-def _predicate(name: str, how: Callable[[Any, Any], Value]) -> Callable[[Any, Any], Tensor]:
+def _predicate(name: str, how: Callable[[Any, Any], Value], **entry: Any) -> Callable[[Any, Any], Tensor]:
     def function(input: Any, other: Any) -> Tensor:
-        with attempt(f"apply {name} to", input, other):
-            a, b = tensors(input, other)
-            return result(first_tensor(a, b), how(a, b), BOOL)
+        a, b = tensors(input, other)
+        return result(first_tensor(a, b), how(a, b), BOOL)
 
-    function.__name__ = function.__qualname__ = name
-    return function
+    return operation(name=name, **entry)(function)
 
 
 def _and(a: Any, b: Any) -> Value:
@@ -110,18 +97,18 @@ def _xor(a: Any, b: Any) -> Value:
     return ops.each("abs", ops.binary("sub", truth_of(a), truth_of(b)))
 
 
-gt = _predicate("gt", _greater)
-lt = _predicate("lt", lambda a, b: _greater(b, a))
-ge = _predicate("ge", lambda a, b: _neither(_greater(b, a), a, b))
-le = _predicate("le", lambda a, b: _neither(_greater(a, b), a, b))
+gt = _predicate("gt", _greater, operator="gt")
+lt = _predicate("lt", lambda a, b: _greater(b, a), operator="lt")
+ge = _predicate("ge", lambda a, b: _neither(_greater(b, a), a, b), operator="ge")
+le = _predicate("le", lambda a, b: _neither(_greater(a, b), a, b), operator="le")
 eq = _predicate("eq", _equal)
 ne = _predicate("ne", _unequal)
-logical_and = _predicate("logical_and", _and)
-logical_or = _predicate("logical_or", _or)
-logical_xor = _predicate("logical_xor", _xor)
+logical_and = _predicate("logical_and", _and, roles="mask mask")
+logical_or = _predicate("logical_or", _or, roles="mask mask")
+logical_xor = _predicate("logical_xor", _xor, roles="mask mask")
 
 
-@operation()
+@operation(roles="mask")
 def logical_not(input: Tensor) -> Tensor:
     return result(input, _not(truth_of(tensor(input))), BOOL)
 
@@ -145,7 +132,7 @@ def _part(truth: Value, item: Any) -> Value:
     return ops.affine(truth, as_number(item)) if is_scalar(item) else ops.binary("mul", truth, floats(item))
 
 
-@operation()
+@operation(roles="condition other other", is_method=False, is_aten=False)
 def where(condition: Any, input: Any, other: Any) -> Tensor:
     """`input` where the condition holds, and `other` elsewhere. What is not chosen may be infinite or NaN."""
     mask, a, b = tensors(condition, input, other)
@@ -160,6 +147,9 @@ def where(condition: Any, input: Any, other: Any) -> Tensor:
     return result(mask, ops.binary("add", *terms) if len(terms) == 2 else terms[0] if terms else _part(truth, 0), kind)
 
 
+Tensor.where = lambda input, condition, other: where(condition, input, other)  # type: ignore[attr-defined]
+
+
 @operation()
 def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
     x, hidden, fill = tensors(tensor(input), mask, value)
@@ -170,23 +160,21 @@ def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
 
 def _extreme(name: str, beats: Callable[[Any, Any], Value]) -> Callable[[Any, Any], Tensor]:
     def function(input: Any, other: Any) -> Tensor:
-        with attempt(f"apply {name} to", input, other):
-            a, b = tensors(input, other)
-            if is_scalar(a) or is_scalar(b):
-                x, limit = (b, a) if is_scalar(a) else (a, b)
-                return clamp(x, limit) if name == "maximum" else clamp(x, None, limit)
-            is_first = beats(a, b) if _is_finite(a) else ops.binary("add", beats(a, b), _not(_is_no_nan(floats(a))))
-            return where(result(a, is_first, BOOL), a, b)
+        a, b = tensors(input, other)
+        if is_scalar(a) or is_scalar(b):
+            x, limit = (b, a) if is_scalar(a) else (a, b)
+            return clamp(x, limit) if name == "maximum" else clamp(x, None, limit)
+        is_first = beats(a, b) if _is_finite(a) else ops.binary("add", beats(a, b), _not(_is_no_nan(floats(a))))
+        return where(result(a, is_first, BOOL), a, b)
 
-    function.__name__ = function.__qualname__ = name
-    return function
+    return operation(name=name)(function)
 
 
 maximum = _extreme("maximum", _greater)
 minimum = _extreme("minimum", lambda a, b: _greater(b, a))
 
 
-@operation("clamp")
+@operation("clamp", aliases="clip")
 def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     x, low, high = tensors(tensor(input), min, max)
     limits = [limit for limit in (low, high) if limit is not None]
@@ -209,14 +197,19 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return result(x, value, promoted(x, *binding))
 
 
+clip = clamp
+
+
 def _is_past(limit: Any, sign: int) -> bool:
     return limit is None or (isinstance(limit, int | np.integer) and sign * int(limit) > EXACT_LIMIT)
 
 
+@operation()
 def clamp_min(input: Tensor, min: Any) -> Tensor:
     return clamp(input, min)
 
 
+@operation()
 def clamp_max(input: Tensor, max: Any) -> Tensor:
     return clamp(input, None, max)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value, assume
@@ -15,11 +15,11 @@ from ggml_nd.shapes.orders import checked_axes, checked_axis, replaced
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Size, as_int, as_size, product
 from ggml_nd.shapes.windows import Window
+from ggml_nd.tensor.kinds import BOOL, FLOAT
 from ggml_nd.tensor.logic import where
-from ggml_nd.tensor.operands import BOOL, FLOAT, floats, indices, operation, promoted, result, tensor, tensors
-
-if TYPE_CHECKING:
-    from ggml_nd.tensor.tensor import Tensor
+from ggml_nd.tensor.operands import floats, indices, promoted, result, tensor, tensors
+from ggml_nd.tensor.table import operation
+from ggml_nd.tensor.tensor import Tensor
 
 _MOST_SUMMANDS = 3
 
@@ -104,7 +104,7 @@ def _expanded_axes(x: Value) -> set[int]:
     return {axis for axis, size in enumerate(source.shape) if size == 1}
 
 
-@operation()
+@operation(is_aten=False)
 def take_along_dim(input: Tensor, indices: Any, dim: int | None = None) -> Tensor:
     x, places = map(tensor, tensors(input, indices))
     if dim is None:

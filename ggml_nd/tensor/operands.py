@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,82 +11,14 @@ from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import exchange
-from ggml_nd.shapes.dtypes import EXACT_LIMIT, F32, FLOATS, I32, DType, carrier_of, dtype_of
-from ggml_nd.shapes.reals import as_number, is_number
+from ggml_nd.shapes.dtypes import EXACT_LIMIT, F32, FLOATS, I32
+from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Symbolic
+from ggml_nd.tensor.kinds import BOOL, FLOAT, LONG, Kind
+from ggml_nd.tensor.table import is_scalar, is_tensor
+from ggml_nd.tensor.tensor import Tensor
 
-if TYPE_CHECKING:
-    from ggml_nd.tensor.tensor import Tensor
-
-P = ParamSpec("P")
-R = TypeVar("R")
 CONVERT_FIRST = "convert the array before you pass it"
-
-
-class Kind(NamedTuple):
-    """A tensor's type: how ggml holds it, and how NumPy does. A computed bool or integer is held as f32."""
-
-    dtype: DType
-    carrier: np.dtype[Any]
-
-    @property
-    def is_bool(self) -> bool:
-        return self.carrier.kind == "b"
-
-    @property
-    def is_whole(self) -> bool:
-        return self.dtype.numpy is not None and self.carrier.kind in "biu"
-
-    @property
-    def name(self) -> str:
-        if self.is_whole:
-            return "bool" if self.is_bool and self.dtype.name != "i8" else dtype_of(self.carrier).name
-        return self.dtype.name
-
-
-FLOAT, BOOL, LONG = Kind(F32, np.dtype("f4")), Kind(F32, np.dtype(bool)), Kind(F32, np.dtype("i8"))
-
-
-def kind_named(dtype: Any) -> Kind:
-    """The kind that a computed tensor of this type has."""
-    kind = Kind(dtype_of(dtype), carrier_of(dtype))
-    if str(dtype).strip().lower().removeprefix("torch.") in ("bool", "uint8"):
-        kind = Kind(kind.dtype, np.dtype(str(dtype).strip().lower().removeprefix("torch.")))
-    return Kind(F32, kind.carrier) if kind.is_whole else kind
-
-
-class _Refusal(GgmlNdError):
-    def __str__(self) -> str:
-        return ": ".join(self.args)
-
-
-def is_tensor(item: Any) -> bool:
-    return getattr(type(item), "_is_lazy_tensor", False)
-
-
-@contextmanager
-def attempt(what: str, *operands: Any) -> Iterator[None]:
-    """Puts the user's call and shapes in front of an error that speaks of the operations that it is made of."""
-    try:
-        yield
-    except GgmlNdError as error:
-        items = (item for x in operands for item in (x if isinstance(x, list | tuple) else [x]))
-        shown = " and ".join([f"{item.dtype} {item.shape}" for item in items if is_tensor(item)][:8])
-        raise _Refusal(
-            f"cannot {what} {shown}".strip(), error.args[-1] if type(error) is _Refusal else str(error)
-        ) from None
-
-
-def operation(what: str = "") -> Callable[[Callable[P, R]], Callable[P, R]]:
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        @functools.wraps(function)
-        def attempted(*arguments: P.args, **keywords: P.kwargs) -> R:
-            with attempt(what or f"apply {function.__name__} to", *arguments, *keywords.values()):
-                return function(*arguments, **keywords)
-
-        return attempted
-
-    return decorate
 
 
 def first_tensor(*items: Any) -> Tensor:
@@ -110,10 +39,6 @@ def partner(x: Tensor, other: Any) -> Tensor:
     if found._space is not x._space:
         raise GgmlNdError(f"the tensors of shape {x.shape} and {found.shape} belong to different contexts")
     return found
-
-
-def is_scalar(item: Any) -> bool:
-    return is_number(item) or isinstance(item, np.bool_)
 
 
 def tensors(*items: Any) -> list[Any]:

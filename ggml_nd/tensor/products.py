@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
@@ -14,10 +14,10 @@ from ggml_nd.runtime import exchange
 from ggml_nd.shapes.dtypes import F32, FLOATS
 from ggml_nd.shapes.moves import Slice
 from ggml_nd.shapes.size import product
-from ggml_nd.tensor.operands import FLOAT, floats, grown, operation, promoted, result, tensor, tensors
-
-if TYPE_CHECKING:
-    from ggml_nd.tensor.tensor import Tensor
+from ggml_nd.tensor.kinds import FLOAT
+from ggml_nd.tensor.operands import floats, grown, promoted, result, tensor, tensors
+from ggml_nd.tensor.table import operation
+from ggml_nd.tensor.tensor import Tensor
 
 
 def weight_of(x: Tensor) -> Value:
@@ -36,7 +36,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return grown(a, value, FLOAT if kind.dtype.quantized else kind)
 
 
-@operation("matmul")
+@operation("matmul", aliases="mm bmm", roles="input mat2", operator="matmul")
 def matmul(input: Any, other: Any) -> Tensor:
     a, b = map(tensor, tensors(input, other))
     if 0 in (a.ndim, b.ndim):
@@ -45,6 +45,7 @@ def matmul(input: Any, other: Any) -> Tensor:
     return found[..., 0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None)]
 
 
+@operation(roles="input mat2")
 def outer(input: Any, vec2: Any) -> Tensor:
     return einsum("i,j->ij", input, vec2)
 
@@ -102,7 +103,7 @@ def _contracted(
     return found.reshape(*found.shape[:-2], *sizes[0], *sizes[1]), [*batch, *rows, *columns]
 
 
-@operation()
+@operation(is_method=False)
 def einsum(equation: str, *operands: Any) -> Tensor:
     """Operands are contracted from left to right."""
     items = operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands

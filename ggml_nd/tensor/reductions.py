@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value
+from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import exchange
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.movable import either
@@ -14,23 +16,11 @@ from ggml_nd.shapes.orders import checked_axes, checked_axis, is_sequence, repla
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import is_clamped, maximum, product
 from ggml_nd.tensor import logic
-from ggml_nd.tensor.operands import (
-    BOOL,
-    FLOAT,
-    LONG,
-    flag,
-    floats,
-    grown,
-    is_tensor,
-    operation,
-    promoted,
-    result,
-    tensor,
-)
-
-if TYPE_CHECKING:
-    from ggml_nd.tensor.tensor import Tensor
-
+from ggml_nd.tensor.joins import padded
+from ggml_nd.tensor.kinds import BOOL, FLOAT, LONG
+from ggml_nd.tensor.operands import flag, floats, grown, promoted, result, tensor
+from ggml_nd.tensor.table import is_tensor, operation
+from ggml_nd.tensor.tensor import Tensor
 
 _LONGEST_PLAIN_SUM = 256  # a running sum of so many floats drifts by less than 2e-5 of its size
 
@@ -134,6 +124,7 @@ def argmin(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any =
     return _first_place(tensor(input), either(axis, dim, None), keepdim, -1.0)
 
 
+@operation(is_aten=False)
 def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Any:
     """As in PyTorch: with `dim`, the values and their indices. With `axis`, the values, as in NumPy."""
     if is_tensor(dim):
@@ -142,6 +133,7 @@ def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = No
     return values if dim is None else Extremes(values, argmax(input, dim, keepdim))
 
 
+@operation(is_aten=False)
 def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Any:
     """As in PyTorch: with `dim`, the values and their indices. With `axis`, the values, as in NumPy."""
     if is_tensor(dim):
@@ -161,7 +153,7 @@ def all(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = No
     return logic.logical_not(any(logic.logical_not(input), dim, keepdim, axis=axis, keepdims=keepdims))
 
 
-@operation()
+@operation(is_aten=False)
 def var(
     input: Tensor,
     dim: Any = None,
@@ -187,12 +179,12 @@ def var(
     return result(input, found if lost == 0 else ops.affine(found, scale))
 
 
-@operation()
+@operation(is_aten=False)
 def std(input: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
     return var(input, *arguments, **keywords).sqrt()
 
 
-@operation()
+@operation(is_aten=False)
 def norm(input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
     """Of vectors."""
     x, axes = result(input, floats(input), FLOAT), _axes(input, None, dim)
@@ -260,3 +252,27 @@ def log_softmax(input: Tensor, dim: int = -1, dtype: Any = None) -> Tensor:
     return result(
         x, ops.binary("sub", shifted, ops.each("log", _reduced("sum_rows", ops.each("exp", shifted), axes, True)))
     )
+
+
+@operation()
+def cumprod(input: Tensor, dim: int, *, dtype: Any = None) -> Tensor:
+    """ggml has no such op. A parallel scan takes log2(n) products, each of which doubles the number of factors."""
+    x = tensor(input) if dtype is None else tensor(input).astype(dtype)
+    lines, place = _last(x, dim)
+    if not isinstance(count := lines.shape[-1], int):
+        raise GgmlNdError("its axis is open")
+    for shift in itertools.takewhile(count.__gt__, (2**power for power in itertools.count())):
+        earlier = padded(lines[..., :-shift], [*[(0, 0)] * (lines.ndim - 1), (shift, 0)], ops.full(1.0))
+        lines = ops.binary("mul", lines, earlier)
+    found = lines.swapaxes(place, -1).reshape(x.shape)
+    return grown(x, found, LONG) if x._kind.is_whole else result(x, found)
+
+
+@operation()
+def prod(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, dtype: Any = None) -> Tensor:
+    x = tensor(input) if dtype is None else tensor(input).astype(dtype)
+    axes = _axes(x, axis, dim)
+    rows = x.movedim(axes, range(x.ndim - len(axes), x.ndim))
+    rows = rows.reshape(*rows.shape[: x.ndim - len(axes)], product(x.shape[one] for one in axes))
+    found = cumprod(rows.new_ones(*rows.shape[:-1], 1) if rows.shape[-1] == 0 else rows, -1)[..., -1]
+    return found.unsqueeze(axes) if flag(keepdim, "keepdim") else found

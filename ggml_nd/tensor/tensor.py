@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-import importlib
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -20,13 +18,14 @@ from ggml_nd.runtime.runner import Output
 from ggml_nd.runtime.workspace import Workspace
 from ggml_nd.shapes.conditions import Assumptions
 from ggml_nd.shapes.dtypes import BF16
+from ggml_nd.shapes.indexing import is_advanced
 from ggml_nd.shapes.movable import Movable
 from ggml_nd.shapes.moves import Move
 from ggml_nd.shapes.orders import checked_axis
 from ggml_nd.shapes.size import Shape, Size, as_int, product
 from ggml_nd.shapes.user_sizes import for_caller
-from ggml_nd.tensor import arithmetic, bits, elementwise, indexing, joins, logic, lookups, products, reductions
-from ggml_nd.tensor.operands import Kind, attempt, is_scalar, is_tensor
+from ggml_nd.tensor.kinds import Kind
+from ggml_nd.tensor.table import OPERATIONS, attempt, functions_of, is_scalar, is_tensor
 
 
 @dataclass
@@ -122,8 +121,8 @@ class Tensor(Movable):
         return other
 
     def __getitem__(self, index: Any) -> Tensor:
-        if indexing.is_advanced(index):
-            return indexing.looked_up(self, index)
+        if is_advanced(index):
+            return self._looked_up(index)
         view = super().__getitem__(index)
         view._taken_from = self, index, self._writes_seen
         return view
@@ -133,7 +132,7 @@ class Tensor(Movable):
         whole, cut, writes = value._taken_from if is_tensor(value) and value._taken_from else (None, None, 0)
         if whole is self and cut is index and writes == self._writes_seen == value._writes_seen - 1:
             self._writes_seen = value._writes_seen
-        self._write(indexing.assigned(self, index, value))
+        self._write(self._assigned(index, value)._held)
 
     def _write(self, value: Value) -> None:
         self._held = value
@@ -155,18 +154,18 @@ class Tensor(Movable):
         raise GgmlNdError(f"a lazy tensor of shape {self.shape} has no values to compare or test; take numpy() first")
 
     def __eq__(self, other: Any) -> Any:
-        return logic.eq(self, other) if _is_operand(other) else NotImplemented
+        return self.eq(other) if _is_operand(other) else NotImplemented
 
     def __ne__(self, other: Any) -> Any:
-        return logic.ne(self, other) if _is_operand(other) else NotImplemented
+        return self.ne(other) if _is_operand(other) else NotImplemented
 
     __hash__ = object.__hash__
 
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
         name = function.__name__.strip("_")
-        homes = [f"ggml_nd.{name}"] * (name in dir(sys.modules["ggml_nd"])) + [f"x.{name}"] * hasattr(cls, name)
-        homes += [f"ggml_nd.functional.{name}"] * hasattr(importlib.import_module("ggml_nd.functional"), name)
+        homes = [f"ggml_nd.{name}"] * (name in functions_of("tensor")) + [f"x.{name}"] * hasattr(cls, name)
+        homes += [f"ggml_nd.functional.{name}"] * (name in functions_of("functional"))
         advice = f"call {homes[0]} instead" if homes else "ggml-nd has no such operation; see Context.call"
         raise GgmlNdError(f"torch's {name} cannot take a tensor of ggml-nd: {advice}")
 
@@ -216,7 +215,13 @@ class Tensor(Movable):
 
     def __array_namespace__(self, api_version: str | None = None) -> Any:
         """As much of the array API as einops uses."""
-        return _NAMESPACE
+        return SimpleNamespace(
+            **functions_of("tensor"),
+            reshape=Tensor.reshape,
+            permute_dims=lambda x, axes: x.permute(axes),
+            expand_dims=lambda x, axis=0: x.unsqueeze(axis),
+            broadcast_to=lambda x, shape: x.broadcast_to(shape),
+        )
 
     def expand_as(self, other: Tensor) -> Tensor:
         return self.broadcast_to(other.shape)
@@ -227,70 +232,22 @@ class Tensor(Movable):
     def type_as(self, other: Tensor) -> Tensor:
         return self.astype("bool" if other._kind.is_bool else other.dtype)
 
-    def where(self, condition: Any, other: Any) -> Tensor:
-        return logic.where(condition, self, other)
-
     def __pos__(self) -> Tensor:
         return self
 
     reshape_as = view_as
-    astype = to = elementwise.astype
-    apply = elementwise.apply
-    abs = __abs__ = elementwise.abs
-    neg = __neg__ = elementwise.neg
-    sign, floor, ceil = elementwise.sign, elementwise.floor, elementwise.ceil
-    trunc, round, relu = elementwise.trunc, elementwise.round, elementwise.relu
-    exp, expm1, log, log1p = elementwise.exp, elementwise.expm1, elementwise.log, elementwise.log1p
-    log2, log10, erf = elementwise.log2, elementwise.log10, elementwise.erf
-    sqrt, rsqrt, reciprocal = elementwise.sqrt, elementwise.rsqrt, elementwise.reciprocal
-    sin, cos, tan, sigmoid = elementwise.sin, elementwise.cos, elementwise.tan, elementwise.sigmoid
-    sinh, cosh, tanh = elementwise.sinh, elementwise.cosh, elementwise.tanh
 
-    add = __add__ = arithmetic.add
-    sub = __sub__ = arithmetic.sub
-    mul = __mul__ = arithmetic.mul
-    div = true_divide = __truediv__ = arithmetic.div
-    floor_divide = __floordiv__ = arithmetic.floor_divide
-    remainder = __mod__ = arithmetic.remainder
-    pow = __pow__ = arithmetic.pow
-    matmul = mm = bmm = __matmul__ = products.matmul
-    __radd__, __rsub__, __rmul__ = _reflected(arithmetic.add), _reflected(arithmetic.sub), _reflected(arithmetic.mul)
-    __rtruediv__, __rfloordiv__ = _reflected(arithmetic.div), _reflected(arithmetic.floor_divide)
-    __rmod__, __rpow__ = _reflected(arithmetic.remainder), _reflected(arithmetic.pow)
-    __rmatmul__ = _reflected(products.matmul)
-    square, fmod, lerp, outer = arithmetic.square, arithmetic.fmod, arithmetic.lerp, products.outer
+    if TYPE_CHECKING:  # `add_operations` sets the methods and operators of the table
 
-    eq, ne = logic.eq, logic.ne
-    lt = __lt__ = logic.lt
-    le = __le__ = logic.le
-    gt = __gt__ = logic.gt
-    ge = __ge__ = logic.ge
-    __and__ = __rand__ = bits.bitwise_and
-    __or__ = __ror__ = bits.bitwise_or
-    __xor__ = __rxor__ = bits.bitwise_xor
-    __invert__, __lshift__, __rshift__ = bits.bitwise_not, bits.left_shift, bits.right_shift
-    __rlshift__, __rrshift__ = _reflected(bits.left_shift), _reflected(bits.right_shift)
-    __iadd__, __isub__, __imul__ = _in_place(arithmetic.add), _in_place(arithmetic.sub), _in_place(arithmetic.mul)
-    __itruediv__, __ifloordiv__ = _in_place(arithmetic.div), _in_place(arithmetic.floor_divide)
-    __imod__, __ipow__ = _in_place(arithmetic.remainder), _in_place(arithmetic.pow)
-    __iand__, __ior__, __ixor__ = _in_place(bits.bitwise_and), _in_place(bits.bitwise_or), _in_place(bits.bitwise_xor)
-    __ilshift__, __irshift__ = _in_place(bits.left_shift), _in_place(bits.right_shift)
-    logical_and, logical_or = logic.logical_and, logic.logical_or
-    logical_xor, logical_not = logic.logical_xor, logic.logical_not
-    isnan, isinf, isfinite, nan_to_num = logic.isnan, logic.isinf, logic.isfinite, logic.nan_to_num
-    masked_fill, maximum, minimum = logic.masked_fill, logic.maximum, logic.minimum
-    clamp = clip = logic.clamp
-    clamp_min, clamp_max = logic.clamp_min, logic.clamp_max
+        def __getattr__(self, name: str) -> Callable[..., Tensor]: ...
 
-    sum, mean, var, std, norm = reductions.sum, reductions.mean, reductions.var, reductions.std, reductions.norm
-    amax, amin, argmax, argmin = reductions.amax, reductions.amin, reductions.argmax, reductions.argmin
-    max, min, any, all, cumsum = reductions.max, reductions.min, reductions.any, reductions.all, reductions.cumsum
-    softmax, log_softmax, logsumexp = reductions.softmax, reductions.log_softmax, reductions.logsumexp
+        def _operator(self, *other: Any) -> Tensor: ...
 
-    pad, roll = joins.pad, joins.roll
-    new_full, new_zeros, new_ones = joins.new_full, joins.new_zeros, joins.new_ones
-    gather, index_select, take_along_dim = lookups.gather, lookups.index_select, lookups.take_along_dim
-    flip, unfold, tril, triu = lookups.flip, lookups.unfold, lookups.tril, lookups.triu
+        __abs__ = __neg__ = __invert__ = __lt__ = __le__ = __gt__ = __ge__ = _operator
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _operator
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = __rmatmul__ = _operator
+        __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _operator
+        __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _operator
 
     # Last, since from here on these names hide Python's own.
     def long(self) -> Tensor:
@@ -309,18 +266,14 @@ class Tensor(Movable):
         return self.astype("bool")
 
 
-def _no_product(tensor: Tensor, axis: Any = None) -> Tensor:
-    raise GgmlNdError(f"cannot reduce {tensor.shape} that way: ggml has no product along an axis")
-
-
-_NAMESPACE = SimpleNamespace(
-    reshape=Tensor.reshape,
-    permute_dims=lambda x, axes: x.permute(axes),
-    expand_dims=lambda x, axis=0: x.unsqueeze(axis),
-    broadcast_to=lambda x, shape: x.broadcast_to(shape),
-    concat=joins.concat,
-    stack=joins.stack,
-    einsum=products.einsum,
-    prod=_no_product,
-    **{name: getattr(reductions, name) for name in ("sum", "mean", "min", "max", "any", "all")},
-)
+def add_operations() -> None:
+    """Gives the tensor a method for each operation in the table, and each operator with its other forms."""
+    for name, entry in OPERATIONS["tensor"].items():
+        if entry.is_method:
+            setattr(Tensor, name, entry.function)
+        if entry.operator:
+            setattr(Tensor, f"__{entry.operator}__", entry.function)
+        if hasattr(int, f"__r{entry.operator}__") or entry.operator == "matmul":
+            setattr(Tensor, f"__r{entry.operator}__", _reflected(entry.function))
+        if hasattr(int, f"__r{entry.operator}__"):
+            setattr(Tensor, f"__i{entry.operator}__", _in_place(entry.function))

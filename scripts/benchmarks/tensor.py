@@ -15,7 +15,6 @@ import swin
 
 import ggml_nd as nd
 from benchmarks.common import cases, optional_torch, print_row
-from ggml_nd.calls.node import COPIES
 from ggml_nd.planner import permutation
 from ggml_nd.runtime.building import new_context
 from ggml_nd.runtime.graph import Graph
@@ -25,7 +24,7 @@ from ggml_nd.runtime.tuning import median_seconds
 def _moves_alone(graph: Graph) -> Callable[[], object]:
     """Only the graph's copies and joins, in the memory that they use there."""
     lib, backend = graph._lib, graph._backend
-    moves = [graph.tensors[node] for node in graph.nodes if node.op in (*COPIES, "concat", "pad_ext", "roll")]
+    moves = [graph.tensors[node] for node in graph.nodes if node.is_copy or node.op in ("concat", "pad_ext", "roll")]
     ctx, memory = new_context(lib, lib.ggml_graph_overhead_custom(len(moves), False))
     part = lib.ggml_new_graph_custom(ctx, len(moves), False)
     for tensor in moves:

@@ -117,7 +117,7 @@ def _header(p: Functions, identity: str) -> str:
     title = [f"{about.kind or about.name} on ggml, for {where}. Printed by ggml-nd."]
     title += ["Shapes are in PyTorch's order. Above four axes, the outer ones are merged in ne[3]."]
     title += ["Call ggml_nd_accelerate_inexact(graph) before you allocate the graph, as main.c does."] * about.is_native
-    if any(node.op == "mark" and node.args == (WHOLE_NUMBERS,) for node in in_order(p.model.outputs)):
+    if any(node.mark == WHOLE_NUMBERS for node in in_order(p.model.outputs)):
         title.append(f"As main.c tests, {WHOLE_NUMBERS_DEMAND}.")
     title += [f"  inputs[{place}]  {text}{_demand(p, place)}" for place, text in enumerate(p.input_texts)]
     title += [
@@ -147,7 +147,7 @@ def _graph_size(p: Functions) -> int:
     statements = [statement for step in steps for statement in step.values()]
     count = sum(name.startswith("ggml_") for name in functions_in(statement.value for statement in statements))
     count += sum(len(statement.uses) for statement in statements)
-    count += sum(node.op == "mark" and node.args[0].takes_context for node in in_order(p.model.outputs))
+    count += sum(node.mark.takes_context for node in in_order(p.model.outputs) if node.mark)
     routine = p.model.root.routine
     return (count + len(p.model.weights) + 4 * len(routine.inputs) + len(routine.outputs)) // 256 * 256 + 256
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from ggml_nd.calls.arguments import ArrayArgument
-from ggml_nd.calls.model import Instance
+from ggml_nd.calls.model import Instance, RoutineCall, RoutineResult
 from ggml_nd.calls.node import CHECKED_INDEX, EXACT, Node, in_order
 from ggml_nd.codegen.call_expressions import NumberSpeller, call_expression
 from ggml_nd.codegen.model.numbers import EXTENTS
@@ -85,7 +85,21 @@ class _SlotSpeller(NumberSpeller):
 
 def _is_always_marked(node: Node) -> bool:
     """Whether this is a mark that every such product gets, and so shares its line. Other marks may need an `if`."""
-    return node.op == "mark" and node.args[0].precision_place is not None
+    return node.mark is not None and node.mark.precision_place is not None
+
+
+def _takes_only_variables(reader: Node) -> bool:
+    return reader.op == "view" or isinstance(reader, RoutineCall)
+
+
+def _reads_well_nested(reader: Node, source: Node) -> bool:
+    """Whether the call that makes `source` is short enough to stand inside the one that reads it."""
+    match source.op, reader.op:
+        case ("permute", "reshape") | ("arange", "mark"):
+            return _is_always_marked(reader)
+        case ("permute" | "arange", _) | ("view", "cont"):
+            return not _takes_only_variables(reader)
+    return _is_always_marked(reader)
 
 
 class ModuleSpelling:
@@ -95,19 +109,16 @@ class ModuleSpelling:
         self._instance, self._structs, self._functions = instance, structs, functions
         routine = instance.routine
         outputs = [port.node for port in routine.outputs]
-        calls = sorted((node for node in routine.nodes if node.op == "call"), key=lambda node: node.args[1])
-        self.order = in_order([*calls, *outputs])  # children in the model's order
+        self.order = in_order([*routine.calls, *outputs])
         uses = Counter([*outputs, *(source for node in self.order for source in node.sources)])
-        self._inline = {node for node in self.order if node.op == "reshape" and uses[node] == 1}
-        self._inline |= {x for x in self.order if x.op == "reshape" and x.sources[0] in routine.fields}
-        for node in (node for node in self.order if node.op not in ("view", "call")):
-            for source in (source for source in node.sources if uses[source] == 1):
-                is_short = source.op == "permute" and node.op != "reshape"
-                is_short = is_short or (source.op == "arange" and node.op != "mark") or _is_always_marked(node)
-                if is_short or (source.op == "view" and node.op == "cont"):
-                    self._inline.add(source)
-        for node in (source for reader in self.order if reader.op in ("view", "call") for source in reader.sources):
-            self._inline -= set(node.sources) if node in self._inline else set()  # these take only variables
+        reshapes = (node for node in self.order if node.op == "reshape")
+        self._inline = {node for node in reshapes if uses[node] == 1 or node.sources[0] in routine.fields}
+        readings = [(reader, source) for reader in self.order for source in reader.sources]
+        self._inline |= {
+            source for reader, source in readings if uses[source] == 1 and _reads_well_nested(reader, source)
+        }
+        for source in (source for reader, source in readings if _takes_only_variables(reader)):
+            self._inline -= set(source.sources) if source in self._inline else set()
 
     def _operand(self, node: Node) -> Expression:
         if node not in self._inline:
@@ -126,14 +137,14 @@ class ModuleSpelling:
         return call_expression(node, sources, _SlotSpeller(node, sources, arrays))
 
     def statements(self) -> Iterator[Spelled]:
-        results = {(node.sources[0], node.args[0]): node for node in self.order if node.op == "result"}
+        results = {(node.sources[0], node.place): node for node in self.order if isinstance(node, RoutineResult)}
         for node in self.order:
-            if node.op == "call":
-                child, operands = self._instance.children[node.args[1]], tuple(map(self._operand, node.sources))
+            if isinstance(node, RoutineCall):
+                child, operands = self._instance.children[node.child], tuple(map(self._operand, node.sources))
                 call = ChildCall(self._functions[child], *self._structs.slots[child], child, operands)
-                made = [results.get((node, place)) for place in range(len(child.routine.outputs))]
+                made: list[Node | None] = [results.get((node, place)) for place in range(len(child.routine.outputs))]
                 yield ModuleStatement((), call, made[0] if len(made) == 1 else None), made
-            elif node.op not in ("leaf", "result") and node not in self._inline:
+            elif node.is_call and node not in self._inline:
                 arrays: list[tuple[str, Declarator]] = []
                 value, shape = self._expression(node, arrays), self._instance.routine.shapes.get(node, ())
                 step = node.sources[0] if _is_always_marked(node) else node
@@ -142,7 +153,7 @@ class ModuleSpelling:
         outputs, is_root = self._instance.routine.outputs, not self._instance.routine.kind
         for place, output in enumerate(outputs):
             value = self._operand(output.node)
-            if output.node.owner.op != "leaf" and not is_root and place == 0:
+            if not output.node.owner.is_leaf and not is_root and place == 0:
                 value = called("named", value, Member(MODULE, "name"))
             pointed = Prefix("*", Name(f"out_{place}")) if len(outputs) > 1 else None
             destination = Subscript(Name("outputs"), Token(place)) if is_root else pointed

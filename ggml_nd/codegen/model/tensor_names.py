@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ggml_nd.calls.model import Instance
+from ggml_nd.calls.model import Instance, RoutineCall, RoutineResult
 from ggml_nd.calls.node import Node
 from ggml_nd.codegen.model.spelling import Spelled
 from ggml_nd.codegen.model.statements import CURRENT
@@ -33,7 +33,7 @@ def input_role(instance: Instance, place: int) -> str:
     port = instance.routine.inputs[place].node
     for node in instance.routine.nodes:
         for at in (at for at, source in enumerate(node.sources) if source.owner is port):
-            if role := input_role(instance.children[node.args[1]], at) if node.op == "call" else "":
+            if role := input_role(instance.children[node.child], at) if isinstance(node, RoutineCall) else "":
                 return role
             if (node.op, at) == ("soft_max_ext", 1):
                 return "mask"
@@ -43,10 +43,7 @@ def input_role(instance: Instance, place: int) -> str:
 def _result_role(instance: Instance, node: Node) -> str:
     while node.op in ("scale", "reshape", "permute", "cont", "concat", "repeat"):
         node = node.sources[0]
-    if node.op != "result":
-        return _RESULT_NAMES.get(node.op, "")
-    child = instance.children[node.sources[0].args[1]]
-    return _result_role(child, child.routine.outputs[node.args[0]].node)
+    return _result_role(*node.origin(instance)) if isinstance(node, RoutineResult) else _RESULT_NAMES.get(node.op, "")
 
 
 def preferred_names(instance: Instance, spelled: Sequence[Spelled]) -> dict[Node | None, str]:

@@ -100,7 +100,7 @@ def mul_mat(space: Space, a: Node, b: Node) -> Node:
 
 def _in_whole_tiles(space: Space, a: Node, b: Node) -> Node | None:
     """For attention over a number of keys such as 49 or 197. A weight keeps its shape, and so its type."""
-    tile, rows, is_weight = space.target.product_tile, a.ne[1], a.owner.op == "leaf" and a.ne[2:] == (1, 1)
+    tile, rows, is_weight = space.target.product_tile, a.ne[1], a.owner.is_leaf and a.ne[2:] == (1, 1)
     if not space.options.tunes_stock_calls or not isinstance(rows, int) or rows % tile == 0 or is_weight:
         return None
     if a.dtype != F32 or not exceeds(b.ne[1], _FEW) or rows <= _FEW or not exceeds(_LONG_ROW, a.ne[0]):

@@ -128,10 +128,11 @@ def library_function(state: State, path: str, node: ast.expr, target: str) -> Ca
         return _move_function(state, name, "numpy" if module == "numpy" else "torch")
     if module == FUNCTIONAL and name.startswith("dropout"):
         return lambda arguments, keywords: _dropout(state, arguments, keywords)
-    if module == FUNCTIONAL and name in computations.FUNCTIONAL:
+    if module == FUNCTIONAL and computations.roles_of("functional", name) is not None:
         state.tensors.need_engine(name)
         return lambda arguments, keywords: computing.call("functional", name, arguments, keywords)
-    if (module == "torch" and name in computations.OF_TENSORS) or (module == "numpy" and name in computations.IN_NUMPY):
+    is_pytorchs = module == "torch" and computations.roles_of("tensor", name) is not None
+    if is_pytorchs or (module == "numpy" and name in computations.IN_NUMPY):
         state.tensors.need_engine(name)
         dialect: Dialect = "numpy" if module == "numpy" else "torch"
 
@@ -208,7 +209,7 @@ def tensor_method(state: State, owner: Any, name: str, target: str) -> Call | No
         return _without_keywords(name, lambda values: _filled(state, owner, values))
     name = computations.UNFILLED.get(name, name)
     plain = name.removesuffix("_") if name.removesuffix("_") in computations.IN_PLACE else name
-    if computations.OF_TENSORS.get(plain, ("",))[:1] not in (("input",), ("mask",), ("condition",)):
+    if (computations.roles_of("tensor", plain) or ())[:1] not in (("input",), ("mask",), ("condition",)):
         return None
     tensors.need_engine(name)
     tensors.unshaped(owner)
@@ -260,5 +261,5 @@ def method(state: State, owner: Any, name: str, target: str) -> Call | None:
 
 
 def takes_tensor_first(name: str) -> bool:
-    roles = computations.FUNCTIONAL.get(name) or computations.OF_TENSORS.get(name, ())
+    roles = computations.roles_of("functional", name) or computations.roles_of("tensor", name) or ()
     return bool(roles) and (roles[0] in computations.TENSORS or roles[0] in computations.TYPED_TENSORS)

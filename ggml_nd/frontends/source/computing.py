@@ -91,7 +91,7 @@ class Computing:
         self, family: str, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any], dialect: Dialect = "torch"
     ) -> Any:
         self._tensors.need_engine(name)
-        roles = (computations.FUNCTIONAL if family == "functional" else computations.OF_TENSORS)[name]
+        roles = computations.roles_of(family, name) or ()
         if name == "pow" and len(arguments) == 2 and not keywords and isinstance(known(arguments[0]), int | float):
             return self.operator(ast.Pow(), *arguments)
         if name == "meshgrid" and not (arguments and isinstance(known(arguments[0]), tuple | list)):

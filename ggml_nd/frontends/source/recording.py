@@ -24,6 +24,7 @@ from ggml_nd.shapes.conditions import NO_FACTS, Assumptions, joined
 from ggml_nd.shapes.dtypes import BF16, EXACT_LIMIT
 from ggml_nd.shapes.reals import Real, as_number, combined
 from ggml_nd.shapes.size import Shape, as_size, maximum
+from ggml_nd.tensor.table import OPERATIONS
 
 _SIGNS = ("+", "-", "*", "/", "**")
 _MOST_STEPS = 2000
@@ -61,9 +62,7 @@ def _plain(value: Any) -> Any:
 
 
 def _assigned(x: lazy.Tensor, index: Any, value: Any) -> lazy.Tensor:
-    result = x.clone()
-    result[index[0] if len(index) == 1 and isinstance(index[0], lazy.Tensor) else index] = value
-    return result
+    return x._assigned(index[0] if len(index) == 1 and isinstance(index[0], lazy.Tensor) else index, value)
 
 
 def _meshgrid(tensors: Sequence[lazy.Tensor], indexing: str = "ij") -> tuple[lazy.Tensor, ...]:
@@ -113,6 +112,7 @@ class Recorder:
         name = "concat" if step.name == "concatenate" else step.name
         own: dict[str, Callable[..., Any]] = {
             "__setitem__": _assigned,
+            "__getitem__": operator.getitem,
             "arange": self._arange,
             "full": self._full,
             "ones": functools.partial(self._filled, 1.0),
@@ -124,7 +124,7 @@ class Recorder:
         }
         function: Callable[..., Any]
         if step.family == "tensor":
-            function = own.get(name) or getattr(lazy if name in lazy.__all__ else lazy.Tensor, name)
+            function = own.get(name) or OPERATIONS["tensor"][name].function
         else:
             function = getattr(functional if step.family == "functional" else operator, name)
         return function

@@ -14,8 +14,11 @@ from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Symbolic, product
 from ggml_nd.shapes.windows import Window
 from ggml_nd.tensor import Context, Tensor
+from ggml_nd.tensor.indexing import assigned
+from ggml_nd.tensor.kinds import FLOAT, LONG
 from ggml_nd.tensor.lookups import counted, overlap_added, require_countable
-from ggml_nd.tensor.operands import FLOAT, LONG, floats, result
+from ggml_nd.tensor.operands import floats, result
+from ggml_nd.tensor.table import OPERATIONS
 
 Handler = Callable[..., Any]
 HANDLERS: dict[str, Handler] = {}  # by "name", or by "name.overload"
@@ -45,12 +48,6 @@ def _unchanged(x: Any, *_: Any, **__: Any) -> Any:
 def _cut(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> tuple[slice, ...]:
     is_whole = isinstance(end, int) and end >= OPEN_END
     return (*[slice(None)] * (dim % x.ndim), slice(start, None if is_whole else end, step))
-
-
-def assigned(x: Tensor, index: Any, value: Any) -> Tensor:
-    x = x.clone()
-    x[index] = value
-    return x
 
 
 def squeezed_axes(rank: int, dims: Any = None) -> list[int]:
@@ -93,19 +90,9 @@ _MOVES: dict[str, Handler] = {
 for _names, _function in _MOVES.items():
     handles(_names, is_move=True)(_function)
 
-_SAME_NAME = {
-    nd: """abs add all amax amin any argmax argmin ceil clamp clamp_max clamp_min cos cosh cumsum div eq erf exp expm1
-        floor floor_divide fmod ge gt isfinite isinf isnan le lerp log log10 log1p log2 logical_and
-        logical_not logical_or logical_xor logsumexp lt masked_fill matmul maximum minimum mul nan_to_num ne neg outer
-        pow reciprocal relu remainder round rsqrt sigmoid sign sin sinh sqrt square sub tan tanh tril triu trunc
-        unfold""",
-    F: """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d celu conv1d conv2d conv3d conv_transpose1d
-        conv_transpose2d conv_transpose3d gelu glu hardsigmoid hardswish hardtanh leaky_relu linear mish one_hot pad
-        pixel_shuffle pixel_unshuffle prelu relu6 rms_norm scaled_dot_product_attention selu silu softplus""",
-}
-for _module, _names in _SAME_NAME.items():
-    for _name in _names.split():
-        handles(_name)(getattr(_module, _name))
+for _table in OPERATIONS.values():  # the handlers below replace those whose ATen op takes other arguments
+    for _name in (name for name, entry in _table.items() if entry.is_aten and name not in HANDLERS):
+        handles(_name)(_table[_name].function)
 
 
 def _extreme(name: str) -> Handler:

@@ -13,16 +13,16 @@ import ggml_nd.tensor as nd
 from ggml_nd.compiler.ir import ops
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.aten import MOVES, Complex, Handler, handles
-from ggml_nd.frontends.torch.composed import angle
 from ggml_nd.shapes.size import Size
 from ggml_nd.tensor import Context, Tensor
-from ggml_nd.tensor.operands import FLOAT, first_tensor, floats, result
+from ggml_nd.tensor.kinds import FLOAT
+from ggml_nd.tensor.operands import first_tensor, floats, result
 
 handles("view_as_complex")(lambda x: Complex(x[..., 0], x[..., 1]))
 handles("view_as_real")(lambda z: nd.stack(list(z), -1))
 handles("polar")(lambda length, turn: _polar(length, turn))
 handles("complex")(Complex)
-handles("angle")(lambda z: angle(z.imag, z.real) if isinstance(z, Complex) else (z < 0) * math.pi)
+handles("angle")(lambda z: nd.atan2(z.imag, z.real) if isinstance(z, Complex) else (z < 0) * math.pi)
 handles("_conj _conj_physical conj_physical")(lambda z: Complex(z.real, -z.imag))
 handles("_neg_view")(nd.neg)
 _OWN: tuple[str, ...] = (
@@ -106,7 +106,7 @@ def _exp(z: Complex) -> Complex:
 def _power(z: Any, exponent: Any) -> Complex:
     if not isinstance(z, Complex) or not isinstance(exponent, int | float):
         raise GgmlNdError("a complex number can be raised only to a real number")
-    return _times(z, z) if exponent == 2 else _polar(_length(z) ** exponent, angle(z.imag, z.real) * exponent)
+    return _times(z, z) if exponent == 2 else _polar(_length(z) ** exponent, nd.atan2(z.imag, z.real) * exponent)
 
 
 def _combined(a: Any, b: Any, factor: Any) -> Complex:
@@ -123,7 +123,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "abs": _length,
     "sgn": lambda z: _quotient(z, nd.where((length := _length(z)) == 0, 1.0, length)),
     "exp": _exp,
-    "log": lambda z: Complex(_length(z).log(), angle(z.imag, z.real)),
+    "log": lambda z: Complex(_length(z).log(), nd.atan2(z.imag, z.real)),
     "sqrt": lambda z: _power(z, 0.5),
     "square": lambda z: _times(z, z),
     "pow": _power,

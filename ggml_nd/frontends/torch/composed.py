@@ -2,38 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import string
 from typing import Any
 
-import ggml_nd.functional as F
 import ggml_nd.tensor as nd
-from ggml_nd.compiler.ir import ops
-from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.aten import handles
 from ggml_nd.shapes.size import Size
 from ggml_nd.tensor import Tensor
-from ggml_nd.tensor.elementwise import polynomial
-from ggml_nd.tensor.operands import floats, result
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _SHARPNESS = -0.75
 _FEW_ROWS = 25
-# The Chebyshev fit of Numerical Recipes, section 6.2, which is within 1.2e-7 of the value.
-_ERFC_TERMS = (
-    0.17087277,
-    -0.82215223,
-    1.48851587,
-    -1.13520398,
-    0.27886807,
-    -0.18628806,
-    0.09678418,
-    0.37409196,
-    1.00002368,
-)
-_ERFC_CONSTANT = -1.26551223
 
 
 def _inside(places: Tensor, size: Size, padding: int, align_corners: bool) -> Tensor:
@@ -84,64 +64,6 @@ def _distances(a: Tensor, b: Tensor, order: float = 2.0, _: Any = None) -> Tenso
     return (squares - 2 * (a @ b.swapaxes(-1, -2))).clamp(0).sqrt()
 
 
-@handles("cumprod")
-def running_product(x: Tensor, dim: int) -> Tensor:
-    """Each step doubles the number of factors."""
-    rows = x.astype("f32").swapaxes(dim, -1)
-    if not isinstance(count := rows.shape[-1], int):
-        raise GgmlNdError("its axis is open")
-    for shift in itertools.takewhile(count.__gt__, (2**power for power in itertools.count())):
-        rows = rows * F.pad(rows[..., :-shift], (shift, 0), value=1.0)
-    return rows.swapaxes(dim, -1)
-
-
-@handles("prod")
-def _product(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
-    rows = x.flatten() if dim is None else x
-    found: Tensor = running_product(rows, dim or 0).select(dim or 0, -1)
-    return found.unsqueeze(dim or 0) if keepdim else found
-
-
-@handles("signbit")
-def _has_sign(x: Tensor) -> Tensor:
-    """Only its reciprocal tells -0.0 from 0.0."""
-    return x < 0 if x._kind.is_whole else (x < 0) | (1 / x < 0)
-
-
-@handles("copysign")
-def with_sign_of(x: Tensor, other: Any) -> Any:
-    return x.abs() * (nd.where(_has_sign(other), -1.0, 1.0) if isinstance(other, Tensor) else math.copysign(1, other))
-
-
-@handles("atan2")
-def angle(y: Tensor, x: Tensor) -> Any:
-    """In the first octant by the series, after halving the angle twice."""
-    high, low = nd.maximum(y.abs(), x.abs()), nd.minimum(y.abs(), x.abs())
-    ratio = nd.where(high == low, (high > 0).astype("f32"), low / high)  # which may be 0 or infinite
-    for _ in range(2):
-        ratio = ratio / (1 + (1 + ratio.square()).sqrt())
-    square = ratio.square()
-    turn = 4 * ratio * (1 - square * (1 / 3 - square * (1 / 5 - square * (1 / 7 - square / 9))))
-    turn = nd.where(y.abs() > x.abs(), math.pi / 2 - turn, turn)
-    found = with_sign_of(nd.where(_has_sign(x), math.pi - turn, turn), y)
-    estimate = ops.affine(ops.binary("add", *(ops.each("tanh", floats(side)) for side in (x, y))), math.pi)
-    return result(found, ops.with_range_of(estimate, floats(found)))
-
-
-@handles("erfc")
-def _tail(x: Tensor) -> Tensor:
-    """1 - erf(x) would have no digits left in the tail."""
-    t = (1 + x.abs() / 2).reciprocal()
-    tail = t * (result(t, polynomial(floats(t), _ERFC_TERMS)) + _ERFC_CONSTANT - x.square()).exp()
-    return nd.where(x < 0, 2 - tail, tail)
-
-
-def _asinh(x: Tensor) -> Any:
-    """log(|x| + hypot(x, 1)), in a form that neither cancels near 0 nor overflows."""
-    size = x.abs()
-    return with_sign_of((size + size / (1 / size + (1 + 1 / size.square()).sqrt())).log1p(), x)
-
-
 @handles("_trilinear")
 def _trilinear(*arguments: Any) -> Tensor:
     """Three operands, the axes that each lacks, and those that are summed, as nn.Bilinear has them."""
@@ -154,14 +76,3 @@ def _trilinear(*arguments: Any) -> Tensor:
         for axes in (*missing, summed)
     ]
     return nd.einsum(f"{','.join(terms[:3])}->{terms[3]}", *operands)
-
-
-for _name, _function in {
-    "atan": lambda x: angle(x, nd.ones_like(x)),
-    "asin": lambda x: angle(x, ((1 - x) * (1 + x)).sqrt()),
-    "acos": lambda x: angle(((1 - x) * (1 + x)).sqrt(), x),
-    "atanh": lambda x: (x.log1p() - (-x).log1p()) / 2,
-    "asinh": _asinh,
-    "acosh": lambda x: (x + (x - 1).sqrt() * (x + 1).sqrt()).log(),
-}.items():
-    handles(_name)(_function)

@@ -33,7 +33,8 @@ from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Size, Symbolic, is_known
 from ggml_nd.tensor import Context, Tensor
-from ggml_nd.tensor.operands import LONG, floats, result
+from ggml_nd.tensor.kinds import LONG
+from ggml_nd.tensor.operands import floats, result
 
 _WITHOUT_MEANING = ("dtype", "device", "layout", "pin_memory", "memory_format", "non_blocking")
 _TAKE_NUMBERS = frozenset(

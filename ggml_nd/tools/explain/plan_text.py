@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ggml_nd.calls.arguments import used_dims
 from ggml_nd.calls.hazards import hazards
-from ggml_nd.calls.node import COPIES, Node, in_order
+from ggml_nd.calls.node import Node, in_order
 from ggml_nd.codegen.axis_names import Pieces, named_calls, pattern_of, pieces_of, request_layouts
 from ggml_nd.codegen.function_spec import function_of
 from ggml_nd.codegen.names import comment_lines
@@ -19,7 +19,8 @@ from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Permute, Request, shape_after
 from ggml_nd.shapes.orders import GGML_DIMS, permute_arguments
 from ggml_nd.shapes.size import Atom, Size, render
-from ggml_nd.tools.explain.copy_kernels import concat_would_pay, kernel_text
+from ggml_nd.tools.explain.copy_kernels import concat_would_pay
+from ggml_nd.tools.explain.purposes import effect_of
 from ggml_nd.tools.prose import amount, count_of, table
 
 _WIDTH = 120
@@ -83,31 +84,26 @@ class _Explainer:
 
     def picture(self) -> list[str]:
         rows: list[list[str]] = []
-        shown = [node for node in self.nodes if node.op in COPIES]
+        shown = [node for node in self.nodes if node.is_copy]
         shown += [self.rewrite.result] * (not self.rewrite.result.is_contiguous)
         for number, node in enumerate(shown, 1):
-            view = node.sources[0] if node.op == "cont" and node.sources[0].op != "leaf" else node
+            view = node.sources[0] if node.op == "cont" and not node.sources[0].is_leaf else node
             before = view.sources[0] if view.op != "view" else view
             call = f"ggml_{view.op}" + (f"{view.args[0]}" if view.op == "permute" else "")
             pictures = ["", ""]
-            if self.pieces and node.op == "nd_permute":
+            if self.pieces and node.traits.is_one_pass:
                 pictures = [" ".join(self.pieces.of(self.layouts[end].factors)) for end in (before, node)]
             elif self.pieces:
                 pictures = [self.blocks(self.pieces, self.layouts[end]) for end in (before, node)]
             ne = f"ne = [{self.sizes(before.ne[: max(used_dims(before.ne), used_dims(node.ne))])}]"
-            rows.append([f"copy {number}" if node.op in COPIES else "view", pictures[0], ne, call])
+            rows.append([f"copy {number}" if node.is_copy else "view", pictures[0], ne, call])
             rows.append(["", pictures[1], self.effect(node)])
         return table(rows) if rows else []
 
     def effect(self, node: Node) -> str:
-        if node.op not in COPIES:
+        if not node.is_copy:
             return "no copy: the consumer must accept strides"
-        if node.op == "cont":
-            text = kernel_text(node, self.rewrite.options.target.name)
-        else:
-            text = (
-                "repeats, on one thread" if node.op == "repeat" else "one tiled pass; a GPU graph falls back to the CPU"
-            )
+        text = effect_of(node, self.rewrite.options.target.name).removeprefix("copy: ")
         return text + (f"; {amount(node.dtype.byte_count(node.count))}" if isinstance(node.count, int) else "")
 
 

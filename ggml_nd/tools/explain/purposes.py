@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ggml_nd.calls.arguments import spell, used_dims
 from ggml_nd.calls.call_list import CallList
 from ggml_nd.calls.hazards import hazards
 from ggml_nd.calls.multiply_adds import multiply_adds_each
-from ggml_nd.calls.node import COPIES, VIEWS, Node
+from ggml_nd.calls.node import Node
 from ggml_nd.shapes.conditions import Assumptions
 from ggml_nd.shapes.orders import GGML_DIMS
 from ggml_nd.shapes.size import Atom, Shape, Size, render
 from ggml_nd.tools.explain.copy_kernels import kernel_text
 from ggml_nd.tools.prose import amount, count_of, table
 
-_EFFECTS = {
+# What each op does, in words, or a function of the node and the target that gives them.
+_EFFECTS: dict[str, str | Callable[[Node, str], str]] = {
     **{"add": "adds", "sub": "subtracts", "mul": "multiplies", "div": "divides", "neg": "negates"},
     **{"sqr": "squares", "sqrt": "takes square roots", "abs": "drops the signs", "sgn": "keeps only the signs"},
     "scale": "multiplies by a number",
@@ -24,13 +25,11 @@ _EFFECTS = {
     "clamp": "limits to a range",
     "dup": "copies, as ggml_clamp overwrites its input through ggml 0.21",
     "fill": "fills with one number",
-    "arange": "counts from 0",
     "repeat": "copy: repeats, on one thread",
     "nd_permute": "copy: one tiled pass; a GPU graph falls back to the CPU",
     "concat": "joins two tensors",
     "pad_ext": "pads with zeros",
     "roll": "rolls",
-    "get_rows": "picks rows by index",
     "sum_rows": "sums each row",
     "mean": "averages each row",
     "cumsum": "sums along each row",
@@ -46,18 +45,30 @@ _EFFECTS = {
     "conv_3d_direct": "convolves",
     "interpolate": "resizes",
     "flash_attn_ext": "attends, and stores no scores",
+    "cont": lambda node, target: f"copy: {kernel_text(node, target)}",
+    "arange": lambda node, _: "makes one element, to be filled" if node.count == 1 else "counts from 0",
+    "cast": lambda node, _: f"converts to {node.dtype.name}",
+    "pool_2d": lambda node, _: f"{'takes the largest of' if 'MAX' in str(node.args[0]) else 'averages'} each window",
+    "get_rows": lambda node, _: (
+        "picks single elements by index: slow" if node.sources[0].ne[0] == 1 else "picks rows by index"
+    ),
 }
 
 
+def effect_of(node: Node, target: str) -> str:
+    effect = _EFFECTS.get(node.op, f"{node.op} of each element")
+    return effect if isinstance(effect, str) else effect(node, target)
+
+
 def working_calls(program: CallList) -> list[Node]:
-    return [node for node in program.nodes if node.op not in (*VIEWS, "leaf", "choose")]
+    return [node for node in program.nodes if node.is_computed and node.op != "choose"]
 
 
 def verdict(program: CallList) -> str:
     calls = working_calls(program)
     if not calls:
         return "0 copies: no data moves"
-    copies = count_of(sum(node.op in COPIES for node in calls), "copy", "copies")
+    copies = count_of(sum(node.is_copy for node in calls), "copy", "copies")
     return f"{count_of(len(calls), 'call')} with work to do, {copies} among them; reshapes and views are free"
 
 
@@ -79,17 +90,7 @@ class _Teller:
         return ", ".join(render(self.plain.simplify(size), self.order) for size in sizes)
 
     def effect(self, node: Node) -> str:
-        if node.op == "cont":
-            return f"copy: {kernel_text(node, self.target)}"
-        if node.op == "arange" and node.count == 1:
-            return "makes one element, to be filled"
-        if node.op == "cast":
-            return f"converts to {node.dtype.name}"
-        if node.op == "pool_2d":
-            return f"{'takes the largest of' if 'MAX' in str(node.args[0]) else 'averages'} each window"
-        if node.op == "get_rows" and node.sources[0].ne[0] == 1:
-            return "picks single elements by index: slow"
-        return _EFFECTS.get(node.op, f"{node.op} of each element")
+        return effect_of(node, self.target)
 
     def cost(self, node: Node) -> str:
         count, each = node.count, multiply_adds_each(node)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ggml_nd.calls.builders import need_whole_blocks, refuse_moved_blocks
+from ggml_nd.calls.moving_ops import need_whole_blocks, refuse_moved_blocks
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.patterns.einops import parse_pattern
 from ggml_nd.patterns.requests import from_pattern

@@ -13,7 +13,7 @@ import numpy as np
 from ggml_nd.calls.builders import bound
 from ggml_nd.calls.call_list import CallList
 from ggml_nd.calls.multiply_adds import multiply_adds_each
-from ggml_nd.calls.node import EXACT, VIEWS, Node, in_order
+from ggml_nd.calls.node import EXACT, Node, in_order
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.source.recording import Recorder, tensors_in
 from ggml_nd.runtime.devices import Backend
@@ -122,7 +122,7 @@ def _compare(computation: Computation, sizes: Mapping[str, int], backend: Backen
     """The oracle's name. Inputs whose result says nothing are drawn again."""
     recorder, program = computation.recorder, computation.program
     nodes, count = _as_printed(bound([*program.inputs, *program.outputs], sizes, {})), len(program.inputs)
-    calls = [node for node in in_order(nodes) if node.op not in VIEWS]
+    calls = [node for node in in_order(nodes) if not node.is_view]
     if sum(numbers(node.count for node in calls)) > _MOST_ELEMENTS or (
         sum(numbers(node.count * multiply_adds_each(node) for node in calls)) > _MOST_MULTIPLY_ADDS
     ):

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggml_nd.calls.builders import MAX_ELEMENTS
-from ggml_nd.calls.node import VIEWS, Node, in_order
+from ggml_nd.calls.node import Node, in_order
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.rewrite import Rewrite
 from ggml_nd.shapes.moves import Broadcast, Permute, Request, Slice, shape_after
@@ -80,16 +80,16 @@ def _through_calls(node: Node, positions: Positions) -> Positions:
         indices = _indices(positions, numbers(node.ne)[::-1])[::-1]
         steps = zip(indices, numbers(node.ne), numbers(node.nb))
         positions = sum((index * stride for index, size, stride in steps if size > 1), np.zeros_like(positions))
-        while node.op in VIEWS:
+        while node.is_view:
             positions = positions + (node.args[2] if node.op == "view" else 0)
             node = node.sources[0]
-        if node.op == "leaf":
+        if node.is_leaf:
             return positions
         if node.op == "repeat":
             tile = numbers(node.sources[0].ne)[::-1]
             indices = _indices(positions, numbers(node.ne)[::-1])
             positions = _flat([index % size for index, size in zip(indices, tile)], tile, positions)
-        elif node.op == "nd_permute":
+        elif node.traits.is_one_pass:
             shape, axes = node.args
             indices = _indices(positions, [shape[axis] for axis in axes])
             positions = _flat([indices[axis] for axis in inverse(axes)], shape, positions)

@@ -26,7 +26,7 @@ LOOKUPS = {
 
 @dataclass(frozen=True)
 class Traits:
-    """What passes and printers need to know of an op. Its definition states them, and each of its nodes carries them."""
+    """What passes and printers need to know of an op. Its definition states them, and its nodes carry them."""
 
     is_view: bool = False  # it shares the memory of its first source
     is_copy: bool = False  # it writes its source's elements in another order, or several times

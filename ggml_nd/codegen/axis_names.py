@@ -21,7 +21,7 @@ from ggml_nd.shapes.typical import typical
 
 @dataclass(frozen=True)
 class Pieces:
-    """The input cut at every place where some move or call cuts it, innermost piece first."""
+    """The pieces that the input's axes are cut into by any move or call, innermost first, each with a name."""
 
     cuts: tuple[Size, ...]  # the stride of each piece, and the element count
     names: tuple[str, ...]
@@ -32,18 +32,21 @@ class Pieces:
         return dict(reversed([(name, outer // inner) for name, (inner, outer) in pairs]))
 
     def of(self, factors: Iterable[Factor]) -> list[str]:
-        """Outermost first."""
+        """The names of the pieces that these factors cover, outermost first."""
         spans = ((self.cuts.index(stride), self.cuts.index(stride * size)) for size, stride in factors)
         return [name for start, end in spans for name in reversed(self.names[start:end])]
 
     def groups(self, layout: Layout) -> str:
-        """One side of an einops pattern."""
+        """The layout as one side of an einops pattern."""
         named = (self.of(axis) for axis in layout.axes)
         return " ".join(names[0] if len(names) == 1 else f"({' '.join(names)})" if names else "1" for names in named)
 
 
 def request_layouts(request: Request) -> list[tuple[Layout, Sequence[str]]] | None:
-    """The input and each move's result, with the user's labels. None unless they make one permutation."""
+    """The layouts of the input and of each move's result, with the user's labels.
+
+    None unless the moves make one permutation.
+    """
     if not request.is_permutation or 0 in request.shape:
         return None
     layout = Layout.dense(spelled_shape(request))
@@ -76,7 +79,7 @@ def _name_for(size: Size) -> str:
 
 
 def pieces_of(request: Request, others: Iterable[Layout] = ()) -> Pieces | None:
-    """None if the cuts cross, as when 6 elements are read as 2 by 3 and then as 3 by 2."""
+    """The pieces of a request, or None if two cuts cross, as when 6 elements are read as 2 by 3 and then as 3 by 2."""
     layouts = request_layouts(request)
     own = layouts and _cuts(layout for layout, _ in layouts)
     cuts = layouts and _cuts([*(layout for layout, _ in layouts), *others])
@@ -112,7 +115,7 @@ def pattern_of(request: Request) -> tuple[str, dict[str, Size]] | None:
 
 
 def named_calls(request: Request, result: Node) -> tuple[dict[Node, Layout], Pieces | None]:
-    """Each call's layout, and the pieces that name them all."""
+    """The layout of each call's result, and the pieces in which all those layouts can be written."""
     for join in (False, True):
         layouts = traced_calls(request, result, join)
         if layouts and (pieces := pieces_of(request, layouts.values())):

@@ -1,4 +1,4 @@
-"""One function that branches on run-time sizes, made of a function for each way through it."""
+"""Joins the functions for each path through some Python into one function that branches on run-time sizes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ggml_nd.shapes.size import Atom, Quotient, Size, atoms_in, names_in, substi
 @dataclass(frozen=True)
 class BranchEnd:
     function: FunctionSpec
-    guards: Sequence[Question] = ()  # to assert, unless a branch on the way has said so
+    guards: Sequence[Question] = ()  # conditions to assert, unless a branch on the path has tested them
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ Ways: TypeAlias = BranchEnd | Fork
 
 
 def leaves(ways: Ways, said: tuple[Question, ...] = ()) -> Iterator[tuple[BranchEnd, tuple[Question, ...]]]:
-    """Each with what the branches that lead to it say."""
+    """The end of each path, with the conditions that the branches on that path have tested."""
     if isinstance(ways, BranchEnd):
         yield ways, said
         return
@@ -64,7 +64,7 @@ def question_expression(question: Question, spelling: Mapping[Atom, Expression])
 
 
 def _plain(question: Question) -> Question:
-    """Whether a name may be negative makes no difference to what a question asks."""
+    """The question with no name marked as signed, so that two spellings of one test compare equal."""
     names = {name: symbol(name) for name in names_in(sides_of(conditions_in(question)))}
     answer = rebuilt(question, lambda condition: condition.substitute(names))
     assert not isinstance(answer, bool)
@@ -101,7 +101,10 @@ class _BranchBuilder:
         return names_in(sides_of(c for q in (*self.said[id(leaf)], *leaf.guards) for c in conditions_in(q)))
 
     def _read_sizes(self, leaf: BranchEnd) -> tuple[dict[str, Size], list[str]]:
-        """The sizes that the inputs' extents give, and the parameters that this takes."""
+        """Solves for the sizes that the inputs' extents give.
+
+        The second result lists the names that must be parameters.
+        """
         fits = self._fits(leaf.function)
         extents = names_in(fit.left for fit in fits)
         values: dict[str, Size] = {}
@@ -116,7 +119,9 @@ class _BranchBuilder:
         return [*own, *self._read_sizes(leaf)[1]]
 
     def _function(self, leaf: BranchEnd) -> FunctionSpec:
-        """Without the conditions that its branches have tested, and with the parameters that all ways share."""
+        """The path's function, without the conditions that its branches have tested and with the parameters of all
+        paths.
+        """
         function, said = leaf.function, set(map(_plain, self.said[id(leaf)]))
         conditions = tuple(c for c in function.program.conditions if _plain(c) not in said)
         used = names_in(

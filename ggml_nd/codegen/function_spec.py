@@ -27,24 +27,28 @@ class FunctionSpec:
     input_names: Sequence[str] = ("x",)
     comments: Mapping[Node, str] = field(default_factory=dict)
     labels: Mapping[Size, str] = field(default_factory=dict)
-    guards_cuda: bool = False  # against a caller's view that its tiled copy would misread
-    alignment: int = 1  # in bytes, of a caller's view that an op other than a copy may read
-    reserved: Sequence[str] = ()  # names that its statements must leave alone
-    shortcuts: Mapping[tuple[str, ...], CallList] = field(default_factory=dict)  # by the sizes that must be 1
-    parameters: Sequence[Parameter] | None = None  # if the user fixed them
-    otherwise: FunctionSpec | None = None  # for when the flag among them is false
-    finite_inputs: frozenset[int] = frozenset()  # as in a Model
+    guards_cuda: bool = False  # whether an input may be a view that CUDA's tiled copy would misread
+    alignment: int = 1  # an input whose offset is no multiple of this many bytes is copied first
+    reserved: Sequence[str] = ()  # names that its variables must not take
+    # Cheaper calls, for when these sizes are all 1.
+    shortcuts: Mapping[tuple[str, ...], CallList] = field(default_factory=dict)
+    parameters: Sequence[Parameter] | None = None  # the size parameters, if the user listed them
+    otherwise: FunctionSpec | None = None  # the function for when the flag among those parameters is false
+    finite_inputs: frozenset[int] = frozenset()  # the places of the inputs that must hold no NaN or infinity
 
     @property
     def demands(self) -> list[str]:
-        """What its caller has to test, as the calls cannot."""
+        """Sentences that say what the caller has to test, since a graph cannot raise an error."""
         names = " and ".join(self.input_names[place] for place in sorted(self.finite_inputs))
         is_marked = any(node.mark == WHOLE_NUMBERS for node in self.program.nodes)
         return [f"{names} must hold no NaN or infinity"] * bool(names) + [WHOLE_NUMBERS_DEMAND] * is_marked
 
 
 def _real_program(rewrite: Rewrite, comments: dict[Node, str]) -> CallList:
-    """The calls as ggml gets them. Their comments are added to `comments`."""
+    """The calls as ggml gets them, with copies by ggml_concat spelled out.
+
+    It adds each copy's comment to `comments`.
+    """
     (result,) = rewrite.program.outputs
     real = concat_copies.real_calls([result])
     comments.update({real[node]: text for node, text in copy_comments(rewrite.request, result).items()})

@@ -19,12 +19,12 @@ _KEYWORDS = """
     sizeof static static_assert static_cast struct switch template this thread_local throw true try typedef typeid
     typename typeof typeof_unqual union unsigned using virtual void volatile while xor xor_eq
 """
-# Macros of the compiler, of the headers that ggml.h includes, and of those that ports usually do.
+# Macros of the compiler, of the headers that ggml.h includes, and of the headers that ports usually include.
 _MACROS = """
     BUFSIZ EOF FILE I INFINITY L_ctermid L_cuserid L_tmpnam NAN NULL P_tmpdir assert complex errno far i386 linux near
     offsetof stderr stdin stdout unix
 """
-# Ports often prefix their own helpers with ggml_, so only these families are refused whole.
+# Ports often start their own helpers with ggml_, so only these prefixes are refused outright.
 _TAKEN_FORMS = re.compile(r"main|std|ggml|(ggml_(backend|nd|cpu)|GGML|GGUF)_.*|_[A-Z_].*")
 _RESERVED = frozenset((_KEYWORDS + _MACROS).split())
 _RESERVED_FORMS = re.compile(r"(ggml|gguf)(_.*)?|(GGML|SEEK|M|_[A-Z_]).*_.*|_[A-Z_].*|[A-Z].*_(MAX|MIN|WIDTH)|\w{3,}_t")
@@ -56,7 +56,7 @@ def identifier(name: str, taken: set[str]) -> str:
 
 
 def numbered(name: str, taken: set[str]) -> str:
-    """As `identifier`, but a second `q` is `q_2`."""
+    """Like `identifier`, but a name that is taken gets a number: a second `q` is `q_2`."""
     candidates = (identifier(name if number == 1 else f"{name}_{number}", set()) for number in itertools.count(1))
     return identifier(next(candidate for candidate in candidates if candidate not in taken), taken)
 
@@ -71,7 +71,7 @@ def checked_function_name(name: object) -> str:
 
 @cache
 def _taken_names() -> frozenset[str]:
-    """What the headers of ggml and of C declare, as scripts/list_taken_names.py finds it."""
+    """The names that the headers of ggml and of C declare, as listed by scripts/list_taken_names.py."""
     return frozenset(Path(__file__).with_name("taken_names.txt").read_text(encoding="ascii").split())
 
 
@@ -80,7 +80,7 @@ def is_free_function_name(name: str) -> bool:
 
 
 def comment_lines(text: str) -> list[str]:
-    """Lines that can neither end a comment nor carry it on into the code."""
+    """The text as lines that are safe in a comment: none ends the comment, or extends it over the next line."""
     lines = []
     for line in text.splitlines():
         line = "".join(c if c.isprintable() else " " for c in line)

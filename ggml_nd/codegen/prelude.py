@@ -1,4 +1,4 @@
-"""The start of a printed function, in no language yet: its parameters, and the sizes that it checks and reads."""
+"""The start of a printed function: its size parameters, and the sizes that it checks and reads from its inputs."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Parameter:
 class Prelude:
     parameters: list[str]
     spelling: dict[Atom, Expression]
-    stages: list[tuple[list[Condition], Definitions]]  # checks, then the sizes that they make safe to compute
+    stages: list[tuple[list[Condition], Definitions]]  # each has checks, and the sizes that those make safe to compute
 
     def size(self, size: Size) -> Expression:
         return size_expression(size, self.spelling)
@@ -67,7 +67,10 @@ def extent_symbols(tensors: Iterable[Expression]) -> list[dict[str, Expression]]
 
 
 def _direct_atoms(sizes: Sequence[Size], named: Mapping[Atom, object]) -> set[Atom]:
-    """The atoms that spelling these sizes mentions."""
+    """The atoms that appear when these sizes are spelled.
+
+    An atom in `named` appears by its name, and hides its parts.
+    """
     found: set[Atom] = set()
     for atom in (atom for size in sizes for monomial in terms_of(size) for atom in monomial):
         if parts_of(atom) and atom not in named:
@@ -101,7 +104,8 @@ def prelude_of(
     else:
         extents = extent_symbols(inputs)
         readable = {name: expression for own in extents for name, expression in own.items()}
-        # As declared, since the calls may spell `h` as `(h // p) * p`, from which no name can be read.
+        # The declared shapes are used, since the calls may spell `h` as `(h // p) * p`, from which no name can be
+        # solved.
         declared = [*map(stored_ne, program.shapes), *(x.ne for x in program.inputs[len(program.shapes) :])]
         fits = [Condition(symbol(x), "==", n) for ne, own in zip(declared, extents) for x, n in zip(own, ne[::-1])]
         passed = list(program.passed)
@@ -145,7 +149,7 @@ def prelude_of(
 
 
 def _with_guards(signature: Signature, parameters: Sequence[str], program: CallList) -> list[Condition]:
-    """The checks, after those that the arithmetic on sizes rests on: no divisor is 0, and no extent is negative."""
+    """The signature's checks, after those that its arithmetic needs: no extent is negative, and no divisor is 0."""
     atoms = atoms_in([*signature.definitions.values(), *sides_of(signature.checks), *program.sizes])
     guards = [guard for atom in atoms if isinstance(atom, Quotient) for guard in nonzero(atom.denominator)]
     checks = [*(guard for guard in guards if not guard.truth()), *signature.checks]
@@ -162,7 +166,7 @@ def _quotient_name(atom: Atom) -> str:
 
 
 def _in_axis_order(spelling: dict[Atom, str], program: CallList) -> dict[Atom, str]:
-    """Products read best in the order of the axes, which the order of the spelling decides."""
+    """Sorts the spelling by the order of the axes. Factors are printed in that order, in which a product reads best."""
     order: dict[Atom, None] = {}
     for name in program.names:
         order |= {atom: None for atom in spelling if isinstance(atom, Quotient) and sole_atom(atom.numerator) == name}

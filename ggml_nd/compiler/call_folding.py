@@ -1,4 +1,4 @@
-"""Calls on constants alone become constants, so that each is stored as its consumer reads it."""
+"""Constant folding on ggml calls, so that each weight is stored in the layout in which its reader wants it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ggml_nd.shapes.size import Size, is_known
 
 
 def _foldable(nodes: Sequence[Node], constants: Collection[Node], only_moves: bool) -> dict[Node, Size]:
-    """Each node that constants settle, and how many of their elements it needs."""
+    """The nodes that depend on constants alone, each with the number of elements in those constants."""
     needs: dict[Node, Size] = {}
     for node in nodes:
         if node.is_leaf:
@@ -40,7 +40,10 @@ def _foldable(nodes: Sequence[Node], constants: Collection[Node], only_moves: bo
 def folded(
     outputs: Sequence[Node], constants: Collection[Node], has_inputs: bool, stores_tables: bool
 ) -> dict[Node, Node]:
-    """A new leaf for each node that is worth storing. Without inputs, only a product's operands are."""
+    """A new leaf for each node that is worth storing.
+
+    A graph without inputs folds only the operands of its products.
+    """
     nodes = in_order(outputs)
     needs = _foldable(nodes, constants, only_moves=not has_inputs)
     consumers = [node for node in nodes if node not in needs and (has_inputs or node.op == "mul_mat")]
@@ -52,7 +55,7 @@ def folded(
             readers.setdefault(node.owner, {})[node] = None
     stored: dict[Node, Node] = {}
     for owner, views in readers.items():
-        # One that is only ever read in one shape is stored in that shape.
+        # A tensor that is only ever read in one shape is stored in that shape.
         tops = [view if view.op == "reshape" or view is owner else view.sources[0] for view in views]
         is_one_shape = all(top.op == "reshape" and top.sources[0] is owner and top.ne == tops[0].ne for top in tops)
         if is_one_shape:
@@ -63,7 +66,7 @@ def folded(
 
 
 def with_leaves(outputs: Sequence[Node], stored: dict[Node, Node]) -> dict[Node, Node]:
-    """Each node's counterpart, once those that are stored are leaves."""
+    """Maps each node to its copy in the graph in which the stored nodes are replaced by their leaves."""
     made = dict(stored)
     for node in in_order(outputs, stored):
         sources = tuple(made[source] for source in node.sources)

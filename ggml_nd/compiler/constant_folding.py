@@ -24,7 +24,8 @@ def with_constants_folded(outputs: Sequence[Value]) -> list[Value]:
             continue
         count = math.prod(numbers(value.shape))
         if isinstance(value.op, Constant):
-            is_narrow = value.dtype not in (F32, I32) and count > SMALL_CONSTANT  # it would be stored as f32
+            # Folding would store this large weight of a narrow type as f32.
+            is_narrow = value.dtype not in (F32, I32) and count > SMALL_CONSTANT
             needs |= {} if is_narrow else {value: (count, value if value.source.name else None)}
         elif all(x in needs for x in value.inputs):
             total = sum(needs[x][0] for x in value.inputs)

@@ -44,7 +44,8 @@ def _of_routine(routine: Routine) -> Iterator[str]:
             *(names[x] for x in node.sources),
             *map(_attribute, [node.routine] if isinstance(node, RoutineCall) else node.args),
         ]
-        yield f"{name} = {routine.fields.get(node) or node.op}({', '.join(arguments)}): {node.dtype.name} {list(node.ne)}"
+        called = routine.fields.get(node) or node.op
+        yield f"{name} = {called}({', '.join(arguments)}): {node.dtype.name} {list(node.ne)}"
     yield f"return {', '.join(names[output.node] for output in routine.outputs)}"
 
 

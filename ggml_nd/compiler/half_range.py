@@ -17,7 +17,7 @@ from ggml_nd.shapes.dtypes import F16, F16_LARGEST, F32
 
 _PRODUCTS = ("mul_mat", "mul_mat_id", "flash_attn_ext", "conv_2d_direct", "conv_3d_direct")
 _HEADROOM = 16  # for inputs that give larger activations than the example does
-_SCALED_PEAK = 256.0  # which leaves f16 as much room above as typical activations need below
+_SCALED_PEAK = 256.0  # an operand is scaled to this, which leaves room in f16 both above and below
 
 
 def _dense(x: Node) -> Node:
@@ -30,9 +30,9 @@ def _remade(node: Node, sources: list[Node], *arguments: object) -> Node:
 
 @dataclass(frozen=True)
 class _Scaling:
-    """Powers of two change no digit, so the result is the same wherever nothing overflowed."""
+    """An edit that scales a product's operands down and its result up. Powers of two add no rounding error."""
 
-    exponents: tuple[int, ...]  # for each operand
+    exponents: tuple[int, ...]  # the power of two that each operand is divided by
     is_attention: bool
 
     def __call__(self, node: Node) -> Node:
@@ -70,12 +70,15 @@ def _products(model: Model) -> list[Node]:
 
 
 def operands_in(model: Model) -> list[Node]:
-    """The tensors that hold the operands of its products."""
+    """The f32 tensors that own the memory of the operands of the model's products."""
     return list(dict.fromkeys(x.owner for node in _products(model) for x in node.sources if x.dtype == F32))
 
 
 def with_operands_in_range(model: Model, peaks: Mapping[Node, float]) -> Model:
-    """`peaks` has the largest magnitude that each of `operands_in(model)` reached on an example."""
+    """Scales the operands that come near f16's limit.
+
+    `peaks` has the largest magnitude that each reached on an example.
+    """
 
     def exponent(operand: Node) -> int:
         peak = peaks.get(operand.owner, 0.0)
@@ -91,7 +94,9 @@ def with_operands_in_range(model: Model, peaks: Mapping[Node, float]) -> Model:
 
 
 def with_operands_rounded(model: Model, narrow: Collection[Node]) -> Model:
-    """The model as a GPU computes it, to measure what that costs. The weights in `narrow` have few bits already."""
+    """The model as a GPU computes it, with each operand rounded to f16, except the weights in `narrow`, which have few
+    bits already.
+    """
     roundings = {
         node: [_Rounding(tuple(x.dtype == F32 and x.owner not in narrow for x in node.sources))]
         for node in _products(model)

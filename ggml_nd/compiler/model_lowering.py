@@ -1,4 +1,4 @@
-"""A graph to a model. Each subgraph is lowered once for each order of axes that its inputs come in."""
+"""Lowers a tree of modules to routines. A subgraph is lowered once for each order of axes that its inputs come in."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ Order = tuple[int, ...]
 @dataclass(frozen=True, eq=False)
 class _Lowered:
     routine: Routine
-    recipes: dict[Node, Node]  # for each field
+    recipes: dict[Node, Node]  # for each weight of the routine, the calls that compute it from constants
     constants: dict[Node, int]  # the recipes' leaves, and their places among the subgraph's constants
 
     @cached_property
@@ -107,7 +107,11 @@ class _ModelLowerer:
     def _call(
         self, space: Space, operands: Sequence[Placed], is_shared: bool, subgraph: Subgraph, child: int
     ) -> RoutineCall:
-        """An operand keeps its order of axes, unless a copy here saves more in the callee, or serves several."""
+        """Calls a child with each operand in its present order of axes.
+
+        The operands are first copied into the plain order if that saves more copies in the callee than it costs, or if
+        several children read the same operand.
+        """
         plain = tuple(_own(x.shape) for x in subgraph.parameters)
         orders = tuple(map(space.axis_order, operands)) if self._options.has_passes else plain
         callee = self.lowered_for(subgraph, orders)
@@ -158,7 +162,7 @@ class _ModelLowerer:
             recipe = lowered.recipes[node]
             steps = in_order([recipe])
             sources = {x: module.sources[lowered.constants[x]] for x in steps if x in lowered.constants}
-            # Tied weights are one, where their readers agree on the layout.
+            # Tied weights become one `Weight`, if their readers want the same layout.
             places = {x: place for place, x in enumerate(steps)}
             key = tuple((x.op, x.args, x.ne, sources.get(x), *map(places.get, x.sources)) for x in steps)
             if key not in self._weights:
@@ -171,7 +175,7 @@ class _ModelLowerer:
 
 
 def _preference(constant: Node) -> tuple[bool, int]:
-    """What is made of several constants takes the name of the largest that is no index."""
+    """Ranks the constants that a folded weight comes from. It is named after the largest that is no index."""
     count = product(constant.ne)
     return constant.dtype.name != "i32", count if isinstance(count, int) else 0
 

@@ -1,4 +1,4 @@
-"""Scopes to functions. Scopes that make the same operations on the same shapes share one."""
+"""Outlining: each scope becomes a subgraph, and scopes that make the same ops on the same shapes share one."""
 
 from __future__ import annotations
 
@@ -61,7 +61,10 @@ class Module:
 
 
 def _floating(values: Sequence[Value]) -> set[Value]:
-    """Constants and their moves belong to whichever scope uses them, so that it can choose their layout."""
+    """The literals, with their moves and casts.
+
+    These are cloned into each scope that reads them, which picks their layout.
+    """
     found: set[Value] = set()
     for value in values:
         if value.op.is_literal or (value.op.follows_reader and value.inputs[0] in found):
@@ -70,7 +73,7 @@ def _floating(values: Sequence[Value]) -> set[Value]:
 
 
 def _kind_of(frame: Frame) -> str:
-    """Without a class, by its name: `blocks.3` is a block."""
+    """The scope's class. One that has none is named after its path, so that `blocks.3` is a "block"."""
     last = re.sub(r"(\.\d+)+$", "", frame.path).rpartition(".")[2]
     return frame.kind or (last.removesuffix("s") or last if frame.path[-1:].isdigit() else last)
 
@@ -114,7 +117,7 @@ class _Outliner:
     def module(
         self, values: list[Value], inputs: list[Value], outputs: Sequence[Value], frame: Frame, depth: int
     ) -> Module:
-        # Each step is what makes some values, from others. Its number names it in the key.
+        # A step is an op or a call, with the values that it takes and gives. Scopes with equal keys share a subgraph.
         steps: list[tuple[Any, Sequence[Value], Sequence[Value]]] = []
         numbers = {value: number for number, value in enumerate(inputs)}
         key: list[Any] = [_kind_of(frame), *((x.shape, x.dtype) for x in inputs)]
@@ -182,6 +185,6 @@ def _subgraph(
 
 
 def outlined(inputs: Sequence[Value], outputs: Sequence[Value], is_flat: bool = False) -> Module:
-    """The root has no kind. `inputs` must hold every leaf that is no constant."""
+    """The tree of modules, whose root has the kind "". `inputs` must hold every leaf that is no constant."""
     outliner = _Outliner(outputs, is_flat)
     return outliner.module(outliner.owned, list(inputs), outputs, Frame("", "", 0), 0)

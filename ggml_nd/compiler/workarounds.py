@@ -1,4 +1,4 @@
-"""Marks for the faults of ggml's that depend on a node's neighbours, which may lie in other modules."""
+"""Adds marks against those faults of ggml that depend on a node's neighbours, which may lie in other modules."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ def _may_be_alike(a: Node, b: Node) -> bool:
 
 
 def _next_steps(node: Node, readers: Mapping[Node, Sequence[Node]]) -> Iterator[tuple[Node, list[Node]]]:
-    """Each node that may read this one directly, with its other operands. Printed code drops some reshapes."""
+    """The nodes that may read this one directly, each with its other operands.
+
+    A reshape that changes nothing is looked through, since printed code drops it.
+    """
     for reader in readers[node]:
         if reader.op == "choose" or (reader.op == "reshape" and reader.ne == node.ne):
             yield from _next_steps(reader, readers)
@@ -37,8 +40,11 @@ def _next_steps(node: Node, readers: Mapping[Node, Sequence[Node]]) -> Iterator[
 
 
 def _is_fused_wrongly(norm: Node, readers: Mapping[Node, Sequence[Node]], weights: Collection[Node]) -> bool:
-    """Metal drops the bias of a scale_bias. And its ggml_norm writes the result before it reads a factor or an addend,
-    which the allocator may have put in the same place."""
+    """Whether Metal would fuse this norm with the ops after it, and get the result wrong.
+
+    It drops the bias of a fused scale_bias. Its fused ggml_norm also writes the result before it reads a factor or an
+    addend, which the allocator may have put in the same place.
+    """
 
     def may_be_overwritten(operands: Sequence[Node]) -> bool:
         return norm.op == "norm" and any(x.owner not in weights and _may_be_alike(x, norm) for x in operands)
@@ -72,7 +78,8 @@ def with_workarounds(model: Model, options: Options) -> Model:
             marks.UNFUSED: target.misfuses_norms
             and op in ("norm", "rms_norm")
             and _is_fused_wrongly(node, readers, model.weights),
-            # A run in Python has an allocator for each set of sizes, and tests whole numbers itself.
+            # Only printed code needs these two. A run in Python allocates anew for each set of sizes, and tests whole
+            # numbers itself.
             marks.BROADCASTING: options.is_printed and _broadcasts_at_some_sizes(node, model.weights),
             marks.WHOLE_NUMBERS: options.is_printed and node.note == EXACT,
         }

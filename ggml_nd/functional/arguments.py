@@ -39,12 +39,12 @@ def windows_of(count: int, kernel: Any, stride: Any, padding: Any, dilation: Any
 
 
 def batched(x: Tensor, count: int) -> Value:
-    """In f32, as (batch, channels) and `count` more axes."""
+    """The input in f32, with a batch axis added if it lacks one: (batch, channels) and `count` more axes."""
     if tensor(x).ndim not in (count + 1, count + 2):
         raise GgmlNdError(f"the input must have {count + 2} axes, or {count + 1} without a batch")
     return floats(x) if x.ndim == count + 2 else floats(x)[None]
 
 
 def along(x: Value, axis: int, vector: Value) -> Value:
-    """A vector that broadcasts along this axis of x."""
+    """Reshapes a vector so that it broadcasts along this axis of x."""
     return vector.reshape(*vector.shape, *[1] * (x.ndim - axis - vector.ndim))

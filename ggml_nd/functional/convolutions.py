@@ -52,14 +52,14 @@ def _convolution(count: int) -> Callable[..., Tensor]:
 
 
 def _cropped(x: Value, axis: int, start: Size, count: Size) -> Value:
-    """With zeros past its end."""
+    """The `count` elements of an axis from `start` on, with zeros where they reach past its end."""
     kept = x._assume().simplify(minimum(count, maximum(x.shape[axis] - start, 0)))
     x = x.narrow(axis, 0 if kept == 0 else start, kept)
     return ops.pad(x, [(0, count - kept if other == axis else 0) for other in range(x.ndim)])
 
 
 def _spread(x: Value, weight: Value, sliding: Sequence[Window], groups: Size) -> Value:
-    """Each pixel times the kernel, added up where they overlap."""
+    """A transposed convolution before cropping: each pixel times the kernel, summed where those patches overlap."""
     (batch, channels, *sizes), count = x.shape, len(sliding)
     rows = x.movedim(1, -1).reshape(batch * product(sizes), groups, channels // groups).swapaxes(0, 1)
     kernels = weight.movedim(1, -1).reshape(groups, channels // groups, product(weight.shape[1:])).mT

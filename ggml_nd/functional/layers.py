@@ -47,7 +47,8 @@ def embedding(
         lengths = vectors.norm(norm_type, -1, keepdim=True)
         return vectors * (max_norm / (lengths + 1e-7)).where((lengths > max_norm) & is_chosen, 1.0)
 
-    if not table._kind.dtype.quantized and 0 not in places.shape:  # PyTorch shortens the weight's own rows
+    # PyTorch renormalizes the rows that were read in the weight itself.
+    if not table._kind.dtype.quantized and 0 not in places.shape:
         is_read = (result(table, ops.arange(table.shape[0]), LONG)[:, None] == places.flatten()).any(1, keepdim=True)
         table[...] = shortened(table, is_read)
     return shortened(rows, True)
@@ -63,7 +64,11 @@ def one_hot(tensor: Tensor, num_classes: Any = -1) -> Tensor:
 
 
 def _additive(mask: Tensor) -> tuple[Value, Value | None]:
-    """A mask to add that hides no row entirely, and unless that was so already, 0 for the rows that it had hidden."""
+    """Turns an attention mask into one to add, in which no row is hidden entirely.
+
+    The second result is 0 for the rows that were hidden and 1 for the others, to multiply the output by. It is None if
+    no row can be hidden.
+    """
     mask = mask.reshape(mask.shape or (1,))
     is_bool = mask._kind.is_bool
     is_open = (mask if is_bool else mask != -math.inf).any(-1, keepdim=True)
@@ -83,7 +88,7 @@ def scaled_dot_product_attention(
     scale: Any = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A row whose keys are all hidden gives zeros."""
+    """PyTorch's attention. A query whose keys are all hidden gives zeros."""
     x, *others, mask = tensors(query, key, value, attn_mask)
     parts = [floats(tensor(part)) for part in (x, *others)]
     if dropout_p != 0:

@@ -29,7 +29,7 @@ def _shaped(x: Value, shape: Shape, name: str) -> Value:
 
 
 def _affine(input: Tensor, x: Value, axis: int, count: int, weight: Any, bias: Any) -> Tensor:
-    """The weight and the bias cover `count` axes from this one on."""
+    """Applies a norm's weight and bias, which cover `count` axes starting at `axis`."""
     for name, op, item in zip(("the weight", "the bias"), ("mul", "add"), tensors(input, weight, bias)[1:]):
         if item is not None:
             x = ops.binary(op, x, along(x, axis, _shaped(floats(item), x.shape[axis : axis + count], name)))
@@ -70,7 +70,10 @@ def group_norm(input: Tensor, num_groups: Any, weight: Any = None, bias: Any = N
 
 
 def _update_statistics(rows: Tensor, running_mean: Any, running_var: Any, momentum: float) -> None:
-    """From (samples, channels, elements). It costs nothing unless the statistics are read afterwards."""
+    """Updates the running statistics from rows of shape (samples, channels, elements).
+
+    The update is lazy, and so costs nothing unless the statistics are read afterwards.
+    """
     for running, statistic in ((running_mean, rows.mean), (running_var, rows.var)):
         if running is not None:
             if not is_tensor(running):

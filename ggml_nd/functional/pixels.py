@@ -30,7 +30,7 @@ def _borders(x: Value, axis: int, before: Size, after: Size, mode: str) -> list[
 
 @operation("pad")
 def pad(input: Tensor, pad: Any, mode: str = "constant", value: Any = None) -> Tensor:
-    """`pad` starts at the last axis. A negative width cuts."""
+    """Pads as PyTorch does: the widths start at the last axis, and a negative width cuts."""
     x, widths = table_of(tensor(input)), [as_size(width) for width in as_tuple(pad, "pad")]
     if len(widths) % 2 or len(widths) > 2 * x.ndim:
         raise GgmlNdError(f"pad needs two widths for each of its last axes, not {len(widths)}")

@@ -21,7 +21,8 @@ from ggml_nd.tensor.lookups import counted, require_countable, taken, windows
 from ggml_nd.tensor.operands import floats, result
 from ggml_nd.tensor.table import operation
 
-Cutter = Callable[[Value, int, float], Value]  # an axis to its windows, with this number where they reach outside
+# Splits an axis into its windows, with this fill where they reach outside.
+Cutter = Callable[[Value, int, float], Value]
 
 
 def _sliding(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Value, list[Window]]:
@@ -34,7 +35,10 @@ def _sliding(x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any) ->
 
 
 def _overhangs(x: Value, sliding: Sequence[Window], ceil_mode: bool) -> list[Size]:
-    """How far the last window reaches past the padding. It must start before that."""
+    """For each axis, how far the last window reaches past the padding under `ceil_mode`.
+
+    No window starts in the padding.
+    """
     found: list[Size] = []
     for size, window in zip(x.shape[2:], sliding):
         stride, room = window.stride, size + 2 * window.padding - window.span
@@ -51,7 +55,10 @@ def _unpadded(sliding: Sequence[Window], overhangs: Sequence[Size]) -> tuple[lis
 
 
 def _with_indices(input: Tensor, x: Value, cut: Cutter) -> tuple[Tensor, Tensor]:
-    """Each element carries its distance from the end, so that the first of equal ones wins."""
+    """A max pool that gives indices too.
+
+    Each element is ranked by its distance from the end, so that the first maximum wins.
+    """
     count = product(x.shape[2:])
     distances = counted(count, -1, count).reshape(x.shape[2:]).broadcast_to(x.shape)
     for axis in reversed(range(2, x.ndim)):
@@ -127,13 +134,16 @@ def _avg_pool(count: int) -> Callable[..., Tensor]:
 
 
 def _lengths(starts: Value, ends: Value) -> Value:
-    """No window is empty. Range analysis is told so, or it would expect NaN from dividing by a length."""
+    """The windows' lengths.
+
+    Range analysis is told that each is at least 1, or it would expect NaN from dividing by one.
+    """
     lengths = ops.binary("sub", ends, starts)
     return ops.with_range_of(ops.clamp(lengths, 1.0, math.inf), lengths)
 
 
 def _counted_share(window: Window, count: Size, first: Size, last: Size) -> Value:
-    """How much of each window lies between `first` and `last`."""
+    """The share of each window that lies between `first` and `last`."""
     starts, ends = (
         ops.clamp(counted(count, window.stride, offset - window.padding), as_number(first), as_number(last))
         for offset in (0, window.kernel)
@@ -142,11 +152,15 @@ def _counted_share(window: Window, count: Size, first: Size, last: Size) -> Valu
 
 
 def _uneven_windows(x: Value, axis: int, count: Size) -> tuple[Value, Value]:
-    """The windows, and each element's weight in its mean. Shorter ones read their last element again, with none."""
+    """The windows of an adaptive pool, and each element's weight in its window's mean.
+
+    All windows get the same length. A shorter one repeats its last element, with a weight of 0.
+    """
     size = x.shape[axis]
     x = require_countable(x, 8 * (size + 1) * (count + 1))
 
-    def ends(offset: Size) -> Value:  # half a step from the next whole number, where no rounding reaches it
+    # The offset lies half a step from any whole number, so that rounding cannot change the floor.
+    def ends(offset: Size) -> Value:
         return ops.each("floor", ops.affine(ops.arange(count), size / count, (2 * offset + 1) / (2 * count)))[:, None]
 
     starts = ends(0)

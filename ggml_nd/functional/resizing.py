@@ -1,4 +1,7 @@
-"""Interpolation. Places are computed in f32 by PyTorch's own steps, so that both round to the same pixel."""
+"""Interpolation.
+
+Source positions are computed in f32 by the same steps as in PyTorch, so that both round to the same pixel.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +32,7 @@ class _Axis:
     axis: int
     size: Size
     count: Size
-    factor: float | None  # where places follow from the caller's scale factor, and that is not count / size
+    factor: float | None  # the caller's scale factor, if positions follow from it and it differs from count / size
 
     def step(self, align_corners: bool = False) -> Number:
         if align_corners:
@@ -84,7 +87,7 @@ def _smooth(x: Value, axis: _Axis, is_cubic: bool, align_corners: bool) -> Value
 
 
 def _antialiased(x: Value, axis: _Axis, is_cubic: bool, align_corners: bool) -> Value:
-    """The kernel widens with the step, and what lies outside has no weight."""
+    """Resizes one axis with antialiasing: the kernel widens with the step, and taps outside the image get no weight."""
     step, radius = axis.step(align_corners), 2 if is_cubic else 1
     if isinstance(step, float):
         reach: Size = math.ceil(max(step, 1.0) * radius)
@@ -117,7 +120,7 @@ def _axes(x: Value, size: Any, scale_factor: Any, is_recomputed: bool) -> list[_
 
 
 def _is_ggmls(axes: Sequence[_Axis], align_corners: bool) -> bool:
-    """Whether ggml_interpolate puts its places where PyTorch does."""
+    """Whether ggml_interpolate samples at the same positions as PyTorch."""
     sizes = [size for axis in axes for size in (axis.size, axis.count)]
     return is_known(sizes) and 1 not in sizes if align_corners else all(axis.factor is None for axis in axes)
 

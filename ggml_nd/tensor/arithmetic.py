@@ -21,17 +21,17 @@ from ggml_nd.tensor.table import is_scalar, operation
 from ggml_nd.tensor.tensor import Tensor
 
 _MOST_WHOLE_POWER = 1 << 12
-_MOST_SPLIT = 8e34  # which 4097 times stays finite
+_MOST_SPLIT = 8e34  # 4097 times this is still finite in f32
 
 
 def _single(item: Any) -> Number:
-    """As f32 holds it."""
+    """The number, rounded to f32."""
     with np.errstate(all="ignore"):
         return number if isinstance(number := as_number(item), Real) else float(np.float32(number))
 
 
 def _quotient(x: Tensor, number: Number, is_reflected: bool) -> Value:
-    if x._kind.is_whole or (isinstance(number, Real) and is_reflected):  # 41 * (1 / 41) is below 1
+    if x._kind.is_whole or (isinstance(number, Real) and is_reflected):  # a true division, as 41 * (1 / 41) is below 1
         return ops.binary("div", *(floats(x), ops.full(number))[:: -1 if is_reflected else 1])
     if isinstance(number, Real):
         return ops.affine(floats(x), 1 / number)
@@ -86,7 +86,8 @@ def div(input: Any, other: Any, *, rounding_mode: str | None = None) -> Tensor:
     if kind.is_whole:
         if is_scalar(b) and b == 0:
             raise GgmlNdError("an integer is divided by 0")
-        # Half a step away from the next whole number, where no device's rounding can reach it.
+        # The quotient is moved half a step away from the next whole number, so that no device's rounding can cross
+        # that.
         away = ops.each("sgn", bottom if rounding_mode == "floor" else top)
         top, bottom = ops.exact(ops.binary("add", ops.affine(top, 4.0), ops.affine(away, 2.0))), ops.affine(bottom, 4.0)
     return grown(first_tensor(a, b), ops.each(rounding_mode, ops.binary("div", top, bottom)), kind)
@@ -105,11 +106,15 @@ def _halves(x: Value) -> tuple[Value, Value]:
 
 
 def _fitted(top: Value, bottom: Value, is_checked: bool = True) -> tuple[Value, Value]:
-    """Of their magnitudes, the whole quotient and the rest. Division can be one off: 0.1 fits into 1 only 9 times."""
+    """The whole quotient and the remainder of |top| / |bottom|.
+
+    The rounded quotient can be one too high or too low (0.1 fits into 1 only 9 times), so it is corrected by the exact
+    remainder.
+    """
     rest, bottom = ops.each("abs", top), ops.each("abs", bottom)
     count, bottom = ops.each("floor", ops.binary("div", rest, bottom)), ops.clamp(bottom, 0.0, _MOST_SPLIT)
     if is_checked:  # the rest is right only while f32 holds the quotient exactly
-        zero = ops.binary("sub", count, count)  # or NaN, as the rest is where the quotient is not finite
+        zero = ops.binary("sub", count, count)  # NaN where the quotient is not finite, as the remainder then is too
         is_finite = ops.each("step", ops.affine(zero, 1.0, 1.0))
         count = ops.binary("add", ops.exact(ops.finite(ops.where(is_finite, count, ops.full(0.0)))), zero)
     for parts in itertools.product(_halves(count), _halves(bottom)):
@@ -120,7 +125,7 @@ def _fitted(top: Value, bottom: Value, is_checked: bool = True) -> tuple[Value, 
 
 
 def _floored(a: Any, b: Any, is_checked: bool = True) -> tuple[Value, Value]:
-    """Python's divmod, of floats."""
+    """The quotient and the remainder of floats, as Python's divmod gives them."""
     top, bottom = floats(a), floats(b)
     if isinstance(b, int | float) and abs(math.frexp(b)[0]) == 0.5:
         count = ops.each("floor", ops.affine(top, 1 / b))

@@ -32,7 +32,7 @@ def _low_bits(x: Value, count: int) -> Value:
 
 
 def _shared_bits(a: Any, b: Any) -> Value:
-    """a & b. Flooring gives a negative number its bits in two's complement, whose sign bit is worth -2^24."""
+    """Computes a & b. Flooring gives a negative number its bits in two's complement, whose sign bit is worth -2^24."""
     for x, mask in ((a, b), (b, a)):
         if isinstance(mask, int) and mask >= 0 and not mask & (mask + 1):
             return _low_bits(floats(x), mask.bit_length())
@@ -52,7 +52,7 @@ def _bitwise(sign: str, operator: str, of_bools: Callable[[Any, Any], Tensor]) -
         if kind.is_bool:
             return of_bools(a, b)
         found = shared = _shared_bits(a, b)
-        if sign != "&":  # the bits of each alone, in an order that no sum passes 2^24 in
+        if sign != "&":  # add the bits that each has alone, in an order in which no sum passes 2^24
             only_a, only_b = (ops.binary("sub", floats(x), shared) for x in (a, b))
             found = ops.binary("add", only_a, floats(b) if sign == "|" else only_b)
         return result(first_tensor(a, b), found, kind)

@@ -1,4 +1,4 @@
-"""Where lazy tensors come from."""
+"""The context, which makes lazy tensors and compiles programs of them."""
 
 from __future__ import annotations
 
@@ -79,12 +79,12 @@ class Context:
         return tensor
 
     def size(self, name: str) -> Size:
-        """An open size that is no whole axis of an input, such as a window's."""
+        """An open size by its name, for one that is no whole axis of an input, such as a window's."""
         size = parse_size(str(name))
         return for_caller((substitute(size, {part: parameter(part) for part in names_in([size])}),))[0]
 
     def arange(self, start: Any, stop: Any = None, step: int = 1) -> Tensor:
-        """Whole numbers, as int64. The ends may be open sizes."""
+        """A range of whole numbers, as int64. Its ends may be open sizes."""
         first, last = (0, as_size(start)) if stop is None else (as_size(start), as_size(stop))
         if as_int(step, "the step") == 0:
             raise GgmlNdError("the step cannot be 0")
@@ -94,7 +94,10 @@ class Context:
         return Tensor(self._space, value, LONG.carrier)
 
     def wrap(self, tensor: Any, shape: Any = None) -> Tensor:
-        """A caller's `ggml_tensor`, which must outlive its uses here. Without a shape, leading 1s are dropped."""
+        """A lazy tensor for a caller's `ggml_tensor`, which must outlive its uses here.
+
+        Without a shape, leading 1s are dropped.
+        """
         self._space.require_open()
         wrapped = self._leaf(exchange.from_ggml(self._space, tensor))
         return wrapped if shape is None else wrapped.reshape(as_shape(shape) if isinstance(shape, str) else shape)
@@ -114,13 +117,16 @@ class Context:
         return Tensor(self._space, value, value.dtype.carrier)
 
     def scope(self, name: str) -> AbstractContextManager[None]:
-        """What is computed inside becomes a function of a saved port. Names such as `blocks.3` share one."""
+        """A block whose computations become one function of a saved port.
+
+        Names such as `blocks.3` and `blocks.4` share one.
+        """
         if not isinstance(name, str) or not all(name.split(".")):
             raise GgmlNdError(f'a scope needs a name such as "blocks.3.attention", not {name!r}')
         return within(entered(name))
 
     def compile(self, inputs: Tensor | Sequence[Tensor], outputs: Tensor | Sequence[Tensor]) -> Program:
-        """The program from tensors made by `input` to tensors computed from them."""
+        """The program that computes the outputs from the inputs, which must have been made by `input`."""
         self._space.require_open()
         sources, results = self._own(inputs, "inputs"), self._own(outputs, "outputs")
         leaves = [tensor._input for tensor in sources if tensor._input is not None]
@@ -131,7 +137,7 @@ class Context:
         program = Program(
             ProgramGraph(self._space, leaves, [tensor._output for tensor in results]), isinstance(outputs, Tensor)
         )
-        _ = program._runner  # so that what cannot be lowered is refused here
+        _ = program._runner  # lowering now refuses a bad program here, and not at its first run
         return program
 
     def _own(self, tensors: Tensor | Sequence[Tensor], what: str) -> tuple[Tensor, ...]:

@@ -23,7 +23,7 @@ _DEFAULT_EPS = 1e-5
 # Abramowitz and Stegun's formula 7.1.26, which is within 1.5e-7.
 _ERF_STEP, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
-_NEAR_ZERO = 0.125  # up to here, a few terms of a series are as exact as f32
+_NEAR_ZERO = 0.125  # up to here, a few terms of a power series are as exact as f32
 
 
 def _function(name: str, how: str | Callable[[Value], Value], keeps_type: bool = False) -> Callable[[Tensor], Tensor]:
@@ -37,7 +37,10 @@ def _function(name: str, how: str | Callable[[Value], Value], keeps_type: bool =
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """With the highest power first, and without a constant term."""
+    """Evaluates a polynomial by Horner's rule.
+
+    The coefficients start at the highest power, and omit the constant term.
+    """
     total = ops.affine(x, coefficients[0])
     for coefficient in coefficients[1:]:
         total = ops.binary("mul", ops.affine(total, 1.0, coefficient), x)
@@ -45,7 +48,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _erf(x: Value) -> Value:
-    """Near 0 by its series, as 1 - tail has no digits left there."""
+    """The error function. Near 0 it uses the power series, as the usual formula loses all its digits there."""
     t = ops.each("reciprocal", ops.affine(ops.each("abs", x), _ERF_STEP, 1.0))
     tail = ops.binary("mul", polynomial(t, _ERF_TERMS), ops.each("exp", ops.each("neg", ops.each("sqr", x))))
     far = ops.binary("mul", ops.affine(tail, -1.0, 1.0), ops.each("sgn", x))
@@ -73,7 +76,7 @@ def _log1p(x: Value) -> Value:
 
 
 def _rounded(x: Value) -> Value:
-    """Ties go to the even number, and in ggml_round away from zero."""
+    """Rounds ties to the even number, as PyTorch does. ggml_round would round them away from zero."""
     below = ops.each("floor", x)
     is_odd = ops.binary("sub", below, ops.affine(ops.each("floor", ops.affine(below, 0.5)), 2.0))
     excess = ops.each("sgn", ops.affine(ops.binary("sub", x, below), 1.0, -0.5))
@@ -121,7 +124,9 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 
 @operation("apply a ggml op to", is_function=False, is_pytorch=False)
 def apply(x: Tensor, op: str, eps: float | None = None) -> Tensor:
-    """A ggml op by name, such as "gelu", or over the last axis "soft_max" and "norm". A norm takes an `eps`."""
+    """Applies a ggml op by its name, such as "gelu". "soft_max" and the norms work along the last axis, and a norm
+    takes `eps`.
+    """
     name = str(op).removeprefix("ggml_").replace("softmax", "soft_max")
     if name not in _APPLICABLE:
         raise GgmlNdError(f"choose from {', '.join(_APPLICABLE)}; Context.call makes any other")
@@ -135,7 +140,7 @@ def apply(x: Tensor, op: str, eps: float | None = None) -> Tensor:
 
 
 def normed(name: str, x: Value, eps: Any) -> Value:
-    """One of ggml's norms, along the last axis."""
+    """Applies one of ggml's norms along the last axis."""
     number = as_number(eps)
     if not isinstance(number, float) or not number >= 0:
         raise GgmlNdError(f"eps must be a number of at least 0, not {eps}")
@@ -144,7 +149,7 @@ def normed(name: str, x: Value, eps: Any) -> Value:
 
 @operation("convert", aliases="to", is_function=False, is_pytorch=False)
 def astype(x: Tensor, dtype: Any) -> Tensor:
-    """Between floats, integers and bool, or from a quantized type."""
+    """Converts between floats, integers and bool, or from a quantized type."""
     own, wanted, value = x._kind, kind_named(dtype), x._value
     if (dtype_of(dtype), wanted.carrier) == own and own.carrier.kind != "u":
         return x._moved(x._assume())
@@ -158,7 +163,8 @@ def astype(x: Tensor, dtype: Any) -> Tensor:
         return result(x, floats(x), wanted) if own.is_bool else x != 0
     if not wanted.is_whole:
         return x._made(ops.cast(ops.cast(value, F32), wanted.dtype), wanted.carrier)
-    if own.is_whole and not (own.is_bool and wanted.carrier.itemsize < 4):  # not by way of f32, which would round
+    # Integers do not pass through f32, which would round them.
+    if own.is_whole and not (own.is_bool and wanted.carrier.itemsize < 4):
         return x._made(
             value if own.dtype == F32 and wanted.carrier.itemsize > 4 else ops.cast(value, I32), wanted.carrier
         )

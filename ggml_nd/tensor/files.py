@@ -1,4 +1,4 @@
-"""N-d tensors into a converter's writer, and out of a file."""
+"""Adds N-d tensors to a converter's GGUF writer, and loads them from a GGUF file."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ def _has_whole_rows(shape: tuple[int, ...], dtype: DType) -> bool:
 
 
 def _mapped(header: Header, entry: Entry, shape: tuple[int, ...]) -> Array:
-    """Where quantized blocks straddle the rows of the true shape, the array keeps the file's rows."""
+    """The tensor as a memory-mapped array.
+
+    If quantized blocks straddle the rows of its true shape, it keeps the file's rows.
+    """
     rows = shape if _has_whole_rows(shape, entry.dtype) else numbers(shape_of(entry.ne))
     return viewed(np.frombuffer(header.bytes_of(entry), entry.dtype.carrier), entry.dtype.carrier_shape(rows))
 

@@ -56,7 +56,10 @@ def _argument(c_type: str, item: Any) -> Any:
 
 
 def _trial(function: str, values: tuple[Any, ...], operands: Sequence[Value], shape: Shape) -> tuple[Outcome, Shape]:
-    """The outcome, and the shape at the same sizes. Where sizes are open, any that the call takes will do."""
+    """Tries the call on real ggml, and gives its outcome with the expected shape at the same sizes.
+
+    Open sizes get a few trial values, and the first that ggml accepts is used.
+    """
     sizes: list[Size] = [*shape, *(size for x in operands for size in x.shape)]
     deeply(values, lambda size: sizes.append(size) or size)  # type: ignore[func-returns-value]
     conditions = facts_of(operands).conditions
@@ -74,7 +77,10 @@ def _trial(function: str, values: tuple[Any, ...], operands: Sequence[Value], sh
 
 
 def call(name: str, arguments: Sequence[Any], shape: Shape | None) -> Value:
-    """Tensors are passed in storage form, and computed integers as i32."""
+    """The value of a call.
+
+    Each tensor is passed with its outer axes merged in ne[3], and integers are passed as i32.
+    """
     function = name if name.startswith("ggml_") else f"ggml_{name}"
     if (types := signatures().get(function)) is None:
         close = difflib.get_close_matches(function, signatures(), 1)

@@ -28,7 +28,7 @@ _DATA_DEPENDENT = "the result's shape would depend on the mask's values; use whe
 
 
 def _items(index: Any) -> list[Any]:
-    """Lists become arrays, and a known mask the positions that it holds."""
+    """The items of an index, with each list and each constant mask turned into a NumPy array."""
     items: list[Any] = []
     for item in index if isinstance(index, tuple) else [index]:
         if is_tensor(item) or is_basic(item):
@@ -42,13 +42,16 @@ def _items(index: Any) -> list[Any]:
 
 
 def _rank(item: Any) -> int:
-    """How many axes it indexes."""
+    """How many axes of the tensor this item of an index consumes."""
     is_mask = isinstance(item, np.ndarray) and item.dtype.kind == "b"
     return 0 if item is None or item is ... else item.ndim if is_mask else 1
 
 
 def _split(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Any]]:
-    """The view that the basic items give, and for each of its axes that is left to an index, that index."""
+    """Applies the basic items of an index.
+
+    It gives that view, and the array or tensor that still indexes each of its axes.
+    """
     items, basic, picks = _items(index), list[Any](), dict[int, Any]()
     axis, spare = 0, x.ndim - sum(map(_rank, items))
     for item in items:
@@ -72,7 +75,10 @@ def _split(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Any]]:
 
 
 def _known_places(array: Array, size: Size, x: Value) -> tuple[Value, Array]:
-    """Counted from the front, as far as the size is known. `x` gets the condition that they are in range."""
+    """Makes negative places count from the front, if the size is known.
+
+    `x` gets the condition that all are in range.
+    """
     assumptions, places = assume(x), array.astype(np.int64)
     if places.size and not assumptions.at_most(max(int(places.max()) + 1, -int(places.min())), size):
         worst = places.max() if places.max() >= -places.min() else places.min()
@@ -89,7 +95,7 @@ def _constant(places: Array) -> Value:
 @operation("index", name="_looked_up", is_function=False, is_pytorch=False)
 def looked_up(x: Tensor, index: Any) -> Tensor:
     view, picks = _split(x, index)
-    # In PyTorch an index without axes is a number, which has no say in where the others' axes go.
+    # PyTorch treats an index without axes as a number, which does not affect where the other indices' axes go.
     while len(picks) > 1 and (single := [axis for axis, item in picks.items() if item.ndim == 0]):
         view = _picked(view, {single[0]: picks.pop(single[0])})
         picks = {axis - (axis > single[0]): item for axis, item in picks.items()}
@@ -101,7 +107,7 @@ def _picked(x: Tensor, picks: dict[int, Any]) -> Tensor:
     sizes = [x.shape[axis] for axis in axes]
     for axis in (axis for axis in axes if not is_tensor(picks[axis])):
         table, picks[axis] = _known_places(picks[axis], x.shape[axis], table)
-    # As in PyTorch, the index's axes stand where the indexed ones did if those are neighbours, and else first.
+    # As in PyTorch, the index's axes replace the indexed ones if those are neighbours, and otherwise come first.
     first = axes[0] if axes == list(range(axes[0], axes[-1] + 1)) else 0
     table = table.movedim(axes, range(first, first + len(axes))).flatten(first, first + len(axes) - 1)
     if (
@@ -116,9 +122,10 @@ def _picked(x: Tensor, picks: dict[int, Any]) -> Tensor:
     flat: Value | None = None
     for item, size in zip(picks.values(), sizes):
         own = partner(x, item) if is_tensor(item) else x._made(_constant(item), np.dtype("i4"))
-        indices(own)  # which refuses floats
+        indices(own)  # this call only refuses floats
         part = from_front(floats(own), size)
-        if len(axes) > 1 and is_tensor(item):  # a place past its axis could still lie within the merged one
+        # Check each axis, as a place past it could still lie within the merged axis.
+        if len(axes) > 1 and is_tensor(item):
             part = taken(ops.arange(size), 0, part, is_checked=True)
         flat = part if flat is None else ops.binary("add", ops.affine(flat, as_number(size)), part)
     assert flat is not None
@@ -130,7 +137,7 @@ def _part(x: Value, axis: int, start: Size | None, stop: Size | None) -> Value:
 
 
 def _with_slices(x: Value, cuts: Sequence[Slice], inner: Value) -> Value:
-    """With `inner` in the place of what these slices, one after the other, would give."""
+    """A copy of x in which `inner` replaces the part that these slices, applied in turn, select."""
     if not cuts:
         return inner
     axis, start, count, step = cuts[0].axis, cuts[0].start, cuts[0].count, cuts[0].step
@@ -152,7 +159,7 @@ def _with_slices(x: Value, cuts: Sequence[Slice], inner: Value) -> Value:
 
 
 def _alike(x: Tensor, value: Any) -> tuple[Value, Value]:
-    """The tensor and what is assigned to it, in one type."""
+    """The values of the tensor and of what is assigned to it, converted to one type."""
     other = new_full(x, (), value) if is_scalar(value) else partner(x, value)
     if other._kind == x._kind:
         return x._value, other._value
@@ -194,7 +201,10 @@ def _after_assignment(x: Tensor, index: Any, value: Any) -> Value:
 
 
 def _scattered(x: Tensor, own: Value, index: Any, other: Value) -> Value:
-    """Each element is looked up, among the old ones and the new."""
+    """Assigns through a constant index.
+
+    Each element of the result is looked up among the old values and the new ones.
+    """
     items = _items(index)
     if any(map(is_tensor, items)) or not is_known(x.shape):
         raise GgmlNdError("ggml has no scatter, so an index that is assigned to must be known, and so must the sizes")

@@ -31,11 +31,12 @@ def _of_one_context(tensors: Sequence[Any]) -> list[Tensor]:
 def concat(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None = None) -> Tensor:
     """Joins along an axis, by default the first."""
     parts = _of_one_context(tensors)
-    parts = [part for part in parts if part.shape != (0,)] or parts  # PyTorch passes over these, whatever the rank
+    # PyTorch skips a tensor of shape (0,), whatever the rank.
+    parts = [part for part in parts if part.shape != (0,)] or parts
     first = parts[0]
     index, kinds = checked_axis(either(axis, dim, 0), first.shape), {part._kind for part in parts}
     if len(kinds) > 1 and not all(kind.is_whole and kind.carrier == first._kind.carrier for kind in kinds):
-        ops.concat([ops.full(0.0, part.shape) for part in parts], index)  # shapes come first
+        ops.concat([ops.full(0.0, part.shape) for part in parts], index)  # a mismatch of shapes is reported first
         raise GgmlNdError("their types differ; convert one with astype")
     values = [part._value if len(kinds) == 1 else floats(part) for part in parts]
     return first._made(ops.concat(values, index), first._kind.carrier)
@@ -58,7 +59,7 @@ def stack(tensors: Sequence[Any], axis: int | None = None, *, dim: int | None = 
 
 
 def _amounts(widths: Any, rank: int) -> list[tuple[Size, Size]]:
-    """Before and after each axis, from NumPy's or PyTorch's way to say it."""
+    """The padding before and after each axis, from widths in NumPy's or in PyTorch's form."""
     items = list(widths) if is_sequence(widths) else [widths]
     if all(map(is_sequence, items)):
         pairs = [tuple(item) for item in items] * (rank if len(items) == 1 else 1)
@@ -77,7 +78,7 @@ def _amounts(widths: Any, rank: int) -> list[tuple[Size, Size]]:
 
 
 def padded(x: Value, amounts: Sequence[tuple[Size, Size]], fill: Value) -> Value:
-    """With one element of its own type."""
+    """Pads by joining. `fill` is a single element of x's own type."""
     for axis in (axis for axis in reversed(range(x.ndim)) if amounts[axis] != (0, 0)):
         before, after = (fill.broadcast_to(replaced(x.shape, axis, amount)) for amount in amounts[axis])
         x = ops.concat([before, x, after], axis)
@@ -86,9 +87,10 @@ def padded(x: Value, amounts: Sequence[tuple[Size, Size]], fill: Value) -> Value
 
 @operation("pad", is_function=False, is_pytorch=False)
 def pad(input: Tensor, widths: Any, value: float | None = None) -> Tensor:
-    """NumPy's `((before, after), ...)` for each axis, or one number for all.
+    """Pads by NumPy's `((before, after), ...)` for each axis, or by one number for all.
 
-    A flat list of four or more is PyTorch's, which starts at the last axis. A flat pair could be either's.
+    A flat list of four or more widths is PyTorch's form, which starts at the last axis. A flat pair could be either
+    form, and is refused above one axis.
     """
     x, amounts = input._value, _amounts(widths, input.ndim)
     fill = exchange.fill(input._space, 0 if value is None else value, *input._kind)

@@ -26,7 +26,7 @@ def _not(x: Value) -> Value:
 
 
 def _is_finite(item: Any) -> bool:
-    """Whether that is certain."""
+    """Whether the operand is certain to be finite: an integer tensor, or a finite number."""
     return (isinstance(n := as_number(item), Real) or abs(n) <= _LARGEST) if is_scalar(item) else item._kind.is_whole
 
 
@@ -40,7 +40,7 @@ def _difference(a: Any, b: Any) -> Value:
         return ops.binary("sub", *(floats(x), rounded)[:: int(sign)])
     value = floats(x)
     if isinstance(value.op, ops.Exact) and isinstance(number, float) and abs(number) < EXACT_LIMIT:
-        value = value.inputs[0]  # rounding leaves a large integer on its side of a small one
+        value = value.inputs[0]  # rounding cannot take a large integer past a small one, so this needs no check
     return value if (sign, number) == (1, 0) else ops.affine(value, sign, -sign * number)
 
 
@@ -49,7 +49,7 @@ def _is_no_nan(x: Value) -> Value:
 
 
 def _neither(excluded: Value, a: Any, b: Any) -> Value:
-    """True where `excluded` is not, and no operand is NaN."""
+    """A truth that is 1 where `excluded` is 0 and neither operand is NaN."""
     truth = _not(excluded)
     for item in (a, b):
         if not _is_finite(item) and not (is_scalar(item) and math.isinf(item)):
@@ -134,12 +134,13 @@ def _part(truth: Value, item: Any) -> Value:
 
 @operation(roles="condition other other", is_method=False, is_aten=False)
 def where(condition: Any, input: Any, other: Any) -> Tensor:
-    """`input` where the condition holds, and `other` elsewhere. What is not chosen may be infinite or NaN."""
+    """Takes `input` where the condition holds, and `other` elsewhere. What is not chosen may be infinite or NaN."""
     mask, a, b = tensors(condition, input, other)
     if is_scalar(mask) or not (mask._kind.is_bool or mask._kind.carrier == np.uint8):
         raise GgmlNdError("the condition must be a tensor of bools, such as mask > 0")
     truth, kind = truth_of(mask), promoted(a, b)
-    if is_scalar(a) and is_scalar(b) and {a, b} == {0, -math.inf}:  # the usual mask
+    # This is the usual attention mask, which log(0) and log(1) give.
+    if is_scalar(a) and is_scalar(b) and {a, b} == {0, -math.inf}:
         return result(mask, ops.each("log", truth if a == 0 else _not(truth)), kind)
     if not (_is_finite(a) and _is_finite(b)):
         return result(mask, ops.where(truth, floats(a), floats(b)), kind)
@@ -189,10 +190,10 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
         value = ops.keeping_nan(ops.each("relu", value))
     elif len(limits) == 2 and not (isinstance(least, float) and isinstance(most, float) and least <= most):
         value = ops.keeping_nan(ops.clamp(value, least, math.inf))
-        value = ops.keeping_nan(ops.clamp(value, -math.inf, most))  # max wins over min
+        value = ops.keeping_nan(ops.clamp(value, -math.inf, most))  # as in PyTorch, max wins if it is below min
     else:
         value = ops.keeping_nan(ops.clamp(value, least, most))
-    # An integer's limit may be as large as it likes where it cannot bind.
+    # A limit beyond 2^24 cannot bind on an integer that we compute, so it is neither refused nor affects the type.
     binding = [limit for limit, is_idle in ((low, _is_past(low, -1)), (high, _is_past(high, 1))) if not is_idle]
     return result(x, value, promoted(x, *binding))
 

@@ -1,4 +1,4 @@
-"""Picking elements by index, and what is made of that: flips, windows and triangles."""
+"""Looking elements up by index, and the operations that are made of that: flips, windows and triangles."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_SUMMANDS = 3
 
 
 def table_of(x: Tensor) -> Value:
-    """In a type that ggml looks up."""
+    """The tensor's value in a type that ggml_get_rows can read."""
     dtype = x._kind.dtype
     return x._value if dtype in (*FLOATS, I32) or dtype.quantized else floats(x)
 
@@ -35,7 +35,7 @@ def picked(x: Tensor, rows: Value) -> Tensor:
 
 
 def taken(x: Value, axis: int, index: Value, is_checked: bool = False) -> Value:
-    """The index, in f32 or i32, puts its axes in the place of that one."""
+    """Looks up along one axis. The index may be f32 or i32, and its axes replace that axis in the result."""
     if x.shape[axis] == 0 and 0 not in index.shape:
         raise GgmlNdError("an index is out of range: its axis is empty")
     table, flat = x.movedim(axis, 0), ops.cast(index, I32).reshape(1, product(index.shape))
@@ -56,7 +56,7 @@ def from_front(places: Value, size: Size) -> Value:
 
 
 def require_countable(x: Value, count: Size) -> Value:
-    """For an index that is computed in f32."""
+    """Gives x the condition that `count` is at most 2^24, so that an index computed in f32 is exact."""
     assumptions = assume(x)
     if not assumptions.at_most(count, EXACT_LIMIT):
         raise GgmlNdError(f"ggml counts in f32, which is exact up to 2^24, not {count:,}")
@@ -86,7 +86,7 @@ def gather(input: Tensor, dim: int, index: Any) -> Tensor:
         table = table.narrow(other, 0, index.shape[other])
     if table.shape[axis] == 0:
         raise GgmlNdError("an index is out of range: its axis is empty")
-    # Along the axes that the index was only expanded to, whole rows are picked.
+    # Along axes on which the index is only broadcast, whole rows are fetched at once.
     same = _expanded_axes(places._value) - {axis} if places.ndim else set()
     batch = [other for other in range(table.ndim) if other != axis and other not in same]
     order, count = [*batch, axis, *sorted(same)], product(index.shape[other] for other in batch)
@@ -133,7 +133,7 @@ def flip(input: Tensor, *axes: Any, dims: Any = None, axis: Any = None) -> Tenso
 
 
 def windows(x: Value, axis: int, window: Window) -> Value:
-    """The axis, which is padded already, becomes two: the windows, and the places within each."""
+    """Splits an axis, which is padded already, into two: the windows, and the places within each window."""
     assumptions, (kernel, stride, _, dilation) = assume(x), window
     count = window._replace(padding=0).positions(x.shape[axis], assumptions)
     x = x._moved(assumptions)
@@ -146,7 +146,7 @@ def windows(x: Value, axis: int, window: Window) -> Value:
 
 @operation("unfold")
 def unfold(input: Tensor, dimension: int, size: Any, step: Any) -> Tensor:
-    """Windows along one axis, whose elements go to a new last axis."""
+    """Cuts windows along one axis. The elements of each window go to a new last axis."""
     x = tensor(input)
     table = table_of(x).reshape(x.shape or (1,))
     axis, assumptions = checked_axis(dimension, table.shape), assume(table)
@@ -181,7 +181,10 @@ def triu(input: Tensor, diagonal: Any = 0, *, k: Any = None) -> Tensor:
 
 
 def overlap_added(x: Value, axis: int, window: Window) -> Value:
-    """The reverse of `windows`, with sums where they overlap. The result has no padding cut off."""
+    """The reverse of `windows`: it merges the two axes again, and sums where windows overlap.
+
+    Padding is not cut off.
+    """
     count, (_, stride, _, dilation) = x.shape[axis], window
     length = (count - 1) * stride + window.span
 
@@ -202,7 +205,7 @@ def overlap_added(x: Value, axis: int, window: Window) -> Value:
         x = terms[0]
         for term in terms[1:]:
             x = ops.binary("add", x, term)
-    else:  # read with rows that are one shorter, each layer starts one place later
+    else:  # reading with rows that are one shorter shifts each layer by one more place
         flat = grown(x, axis + 1, 0, layers).flatten(axis, axis + 1).narrow(axis, 0, layers * (count + layers - 1))
         x = ops.reduce("sum_rows", flat.unflatten(axis, (layers, count + layers - 1)), [axis])
     return x.flatten(axis, axis + 1).narrow(axis, 0, length)

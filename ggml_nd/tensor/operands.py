@@ -1,4 +1,4 @@
-"""What all operations share: their operands as values of the graph, the types of their results, and their errors."""
+"""What all operations share: their operands as values of the graph, and the types of their results."""
 
 from __future__ import annotations
 
@@ -42,7 +42,10 @@ def partner(x: Tensor, other: Any) -> Tensor:
 
 
 def tensors(*items: Any) -> list[Any]:
-    """Arrays become constants of the tensors' context. None and numbers stay as they are."""
+    """The operands, with each NumPy array turned into a constant of the tensors' context.
+
+    None and numbers stay as they are.
+    """
     x = first_tensor(*items)
     return [item if item is None or is_scalar(item) else partner(x, item) for item in items]
 
@@ -54,7 +57,7 @@ def tensor(item: Any) -> Tensor:
 
 
 def floats(item: Any) -> Value:
-    """A tensor's or a number's elements in f32."""
+    """The elements of a tensor or a number, as a value in f32."""
     if is_scalar(item):
         return ops.full(as_number(item))
     x = tensor(item)
@@ -76,7 +79,9 @@ def indices(item: Tensor) -> Value:
 
 
 def promoted(*items: Any) -> Kind:
-    """As in PyTorch: floats before integers before bools, and within each, tensors before numbers."""
+    """The result's type by PyTorch's promotion: floats beat integers, which beat bools, and a tensor beats a number of
+    its class.
+    """
     kinds = [item._kind for item in items if is_tensor(item)]
     scalars = [item for item in items if not is_tensor(item) and not isinstance(item, bool | np.bool_)]
     if real := {kind for kind in kinds if not kind.is_whole}:
@@ -91,7 +96,7 @@ def promoted(*items: Any) -> Kind:
 
 
 def require_exact(number: float, kind: Kind) -> None:
-    """For a whole number that a result of this kind takes in."""
+    """Refuses a whole number that f32 would round, or that does not fit a result of this kind."""
     if not abs(number) <= EXACT_LIMIT:
         raise GgmlNdError(f"ggml holds a computed integer in f32, which is exact up to 2^24, not {number:,}")
     if not kind.is_bool and not np.iinfo(kind.carrier).min <= number <= np.iinfo(kind.carrier).max:
@@ -103,13 +108,19 @@ def float_kind(*items: Any) -> Kind:
 
 
 def result(x: Tensor, value: Value, kind: Kind | None = None) -> Tensor:
-    """A value in f32 as a tensor: by default of x's type if that is a float, and else of f32."""
+    """Wraps an f32 value as a tensor of x's context.
+
+    By default it gets x's type if that is a float, and otherwise f32.
+    """
     kind = kind or float_kind(x)
     return x._made(ops.cast(value, F32 if kind.is_whole else kind.dtype), kind.carrier)
 
 
 def grown(x: Tensor, value: Value, kind: Kind) -> Tensor:
-    """The result of arithmetic, which may leave the range of an integer type."""
+    """Like `result`, for arithmetic whose integer results may grow.
+
+    They get a guard, and types below 32 bits are refused.
+    """
     if kind.is_bool:
         return result(x, ops.each("step", value), kind)
     if kind.is_whole and kind.carrier.itemsize < 4:

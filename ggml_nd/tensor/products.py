@@ -21,12 +21,12 @@ from ggml_nd.tensor.tensor import Tensor
 
 
 def weight_of(x: Tensor) -> Value:
-    """In a type that a product or a lookup reads directly."""
+    """The tensor's value in a type that ggml_mul_mat can read."""
     return x._value if x._kind.dtype in FLOATS or x._kind.dtype.quantized else floats(x)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """(..., m, k) by (..., n, k)."""
+    """Multiplies (..., m, k) by (..., n, k)."""
     value, kind = ops.matmul(weight_of(a), weight_of(b)), promoted(a, b)
     if kind.is_whole and not kind.is_bool and a.shape[-1] != 0:  # ggml_mul_mat would round a term, on a GPU to f16
         terms = ops.exact(ops.binary("mul", floats(a).unsqueeze(-2), floats(b).unsqueeze(-3)))
@@ -51,7 +51,10 @@ def outer(input: Any, vec2: Any) -> Tensor:
 
 
 def _labels(term: str, rank: int) -> list[str]:
-    """The axes under `...` are numbered from the last, as they broadcast."""
+    """One label for each axis of an einsum term.
+
+    The axes under `...` are numbered from the last, as they broadcast from there.
+    """
     before, dots, after = term.partition("...")
     spare = rank - len(before) - len(after)
     if not re.fullmatch("[A-Za-z]*", before + after) or spare < 0 or (spare and not dots):
@@ -60,7 +63,7 @@ def _labels(term: str, rank: int) -> list[str]:
 
 
 def _without_repeats(x: Tensor, labels: list[str]) -> tuple[Tensor, list[str]]:
-    """A letter that stands twice picks the diagonal."""
+    """Takes the diagonal for each letter that stands twice in a term, so that every label is unique."""
     for label in [label for label, count in Counter(labels).items() for _ in range(count - 1)]:
         first = labels.index(label)
         second, assumptions = labels.index(label, first + 1), x._assume()
@@ -105,7 +108,7 @@ def _contracted(
 
 @operation(is_method=False)
 def einsum(equation: str, *operands: Any) -> Tensor:
-    """Operands are contracted from left to right."""
+    """PyTorch's einsum. Operands are contracted from left to right."""
     items = operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
     given = [tensor(item) for item in tensors(*items)]
     left, arrow, right = "".join(str(equation).split()).partition("->")

@@ -31,7 +31,7 @@ class Extremes(NamedTuple):
 
 
 def _axes(x: Tensor, axis: Any, dim: Any) -> tuple[int, ...]:
-    """An empty `dim` means all axes, as in PyTorch, and an empty `axis` none, as in NumPy."""
+    """The axes to reduce. An empty `dim` means all axes, as in PyTorch, and an empty `axis` means none, as in NumPy."""
     if axis is None and (dim is None or (is_sequence(dim) and not tuple(dim))):
         return tuple(range(tensor(x).ndim))
     return checked_axes(either(axis, dim, None), tensor(x).shape or (1,))[: x.ndim]
@@ -43,14 +43,15 @@ def _reduced(name: str, x: Value, axes: tuple[int, ...], keepdim: Any) -> Value:
         found = ops.full(math.nan if name == "mean" else 0.0, shape)
     else:
         for axis in (axis for axis in axes if name == "sum_rows" and is_clamped(x.shape[axis])):
-            x = ops.concat([x, ops.full(0.0, replaced(x.shape, axis, 1))], axis)  # as ggml sums no empty rows
+            # A zero is appended, as ggml sums no empty row.
+            x = ops.concat([x, ops.full(0.0, replaced(x.shape, axis, 1))], axis)
         found = ops.reduce(name, x, axes) if axes else x
     return found.unsqueeze(axes) if flag(keepdim, "keepdim") else found
 
 
 def _total(name: str, x: Tensor, axes: tuple[int, ...], keepdim: Any) -> Tensor:
     found = _reduced(name, floats(x), axes, keepdim)
-    if 0 in x.shape:  # printed functions take this number as a constant
+    if 0 in x.shape:  # the number becomes a constant, which a function of `to_c` takes as a parameter
         element = exchange.fill(x._space, math.nan if name == "mean" else 0, F32, FLOAT.carrier)
         found = element.broadcast_to(found.shape)
     return grown(x, found, LONG) if name == "sum_rows" and x._kind.is_whole else result(x, found)
@@ -100,14 +101,14 @@ def amin(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = N
 
 
 def _first_place(x: Tensor, dim: Any, keepdim: Any, sign: float) -> Tensor:
-    """ggml_argmax would give the last of equal values."""
+    """The index of the first maximum, or with a sign of -1 the first minimum. ggml_argmax would give the last."""
     line, axis = (x.flatten(), 0) if dim is None or x.ndim == 0 else (x, checked_axis(dim, x.shape))
     size, values = line.shape[axis], floats(line)
     from_end = ops.affine(ops.arange(size), -1.0, as_number(size)).reshape(size, *[1] * (line.ndim - axis - 1))
     best = result(x, _largest(line, (axis,), True, sign), FLOAT)
     if x._kind.is_whole:
         is_best = line == best
-    else:  # the search halves its elements, which costs the tiniest their last bit
+    else:  # `largest` halves the elements, which rounds subnormal ones, so they are rounded alike here
         is_best = (result(x, ops.affine(ops.affine(values, 0.5), 2.0), FLOAT) == best) | logic.isnan(line)
     place = ops.affine(ops.reduce("max", ops.binary("mul", floats(is_best), from_end), [axis]), -1.0, as_number(size))
     kept = [1] * x.ndim if line is not x else replaced(x.shape, axis, 1)
@@ -126,7 +127,10 @@ def argmin(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any =
 
 @operation(is_aten=False)
 def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Any:
-    """As in PyTorch: with `dim`, the values and their indices. With `axis`, the values, as in NumPy."""
+    """With `dim`, gives the maxima and their indices, as in PyTorch.
+
+    With `axis`, gives only the maxima, as in NumPy.
+    """
     if is_tensor(dim):
         return logic.maximum(input, dim)
     values = amax(input, dim, keepdim, axis=axis, keepdims=keepdims)
@@ -135,7 +139,10 @@ def max(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = No
 
 @operation(is_aten=False)
 def min(input: Tensor, dim: Any = None, keepdim: bool = False, *, axis: Any = None, keepdims: bool = False) -> Any:
-    """As in PyTorch: with `dim`, the values and their indices. With `axis`, the values, as in NumPy."""
+    """With `dim`, gives the minima and their indices, as in PyTorch.
+
+    With `axis`, gives only the minima, as in NumPy.
+    """
     if is_tensor(dim):
         return logic.minimum(input, dim)
     values = amin(input, dim, keepdim, axis=axis, keepdims=keepdims)
@@ -165,7 +172,7 @@ def var(
     keepdims: bool = False,
     ddof: Any = None,
 ) -> Tensor:
-    """With PyTorch's default, which divides by one less than the count."""
+    """The variance. By default it divides by one less than the count, as in PyTorch."""
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     lost = either(correction, ddof, 1 if unbiased is None else int(flag(unbiased, "unbiased")))
@@ -186,7 +193,7 @@ def std(input: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
 
 @operation(is_aten=False)
 def norm(input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
-    """Of vectors."""
+    """The vector p-norm along the axes. Matrix norms are not supported."""
     x, axes = result(input, floats(input), FLOAT), _axes(input, None, dim)
     order = 2.0 if p in ("fro", None) else as_number(p)
     if order in (math.inf, -math.inf):
@@ -199,13 +206,16 @@ def norm(input: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = False) -> T
 
 
 def _last(x: Tensor, axis: Any) -> tuple[Value, int]:
-    """With the axis last, and where it was."""
+    """The tensor in f32 with this axis swapped to the end, and the axis as a number from 0."""
     lines = floats(x).reshape(x.shape or (1,))
     return lines.swapaxes(axis, -1), checked_axis(axis, lines.shape)
 
 
 def _without_drift(terms: Value, sums: Value) -> Value:
-    """PyTorch accumulates in f64 and ggml in f32. What each step lost to rounding is summed too, and added back."""
+    """Compensated summation, as PyTorch accumulates in f64 and ggml in f32.
+
+    What each step lost to rounding is summed in a second pass, and added back.
+    """
     before = ops.pad(sums, [*[(0, 0)] * (sums.ndim - 1), (1, 0)]).narrow(-1, 0, sums.shape[-1])
     lost = ops.binary("sub", terms, ops.binary("sub", sums, before))
     corrected = ops.binary("add", sums, ops.cumsum(lost))

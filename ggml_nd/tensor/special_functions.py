@@ -45,7 +45,8 @@ def atan2(input: Tensor, other: Any) -> Tensor:
     """Reduces the angle to the first octant, halves it twice, and takes the series of the arc tangent there."""
     y, x = (result(input, floats(side)) for side in tensors(tensor(input), other))
     high, low = maximum(y.abs(), x.abs()), minimum(y.abs(), x.abs())
-    ratio = where(high == low, (high > 0).astype("f32"), low / high)  # which may be 0 or infinite
+    # Equal sides give 1 even if both are infinite, and 0 if both are 0.
+    ratio = where(high == low, (high > 0).astype("f32"), low / high)
     for _ in range(2):
         ratio = ratio / (1 + (1 + ratio.square()).sqrt())
     square = ratio.square()

@@ -48,7 +48,9 @@ def is_tensor(item: Any) -> bool:
 
 @contextmanager
 def attempt(what: str, *operands: Any) -> Iterator[None]:
-    """Puts the user's call and shapes in front of an error that speaks of the operations that it is made of."""
+    """Starts any error from the block with the user's call and its operands' shapes, in place of those of an inner
+    operation.
+    """
     try:
         yield
     except GgmlNdError as error:

@@ -30,7 +30,7 @@ from ggml_nd.tensor.table import OPERATIONS, attempt, functions_of, is_scalar, i
 
 @dataclass
 class _Memory:
-    """What a tensor and its views would share in PyTorch."""
+    """Stands for the memory that a tensor and its views would share in PyTorch, and counts the writes to it."""
 
     writes: int = 0
 
@@ -72,9 +72,9 @@ class Tensor(Movable):
         self._space, self._held, self._carrier = space, value, carrier
         self._memory, self._writes_seen = _Memory(), 0
         self._taken_from: tuple[Tensor, Any, int] | None = (
-            None  # the tensor and index that gave this view, and the writes then
+            None  # the tensor and the index that gave this view, and the count of writes at that time
         )
-        self._input: Value | None = None  # what it was at first, if it came from Context.input
+        self._input: Value | None = None  # the input's leaf, if Context.input made it; an assignment leaves this alone
 
     @property
     def _value(self) -> Value:
@@ -106,7 +106,7 @@ class Tensor(Movable):
         return view
 
     def clone(self) -> Tensor:
-        """Costs nothing. An assignment to either tensor then leaves the other alone."""
+        """A copy that costs nothing. An assignment to either tensor then leaves the other alone."""
         return self._made(self._value, self._carrier)
 
     def tile(self, *counts: Any) -> Tensor:
@@ -116,7 +116,7 @@ class Tensor(Movable):
         return super().repeat_interleave(repeats, axis, dim=dim).clone()
 
     def _sharing(self, other: Tensor) -> Tensor:
-        """For a new tensor that would be a view of this one in PyTorch."""
+        """Marks a new tensor as sharing this one's memory, because it would be a view of it in PyTorch."""
         other._memory, other._writes_seen = self._memory, self._writes_seen
         return other
 
@@ -128,7 +128,7 @@ class Tensor(Movable):
         return view
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        # `x[i] += y` writes to a view and then assigns it. If that was the only write since, the assignment carries it.
+        # `x[i] += y` writes to a view and then assigns that view. If no other write came between, x is not stale.
         whole, cut, writes = value._taken_from if is_tensor(value) and value._taken_from else (None, None, 0)
         if whole is self and cut is index and writes == self._writes_seen == value._writes_seen - 1:
             self._writes_seen = value._writes_seen
@@ -170,7 +170,7 @@ class Tensor(Movable):
         raise GgmlNdError(f"torch's {name} cannot take a tensor of ggml-nd: {advice}")
 
     def size(self, dim: int | None = None) -> Any:
-        """As in PyTorch: the shape, or one size."""
+        """The shape, or with `dim` one size, as in PyTorch."""
         shape = for_caller(self.shape)
         return shape if dim is None else shape[checked_axis(dim, self.shape)]
 
@@ -191,7 +191,7 @@ class Tensor(Movable):
 
     @property
     def copies(self) -> int:
-        """How many copies that only move data it takes to compute this as a contiguous tensor."""
+        """The number of copies that only move data, when this is computed as a contiguous tensor."""
         return exchange.copies(self._space, self._value)
 
     def numpy(self) -> Array:
@@ -249,7 +249,7 @@ class Tensor(Movable):
         __and__ = __or__ = __xor__ = __lshift__ = __rshift__ = _operator
         __rand__ = __ror__ = __rxor__ = __rlshift__ = __rrshift__ = _operator
 
-    # Last, since from here on these names hide Python's own.
+    # These come last, since from here on their names hide Python's own types.
     def long(self) -> Tensor:
         return self.astype("i64")
 

@@ -31,7 +31,11 @@ _BUDGET, _HINT_COST = 4.5, 1.9
 
 
 class Binding:
-    """Numbers that differ between a struct's modules, and follow from no others, are its function's parameters."""
+    """The function that binds one struct.
+
+    A number that differs between the struct's modules becomes a parameter, unless it can be computed from the other
+    parameters.
+    """
 
     def __init__(
         self,
@@ -45,7 +49,7 @@ class Binding:
         self.name, self._struct, self._bindings, self._weights = name, struct, bindings, weights
         self._taken, self._holes = taken | {"b", "m", "i"}, list[Hole]()
         self.parameters: list[Readable] = []
-        self.aliases: dict[str, str] = {}  # for a weight that the file has under another module's name
+        self.aliases: dict[str, str] = {}  # maps the name of a tied weight to the one that the file has it under
         self.body: list[Statement] = [
             Assignment(Member(MODULE, setting.name), self._hole(setting.values, setting.role))
             for setting in struct.settings

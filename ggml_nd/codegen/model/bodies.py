@@ -320,7 +320,7 @@ class Body:
         return width if set(values.values()) == {1} else Infix(elements(), "*", width)
 
     def fill(self, spelled: Callable[[Any], Expression] | None = None) -> None:
-        """Gives each hole its expression. Only the root function knows all open sizes, and passes `spelled` for them."""
+        """Gives each hole its expression. Only the root function knows all open sizes, which it has in `spelled`."""
         for hole in sorted(self.holes, key=lambda hole: hole.complexity):
             is_open = any(isinstance(value, Symbolic) for value in hole.values.values())
             budget = (_ROOT_BUDGET if spelled else _OPEN_BUDGET) if is_open else _BUDGET

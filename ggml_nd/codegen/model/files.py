@@ -105,7 +105,7 @@ def _struct(p: Functions, struct: Struct) -> StructDefinition:
 
 
 def _demand(p: Functions, place: int) -> str:
-    """What the caller has to test of an input's values."""
+    """The end of an input's line in the header, which says what the caller has to test of its values."""
     if ends := p.input_range(place):
         return f", from {ends[0]} to {ends[1]}"
     return ", without NaN or infinity" * (place in p.model.finite_inputs)
@@ -155,8 +155,9 @@ def _graph_size(p: Functions) -> int:
 class PortFiles:
     def __init__(self, model: Model, weights: Weights, about: Description) -> None:
         printer = self._printer = Functions(model, weights, about)
-        self.conditions, self._source = printer.sizes.conditions, _source(printer)  # those of NAME_fits
-        # It is the same for every type of weights, and for every checkpoint that gives the same C.
+        # The conditions are those that NAME_fits tests.
+        self.conditions, self._source = printer.sizes.conditions, _source(printer)
+        # The identity is the same for every type of weights, and for every checkpoint that gives the same C.
         self.identity = hashlib.sha256((_header(printer, "") + self._source).encode()).hexdigest()[:16]
 
     def texts(self, tolerances: Tolerances) -> dict[str, str]:

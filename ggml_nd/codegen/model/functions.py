@@ -60,7 +60,8 @@ class Description:
     kind: str
     target: str
     inputs: Sequence[tuple[str, Shape]]
-    ranges: Sequence[tuple[int, int] | None]  # of the integers that each input's type in PyTorch holds
+    # For each input, the limits of its type in PyTorch, if that is narrower than i32.
+    ranges: Sequence[tuple[int, int] | None]
     hints: Hints
     is_native: bool
 
@@ -88,7 +89,7 @@ class Functions:
             about.name,
             *(f"{about.name}_{word}" for word in _PUBLIC),
         }
-        # For comments: `h` again, where the lowering had spelled it `(h // 2) * 2`.
+        # These rewrites make comments say `h` again, where the lowering has spelled it `(h // 2) * 2`.
         named = (c for c in model.conditions if c.relation == "==" and not isinstance(c.right, int))
         pairs = (pair for c in named for pair in ((c.left, c.right), (c.right, c.left)))
         self.plain = Facts(
@@ -105,12 +106,15 @@ class Functions:
         return numbered(name if is_free_function_name(name) and name not in _RESERVED else f"build_{name}", self._taken)
 
     def _named_functions(self) -> dict[Variant, FunctionHead]:
-        """An input is called what its first caller calls it."""
+        """Names each struct and function.
+
+        A function's parameter gets the name of the variable that its first caller passes.
+        """
         kinds = set(_PUBLIC)
         for struct in self.structs.ordered[:-1]:
             struct.name = numbered(snake_case(struct.kind).removeprefix(f"{self.name}_") or "module", kinds)
         names = []
-        for variant in self.variants[:-1]:  # named after a step that its class's other functions lack
+        for variant in self.variants[:-1]:  # a class's second function is named after a step that only it makes
             others = [other for other in self.variants if other.struct is variant.struct and other is not variant]
             marks = [op for op in _ops_of(variant) if others and not any(op in _ops_of(other) for other in others)]
             names.append(self._free("_".join([variant.struct.name, *marks[-1:]])))

@@ -1,4 +1,4 @@
-"""A number that differs between the modules that share a function, as an expression in what the function can read."""
+"""Finds an expression for a number that differs between the modules that share a function, from what it can read."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Readable:
     cost: float = 1.0
     claim: Callable[[], Expression] | None = None
     is_stable: bool = True  # whether it can be read anywhere in the function
-    dim: int = 0  # of an extent
+    dim: int = 0  # which dim it is, if it is an extent
 
     def read(self) -> Expression:
         if self.claim:
@@ -109,12 +109,15 @@ def literal(value: Any) -> Expression:
 
 
 def is_same(a: Any, b: Any) -> bool:
-    """Unlike ==, it tells 0 from -0.0, 0.0 and False."""
+    """Equality that, unlike ==, tells 0, 0.0, -0.0 and False apart."""
     return type(a) is type(b) and (repr(a) == repr(b) if isinstance(a, float) else a == b)
 
 
 def _probed(value: Any, probe: int) -> float:
-    """With some number in place of each open size."""
+    """The value as a float, with a pseudo-random number in place of each open size.
+
+    `probe` picks the set of numbers.
+    """
     if not isinstance(value, Symbolic):
         return float(value) if math.isfinite(value) else 0.0
     return sum(
@@ -124,18 +127,24 @@ def _probed(value: Any, probe: int) -> float:
 
 
 def _fingerprint(values: Sequence[Size]) -> float:
-    """That of a product is the sum of its factors', and a constant's is 0. `_scaled` proves what it finds."""
+    """A number that acts like a logarithm: a product's fingerprint is the sum of its factors', and a constant's is 0.
+
+    Products that may equal the values are looked up by it, and `_scaled` then proves or rejects each.
+    """
     logs = [math.log(abs(_probed(value, probe)) or math.pi) for value in values for probe in (0, 1)]
     return sum(math.sin(place + 1) * (log - logs[0]) for place, log in enumerate(logs))
 
 
 def _constant_cost(number: int) -> float:
-    """Few modules allow many coincidences, and a large constant is the sign of one."""
+    """The cost of a constant factor.
+
+    It grows with the constant, since among few modules a large one suggests a coincidence.
+    """
     return 0.0 if abs(number) == 1 else 0.3 + math.log2(abs(number)) ** 2 / 60
 
 
 def _scaled(values: Mapping[Any, Size], above: Sequence[Readable], below: Sequence[Readable]) -> _Formula | None:
-    """If a constant times these factors, over those, gives every value exactly."""
+    """The formula `constant * product(above) / product(below)`, if one constant makes it exact for every module."""
     times = over = 0
     for key, value in values.items():
         divisor = product(term.values[key] for term in below)
@@ -182,7 +191,9 @@ def _formulas(
 
 
 def fill(hole: Hole, terms: Sequence[Readable], budget: float) -> bool:
-    """Gives the hole its text, if an expression of at most this cost is exact for every module."""
+    """Gives the hole the cheapest expression that is exact for every module, and says whether one was within the
+    budget.
+    """
     values = list(hole.values.values())
     if not values or (not isinstance(values[0], Symbolic) and all(is_same(value, values[0]) for value in values)):
         hole.expression = literal(values[0] if values else 0)
@@ -190,7 +201,8 @@ def fill(hole: Hole, terms: Sequence[Readable], budget: float) -> bool:
     is_size = type(values[0]) in (int, Symbolic)
     equals = defaultdict[tuple[Any, ...], list[Readable]](list)
     dim = EXTENTS.index(hole.role) if hole.role in EXTENTS else 0
-    # For those other modules a weight may be NULL, and any number 0.
+    # A partial hole also runs for modules whose weight may be NULL or whose number may be 0, so it reads and divides
+    # less.
     readable, most_divisors = (
         ([term for term in terms if term.is_stable], 0) if hole.is_partial else (terms, _MOST_DIVISORS)
     )
@@ -208,7 +220,7 @@ def fill(hole: Hole, terms: Sequence[Readable], budget: float) -> bool:
     if (best := min(formulas, key=lambda formula: formula.cost, default=None)) is None or best.cost > budget:
         return False
     above: list[Readable] = []
-    for term in best.above:  # a square image's area is still its width times its height
+    for term in best.above:  # where two terms are equal, as for a square image, use both and not one twice
         above.append(next((x for x in others[term] if x not in above and x.cost == term.cost), term))
     best = best._replace(above=above)
     hole.divisors = [
@@ -225,7 +237,10 @@ def c_type_of(values: Mapping[Any, Any]) -> str:
 def by_turn(
     rows: Mapping[Any, Mapping[int, Any]], hole: Callable[[dict[Any, Any]], Hole], array: Callable[[list[Hole]], Name]
 ) -> Expression:
-    """A number that may change with a loop's `i`. `rows` has, for each module, its value at each turn."""
+    """An expression in the loop counter `i`. `rows` has, for each module, the number's value in each iteration.
+
+    The forms are tried in this order: a constant, a test of `i`, a linear function, and a table.
+    """
 
     def grouped(group_of: Callable[[int], int], count: int) -> list[Hole] | None:
         groups: list[dict[Any, Any]] = [{} for _ in range(count)]

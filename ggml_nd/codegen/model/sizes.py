@@ -31,7 +31,10 @@ class OpenSizes:
     def __init__(
         self, model: Model, shapes: Sequence[Shape], used: Sequence[Size], divisors: Sequence[Size], taken: set[str]
     ) -> None:
-        """`shapes` are the inputs', and `used` all the sizes that will be spelled."""
+        """`shapes` are those of the inputs.
+
+        `used` lists the sizes that will be spelled, and `divisors` those that must not be 0.
+        """
         given = [size for shape in shapes for size in shape]
         filled = [Condition(1, "<=", size) for size in divisors if not isinstance(size, int)]
         conditions = self.conditions = plainest([*filled, *model.conditions])
@@ -53,7 +56,7 @@ class OpenSizes:
         return self._prelude.size(size)
 
     def before(self, body: Sequence[Statement], with_checks: bool = False) -> list[Statement]:
-        """The body, after the declarations of the sizes that it reads. A failing check sets `error` and returns false."""
+        """The body, after the declarations of the sizes that it reads. A failed check sets `error` and returns."""
         statements = list(body)
         for checks, definitions in reversed(self._prelude.stages):
             used = variables_in(statements)

@@ -23,13 +23,13 @@ def snake_case(name: str) -> str:
 
 
 class Label(NamedTuple):
-    """A child's path from its parent's. In an array, its number stands between the two parts."""
+    """A child's path from its parent. For an array, the item's number stands between `before` and `after`."""
 
     before: str
     after: str = ""
-    first: int | None = None  # of an array
+    first: int | None = None  # the number of the first item, if the child is an array
     is_absolute: bool = False
-    is_repeated: bool = False  # an array of the calls of one module
+    is_repeated: bool = False  # whether the array holds several calls of one module
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Child:
 class WeightMember:
     name: str
     label: str
-    dtype: DType | None  # None for any
+    dtype: DType | None  # None if the weight may have any float or quantized type
     weights: dict[Instance, Weight] = field(default_factory=dict)
 
 
@@ -67,7 +67,10 @@ class Struct:
     name: str = ""
 
     def setting(self, role: str, c_type: str, values: Mapping[Instance, Any]) -> Setting:
-        """One that holds these values, beside those that it holds for other modules."""
+        """A member that holds these values.
+
+        An existing one of this role is reused if it agrees on every module that both cover.
+        """
         for known in self.settings:
             agrees = all(known.values.get(instance, value) == value for instance, value in values.items())
             if (known.role, known.c_type) == (role, c_type) and agrees:
@@ -85,7 +88,8 @@ def _with_members(structs: Iterable[Struct]) -> list[Struct]:
 class Structs:
     def __init__(self, root: Instance, weights: Weights) -> None:
         self.of: dict[Instance, Struct] = {}
-        self.slots: dict[Instance, tuple[Child, int]] = {}  # where its parent holds it
+        # Each module's member in its parent's struct, and its index in that.
+        self.slots: dict[Instance, tuple[Child, int]] = {}
         self.tensors: dict[tuple[Instance, Node], WeightMember] = {}
         by_kind = defaultdict[str, list[Struct]](list)
         for instance in root.walk():
@@ -118,7 +122,10 @@ class Structs:
             self.slots |= {item: (struct.children[key], index) for index, item in enumerate(items)}
 
     def _grouped(self, parent: Instance) -> list[tuple[Label, list[Instance]]]:
-        """Neighbours in a list that are of one class form an array, and so do the calls of one module."""
+        """Groups the children into members.
+
+        Consecutive list items of one class form an array, and so do repeated calls of one module.
+        """
         prefix, found = f"{parent.path}." if parent.path else "", {}
         lists = defaultdict[tuple[str, str], dict[int, Instance]](dict)
         calls = defaultdict[tuple[str, Struct], list[Instance]](list)

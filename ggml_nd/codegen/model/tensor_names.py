@@ -29,7 +29,7 @@ _RESULT_NAMES = {
 
 
 def input_role(instance: Instance, place: int) -> str:
-    """A name for an input that its use gives away."""
+    """ "mask" if the input ends up as the mask of a softmax, here or in a child, and otherwise ""."""
     port = instance.routine.inputs[place].node
     for node in instance.routine.nodes:
         for at in (at for at, source in enumerate(node.sources) if source.owner is port):
@@ -72,7 +72,7 @@ def preferred_names(instance: Instance, spelled: Sequence[Spelled]) -> dict[Node
         if statement.call:
             roles = (input_role(statement.call.instance, place) for place in range(len(statement.uses)))
             names |= {use.node: role for use, role in zip(statement.uses, roles) if role}
-        if op == "mul_mat" and len(statement.uses) == 2:  # those of attention
+        if op == "mul_mat" and len(statement.uses) == 2:  # this may be one of the two products of attention
             first, second = (use.node for use in statement.uses)
             names |= {first: "v"} if second.owner.op.startswith("soft_max") else {}
             names |= {first: "k", second: "q"} if statement.node in scores else {}

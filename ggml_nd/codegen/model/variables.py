@@ -1,4 +1,4 @@
-"""Gives a module's tensors their variables, by liveness. Each statement writes `cur`, and what lives longer is copied."""
+"""Gives a module's tensors variables by liveness. A statement writes `cur`, and a tensor that outlives it is copied."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ from ggml_nd.codegen.model.tensor_names import preferred_names
 
 
 def _carried(spelled: Sequence[Spelled]) -> dict[tuple[Child, int], int]:
-    """For an array of modules and a result of one, the operand of the next that it becomes."""
+    """Finds loop-carried values: for an array of modules and one of its results, the operand of the next item that
+    takes it.
+    """
     made = {node: (s.call.child, place) for s, nodes in spelled if s.call for place, node in enumerate(nodes)}
     found = {}
     for statement, _ in spelled:
@@ -28,7 +30,7 @@ def _carried(spelled: Sequence[Spelled]) -> dict[tuple[Child, int], int]:
 def statements_of(instance: Instance, structs: Structs, functions: Mapping[Instance, Any]) -> list[ModuleStatement]:
     spelled = list(ModuleSpelling(instance, structs, functions).statements())
     carried, preferred = _carried(spelled), preferred_names(instance, spelled)
-    mains: list[Node | None] = []  # what each statement reads from `cur`
+    mains: list[Node | None] = []  # for each statement, the node that it reads from `cur`
     named: set[Node] = set()
     held: Node | None = None
     for statement, made in spelled:
@@ -46,7 +48,10 @@ def statements_of(instance: Instance, structs: Structs, functions: Mapping[Insta
     holders: dict[str, Node | None] = {name: node for node, name in variables.items()}
 
     def variable_for(node: Node | None, at: int, wanted: str) -> str:
-        """A name is used again once its tensor is dead, so that the turns of a loop read alike."""
+        """Picks a variable for the node.
+
+        A name is reused once its tensor is dead, so that a loop's iterations look alike.
+        """
         name, number = wanted, 1
         while name in holders and last_read.get(holders[name], at + 1 if name in fresh else 0) > at:  # type: ignore[arg-type]
             name, number = f"{wanted}_{number + 1}", number + 1

@@ -1,4 +1,7 @@
-"""Modules of one class whose statements line up share a function. A step that only some make gets a guard."""
+"""Merges modules of one class whose statements line up into one function, and rerolls repeated calls into loops.
+
+A statement that only some of the modules make stands under an `if`.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +22,12 @@ _LONGEST_BODY = 24
 _MOST_GUARDS = 3
 _LEAST_SHARED = 0.5
 
-# One statement as each module makes it, by the module and the turn of its loop.
+# One statement of a shared function, as each module makes it in each iteration of its loop.
 Step: TypeAlias = dict[tuple[Instance, int], ModuleStatement]
 
 
 class _Turns(NamedTuple):
-    """A loop in one module, or one statement."""
+    """A rerolled loop of one module with the statements of each iteration, or else a single statement."""
 
     key: tuple[Any, ...]
     turns: list[Sequence[ModuleStatement]]
@@ -35,7 +38,7 @@ class _Turns(NamedTuple):
 class StepBlock:
     key: tuple[Any, ...]
     steps: list[Step]
-    ranges: dict[Instance, range] = field(default_factory=dict)  # for each module that makes it
+    ranges: dict[Instance, range] = field(default_factory=dict)  # the iterations, for each module that runs it
 
     @property
     def is_loop(self) -> bool:
@@ -62,9 +65,9 @@ def _body_key(body: Sequence[ModuleStatement], index: int) -> tuple[Any, ...]:
 
 
 def _rolled(statements: Sequence[ModuleStatement]) -> list[_Turns]:
-    """Stretches that differ only in the item of an array that they call become loops."""
+    """Loop rerolling: runs of statements that differ only in which item of an array they call become loops."""
     found: list[_Turns] = []
-    at = plain = 0  # the last `plain` that were found may still join a loop's body
+    at = plain = 0  # `plain` counts the single statements just before, which may still join a loop's body
     while at < len(statements):
         statement, index = statements[at], _index(statements[at])
         if index is None or statement.call is None:
@@ -90,7 +93,11 @@ def _rolled(statements: Sequence[ModuleStatement]) -> list[_Turns]:
 def _aligned(
     variant: Variant, instance: Instance, items: Sequence[_Turns]
 ) -> tuple[list[StepBlock], list[StepBlock]] | None:
-    """The function's blocks with this module's among them, and those that it makes; None if that would read badly."""
+    """Aligns a module's statements with a function's, like a diff.
+
+    It gives the merged blocks and those among them that this module runs, or None if the function would need too many
+    guards to read well.
+    """
     keys, old = tuple(item.key for item in items), variant.blocks
     if keys in variant.alignments:
         return old, variant.alignments[keys]
@@ -112,7 +119,7 @@ def _aligned(
 
 
 def variants_of(root: Instance, structs: Structs) -> list[Variant]:
-    """Each after those that it calls."""
+    """The functions of the whole model, callees before their callers."""
     functions: dict[Instance, Variant] = {}
     known = defaultdict[tuple[Struct, tuple[int, int]], list[Variant]](list)
     for instance in root.walk():
@@ -141,7 +148,10 @@ def sample(step: Step) -> ModuleStatement:
 
 
 def _with_variable(statement: ModuleStatement, old: Any, new: Any, is_reshaped: bool = False) -> ModuleStatement:
-    """With `is_reshaped`, the new variable holds what the operand was reshaped to."""
+    """The statement with one variable replaced by another.
+
+    With `is_reshaped`, the new one holds the operand already reshaped.
+    """
 
     def changed(use: Use) -> Use:
         if use.variable != old:
@@ -156,12 +166,15 @@ def _reshaped(use: Use) -> Any:
 
 
 def _ends_current(statement: ModuleStatement) -> bool:
-    """Whether nothing reads what `cur` held before it. The statements that give the results load it anew."""
+    """Whether the old value of `cur` is dead after the statement.
+
+    That holds for a function's results too, which reload it.
+    """
     return statement.targets in ((CURRENT,), ())
 
 
 def tidied(steps: Sequence[Step]) -> list[Step]:
-    """Steps under one guard, as a person would write them."""
+    """Copy propagation within a run of statements. It removes moves through `cur` that a person would not write."""
     found: list[Step] = []
     for step in steps:
         last, now = sample(found[-1]) if found else None, sample(step)
@@ -180,7 +193,7 @@ def _is_copy(step: Step) -> bool:
 
 
 def _with_own_reshape(step: Step) -> list[Step]:
-    """The main operand's reshape gets a line of its own."""
+    """Gives the reshape of a statement's main operand its own statement, which reads better than a nested call."""
     statement = sample(step)
     variables = [use.variable for use in statement.uses if not isinstance(use.variable, WeightMember)]
     main = CURRENT if CURRENT in variables else next(iter(variables), None)

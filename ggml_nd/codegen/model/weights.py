@@ -12,7 +12,7 @@ from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.size import exact_divide
 
 MOST_NAME_BYTES, KEPT_NAME_BYTES = 63, 54
-CHANGED = ".changed"  # ends the name of a weight that is not as the checkpoint has it, so that none can take its place
+CHANGED = ".changed"  # marks a weight that differs from the checkpoint's, so that one is never bound in its place
 
 
 def joined(path: str, name: str) -> str:
@@ -20,7 +20,7 @@ def joined(path: str, name: str) -> str:
 
 
 def shortened(name: str) -> str:
-    """ggml's names have 63 bytes. A longer one becomes its 32-bit FNV-1a hash, a tilde, and its end."""
+    """The name within ggml's limit of 63 bytes. A longer one becomes its 32-bit FNV-1a hash, a tilde, and its end."""
     data, digest = name.encode(), 2166136261
     if len(data) <= MOST_NAME_BYTES:
         return name
@@ -30,7 +30,7 @@ def shortened(name: str) -> str:
 
 
 def _matrices(routine: Routine) -> set[Node]:
-    """The fields that only ggml_mul_mat and ggml_get_rows read, in whole rows."""
+    """The weights that may be quantized: those that only products and lookups read, and in whole rows."""
     others = {port.node.owner for port in routine.outputs}
     for node in routine.nodes:
         for place, source in enumerate(node.sources):
@@ -43,14 +43,15 @@ def _matrices(routine: Routine) -> set[Node]:
 class Weights:
     def __init__(self, root: Instance) -> None:
         self.matrices_of = cache(_matrices)
-        self.fields: dict[tuple[Instance, Node], str] = {}  # a module asks for its path and this
-        self.names: dict[Weight, str] = {}  # in the file, before they are shortened
+        self.fields: dict[tuple[Instance, Node], str] = {}  # the name that a module asks for, after its own path
+        self.names: dict[Weight, str] = {}  # the names in the file, before they are shortened
         asked: dict[str, Weight] = {}
         paths, exact = defaultdict[Weight, list[str]](list), set[Weight]()
         for instance in root.walk():
             for node, weight in instance.weights.items():
                 field, tried = instance.routine.fields[node], set[str]()
-                # A module that is called twice may want one weight in two layouts.
+                # A module that is called twice may want one weight in two layouts, and the second then gets another
+                # name.
                 while asked.setdefault(joined(instance.path, own := fresh_name(field, tried)), weight) is not weight:
                     pass
                 self.fields[instance, node] = own

@@ -1,4 +1,4 @@
-"""Conditions on open sizes that keep a lookup inside its table, where the index follows from the sizes alone."""
+"""Derives the conditions on open sizes that keep a lookup inside its table, where the sizes alone give the index."""
 
 from __future__ import annotations
 

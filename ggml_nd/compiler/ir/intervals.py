@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 ORDINARY_LIMIT = 1e8  # an input from here up counts as infinite, since a few products could take it there
-HUGE = 1e30  # beside a number from here up, such as a mask's fill, any ordinary one vanishes
+HUGE = 1e30  # a number from here up, such as a mask's fill, absorbs any ordinary one that is added to it
 MOST_ELEMENTS = 2**31
 LARGEST = float(np.finfo(np.float32).max)
 _TINIEST = float(np.finfo(np.float32).smallest_subnormal)
 
 
 class Nan(IntEnum):
-    """How an element could be NaN, from the least likely way up."""
+    """How an element could be NaN. A later member covers more causes than an earlier one."""
 
     NEVER = 0
     FROM_HIDDEN_ROW = 1  # only by a softmax over a row that is masked entirely
@@ -29,7 +29,7 @@ class Nan(IntEnum):
 
 
 class Interval(NamedTuple):
-    """What the elements of a tensor can be. `low` and `high` bound the finite ones, and cross if there are none."""
+    """The possible elements of a tensor. `low` and `high` bound the finite ones, and low > high if there are none."""
 
     low: float = -LARGEST
     high: float = LARGEST
@@ -64,7 +64,10 @@ ANYTHING = Interval(infinities=frozenset([-math.inf, math.inf]), nan=Nan.POSSIBL
 
 
 def _reach_of(magnitude: float) -> float:
-    """A magnitude that is not huge is rounded down to a power of the limit, or small factors would mount up."""
+    """Rounds a magnitude down to a power of the ordinary limit, so that small factors do not mount up layer by layer.
+
+    A huge magnitude is kept.
+    """
     if magnitude >= HUGE:
         return min(magnitude, LARGEST)
     return ORDINARY_LIMIT ** math.floor(math.log(max(10 * magnitude, 2 * ORDINARY_LIMIT), ORDINARY_LIMIT))
@@ -99,14 +102,17 @@ def applied(function: Callable[..., Any], *operands: Interval) -> Interval:
         reached = reached[np.isfinite(reached)]
         overflows = frozenset(filter(math.isinf, reached.astype(np.float32).tolist()))
     found = around(np.ravel(results).tolist()).with_nan(max(x.nan for x in operands))
-    # What multiplies a fill, as in `(1 - mask) * finfo.min`, is taken for a mask, which is 0 or 1.
+    # A factor of a huge number, as in `(1 - mask) * finfo.min`, is taken to be a mask of 0 and 1, and so not to
+    # overflow.
     is_filled = function in (np.multiply, scaled) and any(x.low == x.high and x.reach >= HUGE for x in operands)
     infinities = found.infinities if is_filled else found.infinities | overflows
     return found._replace(infinities=infinities, reach=_reach_of(float(abs(reached).max(initial=0))))
 
 
 def overflowing(x: Interval, largest: float) -> Interval:
-    """For an op whose results overflow on ordinary numbers: those from `largest` up may be infinite."""
+    """Replaces the part of the interval from `largest` up with an infinity, for an op that overflows on ordinary
+    numbers.
+    """
     beyond = {math.copysign(math.inf, end) for end in (x.low, x.high) if abs(end) >= largest and x.low <= x.high}
     return x._replace(low=max(x.low, -largest), high=min(x.high, largest), infinities=x.infinities | beyond)
 

@@ -49,7 +49,7 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True)
 class Op:
-    """A primitive. A subclass has its attributes as fields, and stands beside the function that holds its shape rule."""
+    """A primitive. A subclass has its attributes as fields, and stands beside the function with its shape rule."""
 
     is_elementwise: ClassVar[bool] = False  # so it commutes with moves
     has_own_memory: ClassVar[bool] = False  # its lowering gives a tensor that no other value shares
@@ -94,8 +94,8 @@ class Source:
 
     name: str | None
     carrier: np.dtype[Any]
-    array: NDArray[Any] | None = None  # it never changes, and may have another type than the carrier
-    recipe: Value | None = None  # a constant that is computed from others when it is first needed
+    array: NDArray[Any] | None = None  # the data, which never changes and may have another type than the carrier
+    recipe: Value | None = None  # for a folded constant, the value that computes it when its data is needed
     pointer: int | None = None  # a caller's ggml_tensor
 
     @property

@@ -22,7 +22,7 @@ from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Atom, Choice, Quotient, Signed, Symbolic, exact_divide, product, sole_atom, terms_of
 
 _OPERATORS = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "**": np.power}
-_MOST_STEPS = 12  # from a softmax back to where its mask is made
+_MOST_STEPS = 12  # how far back from a softmax the first column is followed
 _of_sources = weakref.WeakKeyDictionary[Source, Interval]()
 
 
@@ -75,7 +75,7 @@ def _keeps_first_column(moved: Value) -> bool:
 
 
 class ValueRanges:
-    """With `trusts_inputs`, inputs are taken to be finite, and whoever runs the graph has to test that."""
+    """The interval of each value. With `trusts_inputs`, inputs are taken to be finite, which the caller has to test."""
 
     def __init__(self, outputs: Sequence[Value], limits: dict[Atom, float], trusts_inputs: bool) -> None:
         self._limits, self._trusts_inputs = limits, trusts_inputs

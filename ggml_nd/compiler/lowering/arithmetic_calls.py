@@ -1,4 +1,4 @@
-"""Arithmetic on each element, at any rank. Elements stay as they lie wherever they can."""
+"""The calls for elementwise ops at any rank. They keep the operand's order in memory wherever that saves a copy."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _repeats(tensor: Placed) -> bool:
 
 
 def in_memory_order(x: Placed) -> Placed | None:
-    """Each distinct element once, as they lie, unless there are gaps between them."""
+    """The distinct elements of x in their order in memory, or None if there are gaps between them."""
     distinct = [factor for axis in x.layout.axes for factor in axis if factor.stride != 0]
     if not is_dense(distinct):
         return None
@@ -33,7 +33,7 @@ def in_memory_order(x: Placed) -> Placed | None:
 
 
 def map_elements(space: Space, x: Placed, op: Callable[[Node], Node]) -> Placed:
-    """For an op that does not mind their order. Repeated ones are done once."""
+    """Applies an op that does not depend on the order of the elements. A broadcast element is computed once."""
     if (source := in_memory_order(x)) is None:
         if not _repeats(x):
             return Placed.whole(op(space.dense(x)), x.shape)
@@ -47,7 +47,7 @@ def distinct_elements(x: Placed) -> Placed:
 
 
 def _compacted(space: Space, x: Placed) -> Placed:
-    """The same tensor over a copy of its distinct elements."""
+    """The same tensor, backed by a dense copy of its distinct elements. Broadcast axes stay broadcast."""
     axes, stride = [], product([])
     for axis in reversed(x.layout.axes):
         factors = []
@@ -61,15 +61,18 @@ def _compacted(space: Space, x: Placed) -> Placed:
 def cast(space: Space, x: Placed, dtype: DType) -> Placed:
     if x.node.dtype == dtype:
         return x
-    if x.node.dtype.quantized:  # whole, since the layout may cut through blocks
+    if x.node.dtype.quantized:  # the whole tensor is converted, since the layout may cut through blocks
         return cast(space, Placed(call("cast", [x.node], F32), x.layout, x.count), dtype)
-    if F32 not in (x.node.dtype, dtype):  # the only conversions that every backend has
+    if F32 not in (x.node.dtype, dtype):  # every backend converts to and from f32, but not between other types
         x = cast(space, x, F32)
     return map_elements(space, x, lambda node: call("cast", [node], dtype))
 
 
 def polynomial_gelu(x: Node) -> Node:
-    """x * sigmoid(x * q), which is silu(x * q) / q."""
+    """GELU as x * sigmoid(x * q) for a polynomial q of x^2.
+
+    It is computed as silu(x * q) / q, which takes fewer passes.
+    """
     square = call(
         "clamp", [call("sqr", [x], note="ggml_gelu_erf to within 4e-6, and twice as fast")], 0.0, _GELU_REACH**2
     )
@@ -80,7 +83,7 @@ def polynomial_gelu(x: Node) -> Node:
 
 
 def binary(space: Space, op: str, a: Placed, b: Placed) -> Placed:
-    """Both have the result's shape. ggml tiles its second operand only, so that must be the one that repeats."""
+    """Both operands have the result's shape. ggml broadcasts only its second operand, so a broadcast one goes there."""
     if a.node.dtype == BF16 and not space.target.has_half_kernels:
         return cast(space, binary(space, op, cast(space, a, F32), cast(space, b, F32)), BF16)
     if op in ("add", "mul") and _awkwardness(b) < _awkwardness(a):
@@ -111,7 +114,10 @@ def _tiled(space: Space, op: str, a: Placed, b: Placed) -> Node:
 
 
 def _along(b: Placed, ne: Sequence[Size]) -> list[tuple[Size, Size]] | None:
-    """The tiling of extents that the other operand has already, if each of their dims is either given or repeated."""
+    """How to broadcast `b` over the other operand's own `ne`, as (size, repeats) for each dim.
+
+    That saves a reshape. It gives None if some dim would be partly given and partly repeated.
+    """
     axes = regroup(b.layout.factors, shape_of(ne))
     pairs = [tiling_pairs(axis) or [(1, 1)] for axis in reversed(axes or [])]
     is_plain = axes is not None and all(len(found) == 1 and 1 in found[0] for found in pairs)
@@ -119,7 +125,10 @@ def _along(b: Placed, ne: Sequence[Size]) -> list[tuple[Size, Size]] | None:
 
 
 def _spread(pairs: Sequence[tuple[Size, Size]]) -> list[tuple[Size, Size]]:
-    """Threads share rows, so a tiling gets a dim of its own wherever one is free."""
+    """Deals (size, repeats) pairs out to ggml's four dims.
+
+    Repeats get a dim of their own where one is free, as threads share rows.
+    """
     dims: list[tuple[Size, Size]] = []
     for index, (size, times) in enumerate(pairs):
         has_room = len(dims) + len(pairs) - index < GGML_DIMS

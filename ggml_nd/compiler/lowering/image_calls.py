@@ -1,4 +1,7 @@
-"""Convolutions, pools and resizing. A product leaves the channels innermost, and what follows keeps them there."""
+"""The calls for convolutions, pools and resizing.
+
+A convolution leaves its channels innermost, and later ops keep that.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +46,7 @@ class ConvForm(NamedTuple):
     windows: Sequence[Window]
     groups: Size
     is_lean: bool  # whether to avoid im2col
-    may_reorder_weight: bool  # at no cost
+    may_reorder_weight: bool  # whether the weight can be stored in another order, at no cost to a run
 
 
 def column_count(image: Shape, weight: Shape, result: Shape) -> Size:
@@ -86,7 +89,7 @@ def conv(space: Space, form: ConvForm, shape: Shape, x: Placed, weight: Placed, 
 
 
 def _template(ne: Shape) -> Node:
-    """A kernel for ggml_im2col, which reads only its shape."""
+    """A stand-in for the kernel operand of ggml_im2col, which reads only that operand's shape."""
     return reshape(call("arange", [], 0, product(ne), 1), ne)
 
 
@@ -95,7 +98,10 @@ def _pixels(x: Placed) -> Size:
 
 
 def _product(space: Space, columns: Placed, weight: Placed, shape: Shape, groups: Size) -> Placed:
-    """`columns` holds, for each pixel of the result and each group, what a kernel covers."""
+    """Multiplies the columns by the weight.
+
+    They hold the elements under the kernel, for each output pixel and each group.
+    """
     pixels, width = (shape[0], *shape[2:]), product(weight.shape[1:])
     rows = space.moved(columns, Reshape((product(pixels), groups, width)), Permute((1, 0, 2)))
     result = matmul(space, rows, space.moved(weight, Reshape((groups, shape[1] // groups, width))))
@@ -105,7 +111,10 @@ def _product(space: Space, columns: Placed, weight: Placed, shape: Shape, groups
 def _patches(
     space: Space, x: Placed, weight: Placed, windows: Sequence[Window], shape: Shape, groups: Size, is_pixelwise: bool
 ) -> Placed:
-    """Windows that do not overlap are a permutation of the input."""
+    """A convolution whose windows do not overlap.
+
+    Its columns are then a permutation of the input, and need no im2col.
+    """
     for axis, (window, count) in enumerate(zip(windows, shape[2:]), 2):
         cut = Slice(axis, 0, count * window.kernel, window.stride if window.kernel == 1 else 1)
         x = x if cut.count == x.shape[axis] else space.moved(x, cut)
@@ -117,7 +126,10 @@ def _patches(
 
 
 def _gathered(space: Space, x: Placed, windows: Sequence[Window]) -> Placed:
-    """im2col with the channels innermost: the pixels are numbered, and each window looks its numbers up."""
+    """The columns of a convolution with the channels innermost.
+
+    ggml_im2col runs on an image of pixel numbers, and ggml_get_rows then fetches each whole pixel by its number.
+    """
     (batch, channels, height, width), (tall, wide) = x.shape, (window.kernel for window in windows)
     count, first = _pixels(x), int(any(window.padding != 0 for window in windows))
     space.conditions[Condition(count + 1, "<=", EXACT_LIMIT)] = None
@@ -137,7 +149,7 @@ def _depthwise(space: Space, x: Placed, weight: Placed, windows: Sequence[Window
         x = space.moved(
             x, Reshape(split), Broadcast(replaced(split, 2, times)), Reshape(replaced(x.shape, 1, shape[1]))
         )
-    # ggml tells by the strides that channels are innermost, which is much faster, and a width of 1 would hide it.
+    # ggml picks its much faster channels-last kernel by the strides, and those cannot show the order at a width of 1.
     if not (exceeds(x.shape[3], 1) and exceeds(shape[1], 1)):
         return Placed.whole(call("conv_2d_dw_direct", [space.dense(weight), space.dense(x)], _numbers(windows)), shape)
     kernel = call("permute", [space.dense(space.moved(weight, Permute((2, 3, 1, 0))))], (3, 2, 0, 1))
@@ -147,7 +159,10 @@ def _depthwise(space: Space, x: Placed, weight: Placed, windows: Sequence[Window
 
 
 def pool(space: Space, x: Placed, name: str, windows: Sequence[Window], shape: Shape) -> Placed:
-    """ggml pools its two innermost dims. Other axes take a call each, as both kinds of pool are separable."""
+    """ggml_pool_2d covers the two innermost dims.
+
+    Each other axis takes a call of its own, as max and mean are separable.
+    """
     rank, order = len(shape), space.axis_order(x)
     pending = {axis: w for axis, w in enumerate(windows, rank - len(windows)) if w[:3] != (1, 1, 0)}
     while pending:

@@ -16,8 +16,8 @@ from ggml_nd.shapes.orders import GGML_DIMS, checked_shape, inverse, replaced
 from ggml_nd.shapes.size import Shape, Size, is_clamped, is_known, maximum, numbers, product
 from ggml_nd.shapes.typical import typical
 
-_LONGEST_SHIFT = 2**15 - 1  # Vulkan packs each in 16 bits
-# Shorter rows join the axis, so that each memcpy has something to do.
+_LONGEST_SHIFT = 2**15 - 1  # Vulkan packs each shift of ggml_roll into 16 bits
+# Rows shorter than this are merged into the joined axis, so that ggml_concat copies longer runs.
 _SHORTEST_ROW = 16
 
 
@@ -26,7 +26,7 @@ def _part(space: Space, x: Placed, axis: int, start: Size, count: Size, step: Si
 
 
 def concat_in_order(space: Space, parts: Sequence[Placed], axis: int) -> Placed:
-    """Parts whose axes all lie in the same order keep it."""
+    """Joins the parts in their memory order if they all share one, which saves permuting each of them first."""
     orders = {space.axis_order(part) for part in parts}
     if len(orders) > 1 or not space.options.has_passes:
         return concat(space, parts, axis)
@@ -42,7 +42,7 @@ def pad_in_order(space: Space, x: Placed, amounts: Sequence[tuple[Size, Size]]) 
 
 
 def concat(space: Space, parts: Sequence[Placed], axis: int) -> Placed:
-    """In halves, so that each element is copied about log2(len(parts)) times."""
+    """Joins the parts as a balanced tree, so that each element is copied about log2(len(parts)) times."""
     shape = checked_shape(replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts)))
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     if len(parts) == 1 or 0 in shape:
@@ -58,7 +58,10 @@ def concat(space: Space, parts: Sequence[Placed], axis: int) -> Placed:
 
 
 def _pad(space: Space, x: Placed, amounts: Sequence[tuple[Size, Size]]) -> Placed:
-    """One ggml_pad_ext serves as many axes as fit its dims. An unpadded axis merges into the one outside it."""
+    """Pads as many axes with each ggml_pad_ext as fit its dims.
+
+    An axis without padding merges into the next outer one.
+    """
     left = list(amounts)
     while any(pair != (0, 0) for pair in left):
         ne: list[Size] = []
@@ -77,12 +80,15 @@ def _pad(space: Space, x: Placed, amounts: Sequence[tuple[Size, Size]]) -> Place
 
 
 def single() -> Node:
-    """One element, as a template."""
+    """A tensor of one element, as the operand that ggml_fill takes its shape from."""
     return call("arange", [], 0, 1, 1)
 
 
 def with_zeros(space: Space, x: Node, widths: Shape, note: str = "") -> Node:
-    """ggml_pad_ext, or joins where the target may not launch it or where x may be empty."""
+    """Pads with ggml_pad_ext.
+
+    Where the target cannot run that, or x may be empty, blocks of zeros are joined on instead.
+    """
     padded, limit = call("pad_ext", [x], widths, note=note), space.target.image_limit
     is_within = limit == UNLIMITED or all(exceeds(limit + 1, n) for n in (padded.ne[1], product(padded.ne[2:])))
     is_within = is_within and not any(map(is_clamped, x.ne))
@@ -98,7 +104,7 @@ def with_zeros(space: Space, x: Node, widths: Shape, note: str = "") -> Node:
 
 def roll(space: Space, x: Placed, shifts: Sequence[Size]) -> Placed:
     if space.options.has_passes and x.node.dtype == F32 and is_known(shifts):
-        # An axis that stays merges with its neighbours that do.
+        # Neighbouring axes that are not shifted merge into one dim.
         dims: list[tuple[Size, Size]] = []
         for size, given in zip(x.shape, numbers(shifts)):
             if isinstance(size, int):
@@ -122,10 +128,11 @@ def _rolled(space: Space, x: Placed, shift: Size, axis: int) -> Placed:
 
 
 def take(space: Space, table: Placed, index: Placed, is_checked: bool) -> Placed:
-    """The axes within a row stay as they lie."""
+    """Looks rows up with ggml_get_rows. The axes within a row keep their order in memory."""
     order = (0, 1, *outermost_first(table, range(2, len(table.shape))))
     rows = space.rows(space.moved(table, Permute(order)), (*table.shape[:2], product(table.shape[2:])))
-    if index.node.op == "cast" and any(factor.stride == 0 for factor in index.layout.factors):  # GPUs repeat no i32
+    # GPUs cannot repeat i32, so the index is repeated before its conversion.
+    if index.node.op == "cast" and any(factor.stride == 0 for factor in index.layout.factors):
         wide = space.dense(Placed(index.node.sources[0], index.layout, index.count))
         index = Placed.whole(call("cast", [wide], I32), index.shape)
     node = call("get_rows", [rows, space.dense(index)], note=CHECKED_INDEX if is_checked else "")
@@ -138,7 +145,10 @@ def sliced_backwards(space: Space, x: Placed, move: Slice) -> Placed:
 
 
 def _reversed(space: Space, x: Placed, axis: int) -> Placed:
-    """ggml has no negative strides. Swapping the halves, then the halves of each half, takes log2(size) joins."""
+    """Reverses an axis, for which ggml has no op.
+
+    Swapping its halves, then the halves of each half, takes log2(size) joins.
+    """
     shape, size = x.shape, x.shape[axis]
     if size in (0, 1) or 0 in shape:
         return x

@@ -27,15 +27,15 @@ def transposed(space: Space, x: Placed) -> Placed:
 
 
 def matmul(space: Space, a: Placed, b: Placed) -> Placed:
-    """(..., m, k) by (..., n, k), to (..., m, n) in f32. Both have as many axes as the result.
+    """Multiplies (..., m, k) by (..., n, k), giving (..., m, n) in f32. Both operands have as many axes as the result.
 
     ggml_mul_mat broadcasts the other way round from ggml_add, and on one side only. So nothing is broadcast: a batch
-    axis that only one operand has joins that operand's rows.
+    axis that only one operand has is merged into that operand's rows.
     """
     rank = len(a.shape) - 2
-    if a.node.dtype != F32 and b.node.dtype == F32:  # ggml wants the narrow type first
+    if a.node.dtype != F32 and b.node.dtype == F32:  # ggml_mul_mat takes a narrow type only as its first operand
         return transposed(space, matmul(space, b, a))
-    a = cast(space, a, F32)  # the only type for this side that every backend takes
+    a = cast(space, a, F32)  # its second operand must be f32 on some backends
     if space.options.has_passes and product(b.shape[:-2]) == 1 and (result := _on_rows_as_they_lie(space, a, b)):
         return result
 
@@ -50,9 +50,10 @@ def matmul(space: Space, a: Placed, b: Placed) -> Placed:
 
 
 def _on_rows_as_they_lie(space: Space, a: Placed, weight: Placed) -> Placed | None:
-    """The product with one matrix treats each row by itself, so their order can stay.
+    """Multiplies by a single matrix without reordering the rows of `a`, as each row is treated by itself.
 
-    Not where axes were merged out of order, as windows are: each head of such a result would take several copies.
+    It gives None where an axis of `a` is merged from parts that lie apart, as in window attention. Splitting such a
+    result into heads would take several copies.
     """
     if any(len(axis) > 1 for axis in a.layout.axes):
         return None
@@ -70,7 +71,10 @@ def _on_rows_as_they_lie(space: Space, a: Placed, weight: Placed) -> Placed | No
 
 
 def _operands(space: Space, operands: tuple[Placed, Placed], shared: int) -> list[Node]:
-    """The shared axes fill two dims, divided where that leaves the most operands as views."""
+    """Both operands as ggml tensors.
+
+    Their shared batch axes are split between dims 2 and 3 so that the fewest need a copy.
+    """
     choices = []
     for border in reversed(range(max(shared, 1))):
         batch = product(operands[0].shape[:border]), product(operands[0].shape[border:shared])
@@ -85,7 +89,7 @@ def _halves(axis: int, size: Size) -> tuple[Slice, Slice]:
 
 
 def mul_mat(space: Space, a: Node, b: Node) -> Node:
-    """In halves, where a size is past what the target launches."""
+    """Makes the ggml_mul_mat. A product that is too large for the target's kernel is split in halves, recursively."""
     outer, most_rows = min(space.target.outer_limit, space.target.product_batch), space.target.product_rows
     nodes = (a, b)
     for dim, sides, limit in ((3, (0, 1), outer), (2, (0, 1), outer), (1, (0,), most_rows), (1, (1,), most_rows)):
@@ -99,7 +103,11 @@ def mul_mat(space: Space, a: Node, b: Node) -> Node:
 
 
 def _in_whole_tiles(space: Space, a: Node, b: Node) -> Node | None:
-    """For attention over a number of keys such as 49 or 197. A weight keeps its shape, and so its type."""
+    """Pads the first operand's rows to whole tiles of the CPU's fast kernel, or gives None where that does not pay.
+
+    It pays in attention over a number of keys such as 49 or 197. A weight is never padded, so that it can stay
+    quantized.
+    """
     tile, rows, is_weight = space.target.product_tile, a.ne[1], a.owner.is_leaf and a.ne[2:] == (1, 1)
     if not space.options.tunes_stock_calls or not isinstance(rows, int) or rows % tile == 0 or is_weight:
         return None
@@ -122,7 +130,10 @@ def _whole(node: Node) -> Placed:
 
 
 def flash_attention(space: Space, q: Placed, k: Placed, v: Placed, scale: Number) -> Placed:
-    """In halves, where a size is past what the target launches."""
+    """Makes the ggml_flash_attn_ext.
+
+    Queries or heads that are too many for the target are split in halves, recursively.
+    """
     rank, target = len(q.shape), space.target
     wide = [axis for axis in range(rank - 2) if k.shape[axis] != 1 and isinstance(k.shape[axis], int)]
     if exceeds(q.shape[-2], target.flash_queries):
@@ -130,7 +141,7 @@ def flash_attention(space: Space, q: Placed, k: Placed, v: Placed, scale: Number
         return concat(space, halves, rank - 2)
     if exceeds(product(q.shape[:-2]), target.flash_batch) and wide:
         axis, shared = wide[0], k.shape[wide[0]]
-        group, halves = q.shape[axis] // shared, []  # the heads of q that share one of k
+        group, halves = q.shape[axis] // shared, []  # a group is the query heads that share one key head
         for cut in _halves(axis, shared):
             queries = space.moved(q, Slice(axis, cut.start * group, cut.count * group, 1))
             halves.append(flash_attention(space, queries, space.moved(k, cut), space.moved(v, cut), scale))

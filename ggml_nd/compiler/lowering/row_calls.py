@@ -24,7 +24,7 @@ POOLS = {"max": Named("GGML_OP_POOL_MAX", 0), "avg": Named("GGML_OP_POOL_AVG", 1
 
 
 def _map_rows(space: Space, x: Placed, op: Callable[[Node], Node]) -> Placed:
-    """Rows stay as they lie, and repeated ones are done once."""
+    """Applies an op on rows. The rows keep their order in memory, and a broadcast row is computed once."""
     width, source = x.shape[-1], in_memory_order(x)
     if source is None or x.layout.axes[-1] != (Factor(width, 1),) or not space.options.has_passes:
         return Placed.whole(op(space.dense(x)), x.shape)
@@ -33,7 +33,7 @@ def _map_rows(space: Space, x: Placed, op: Callable[[Node], Node]) -> Placed:
 
 
 def _launchable(space: Space, x: Node) -> Node:
-    """With all its rows in dim 1, unless the outer dims are known to be within the target's limit."""
+    """Merges dims 1 to 3, unless dims 2 and 3 are known to be within the limit of the target's launch grid."""
     limit = space.target.outer_limit
     is_within = limit == UNLIMITED or all(exceeds(limit + 1, size) for size in x.ne[2:])
     return x if is_within else reshape(x, (x.ne[0], product(x.ne[1:]), 1, 1))
@@ -106,7 +106,10 @@ def softmax(space: Space, x: Placed, scale: Number, mask: Placed | None) -> Plac
 
 
 def reduce(space: Space, x: Placed, name: str, axes: Sequence[int]) -> Placed:
-    """Both groups of axes keep their order in memory, which needs the fewest copies."""
+    """Reduces along rows.
+
+    The kept and the reduced axes each keep their order in memory, which needs the fewest copies.
+    """
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     shape, width = tuple(x.shape[axis] for axis in kept), product(x.shape[axis] for axis in axes)
     order = outermost_first(x, kept)

@@ -1,4 +1,4 @@
-"""What the lowerings of one function share: the target, and the copies that were made so far."""
+"""What the lowerings of one subgraph share: the options, the target, and the copies that were made so far."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from ggml_nd.shapes.typical import typical
 
 
 def _copying_call(target: Target, op: str, sources: Sequence[Node], arguments: Any) -> Node:
-    """A concat or a repeat."""
+    """Makes a ggml_concat or a ggml_repeat, by way of f32 where the target has no kernel for the type."""
     node, dtype = call(op, sources, arguments), sources[0].dtype
     if target.has_half_kernels or dtype not in (F16, BF16):
         return node
@@ -31,7 +31,10 @@ def _copying_call(target: Target, op: str, sources: Sequence[Node], arguments: A
 
 
 def outermost_first(x: Placed, axes: Sequence[int]) -> list[int]:
-    """These axes in the order in which they lie in memory. One of size 1 stays behind its neighbour."""
+    """Sorts axes by their strides in memory, largest first.
+
+    An axis of size 1 has no stride, and follows the one before it.
+    """
     strides, last = {}, float("inf")
     for axis in axes:
         last = strides[axis] = typical(x.layout.axes[axis][0].stride) if x.layout.axes[axis] else last
@@ -39,7 +42,7 @@ def outermost_first(x: Placed, axes: Sequence[int]) -> list[int]:
 
 
 def unordered(node: Node, shape: Shape, order: Sequence[int]) -> Placed:
-    """The tensor of this shape whose axes lie in the node in this order."""
+    """Places a tensor of this shape in a contiguous node that holds its axes in the given order."""
     placed = Placed.whole(node, [shape[axis] for axis in order]).moved(Permute(inverse(order)))
     assert placed is not None
     return placed
@@ -56,7 +59,7 @@ class Space:
         return self.gatherer.moved(x, moves)
 
     def dense(self, x: Placed, ne: Sequence[Size] | None = None) -> Node:
-        """A contiguous operand."""
+        """The tensor as a contiguous, aligned node. It is copied only if it has to be."""
         node = self.gatherer.contiguous(x, ne)
         if self._is_aligned(x) or node.owner is not x.node.owner:
             return node
@@ -64,7 +67,7 @@ class Space:
         return reshape(self._aligned.setdefault(key, call("cont", [node])), node.ne)
 
     def natural_ne(self, x: Placed, row: Size | None = None) -> Shape:
-        """The extents that the data has already, which saves a reshape, if they have this row."""
+        """Extents for x as an operand. Its node's own are preferred, as they need no reshape. `row` fixes ne[0]."""
         is_whole = x.count == product(x.shape) and x.node.is_contiguous and is_run(x.layout.factors)
         if is_whole and row in (None, x.node.ne[0]):
             return x.node.ne
@@ -72,7 +75,9 @@ class Space:
         return ne if row is None or row == ne[0] else (row, product(x.shape) // row, 1, 1)
 
     def rows(self, x: Placed, shape: Shape) -> Node:
-        """With up to four axes and contiguous rows; a view if the target reads that."""
+        """The tensor as a node of this shape whose rows are contiguous: a view if the target can read one, or else a
+        copy.
+        """
         return self.view(x, shape) or self.dense(x, stored_ne(shape))
 
     def view(self, x: Placed, shape: Shape) -> Node | None:
@@ -86,7 +91,11 @@ class Space:
         return regrouped.view(factors) if factors[-1].size == 1 or factors[-1].stride == 1 else None
 
     def axis_order(self, x: Placed) -> tuple[int, ...]:
-        """An order in which its axes lie in memory without gaps, or that keeps its rows whole, or else their own."""
+        """The order of axes in which x is cheapest to read.
+
+        That is its order in memory, if it has no gaps in that order or is transposed. Otherwise it is the axes' own
+        order.
+        """
         own = tuple(range(len(x.shape)))
         order = tuple(outermost_first(x, own))
         is_better = not is_run(x.layout.factors) and is_run(self.moved(x, Permute(order)).layout.factors)

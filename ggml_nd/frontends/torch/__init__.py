@@ -1,1 +1,1 @@
-"""A PyTorch module as a program, by way of torch.export. Nothing else in the package imports torch."""
+"""Turns a PyTorch module into a program, by way of torch.export. Only this folder and `tools/port` import torch."""

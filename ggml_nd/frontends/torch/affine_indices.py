@@ -1,4 +1,7 @@
-"""Positions and masks over open sizes, kept as formulas. Libraries make a causal mask in dozens of steps."""
+"""Keeps positions and masks over open sizes as affine formulas of their indices.
+
+Libraries build a causal mask in dozens of ops, and the formula reduces those to a few calls.
+"""
 
 from __future__ import annotations
 
@@ -22,13 +25,13 @@ from ggml_nd.tensor.lookups import counted, require_countable
 
 _plainest = lru_cache(maxsize=4)(plainest)
 _UNCHANGED = ("clone", "alias", "detach", "_to_copy")
-# Each as a sign and a bias, with which it holds where sign * (a - b) + bias > 0.
+# Each comparison as a sign and a bias. It holds where sign * (a - b) + bias > 0.
 _ORDERS = {"gt": (1, 0), "ge": (1, 1), "lt": (-1, 0), "le": (-1, 1)}
 
 
 @dataclass(frozen=True)
 class Ramp:
-    """The whole number `start + sum(step * index)` at each index, or with `is_test` whether that is above 0."""
+    """A tensor whose elements are `start + sum(step * index)`, or with `is_test` whether that is above 0."""
 
     shape: Shape
     start: Size
@@ -107,7 +110,7 @@ def _truth(shape: Shape, holds: bool) -> Ramp:
 
 
 def _reshaped(x: Ramp, shape: Sequence[Size]) -> Ramp | None:
-    """Only by adding and dropping axes of 1."""
+    """The ramp in a new shape, if the reshape only adds and drops axes of size 1, and otherwise None."""
     kept = [(size, step) for size, step in zip(x.shape, x.steps) if size != 1]
     wanted = [size for size in shape if size != 1]
     if len(kept) != len(wanted) or any(size not in (own, -1) for (own, _), size in zip(kept, wanted)):
@@ -117,7 +120,7 @@ def _reshaped(x: Ramp, shape: Sequence[Size]) -> Ramp | None:
 
 
 class Ramps:
-    """Each method is an ATen op's, and gives None where the result is no ramp."""
+    """ATen ops on ramps. Each method is named after its op, and gives None if the result is no ramp."""
 
     def __init__(self, scalars: SizeArithmetic) -> None:
         self._scalars = scalars
@@ -138,7 +141,10 @@ class Ramps:
         return found if found and found.is_test == (expected.dtype == torch.bool) else None
 
     def as_slices(self, x: Any, places: Sequence[Any]) -> Any:
-        """`x[places]`, if they count up along an axis each, and in order. Masks are read that way."""
+        """Gives `x[places]` as slices, if each index counts up along an axis of its own, in order.
+
+        Models read masks that way.
+        """
         ramps = list(map(ramp_of, places))
         if len(places) != x.ndim or None in ramps or not (indices := _aligned(list(filter(None, ramps)))):
             return None
@@ -155,10 +161,11 @@ class Ramps:
         return x[tuple(cuts)].reshape([size if axis in used else 1 for axis, size in enumerate(shape)]).expand(shape)
 
     def _holds(self, a: Size, b: Size) -> bool:
-        """Whether a <= b, for all the sizes that the program takes."""
+        """Whether a <= b at every size that the program takes."""
         known = tuple(c.right - c.left for c in _plainest(tuple(self._scalars.conditions)) if c.relation == "<=")
         wanted, filled = Condition(a, "<=", b), tuple(symbol(name) - 1 for name in self._scalars.example)
-        if wanted.truth(known) is None and wanted.truth((*known, *filled)):  # it only rules out an empty input
+        # The condition only rules out an empty input.
+        if wanted.truth(known) is None and wanted.truth((*known, *filled)):
             self._scalars.conditions[wanted] = None
             return True
         return bool(wanted.truth(known))

@@ -13,8 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ggml_nd.frontends.torch.arguments import Example, tensors_in
 from ggml_nd.frontends.torch.size_tests import BRANCHES
 
-_MOST_COMPARED = 4096  # a larger constant is a weight, and a wrong one shows in any result
-# These keep every element, so a difference in them shows in the results for any example with distinct values.
+# A larger constant is compared by size alone: it is a weight, and a wrong one shows in any result.
+_MOST_COMPARED = 4096
+# These ops keep every element, so a difference in them already shows in the results, for an example of distinct values.
 _UNCOUNTED = (
     "view",
     "_unsafe_view",
@@ -36,7 +37,7 @@ _UNCOUNTED = (
 
 
 class _Arithmetic(TorchDispatchMode):  # type: ignore[misc]
-    """Counts the ops on what the inputs give, each with its other arguments."""
+    """Counts each op that depends on the inputs, together with its other arguments."""
 
     def __init__(self, inputs: list[Any]) -> None:
         super().__init__()
@@ -60,7 +61,8 @@ class _Arithmetic(TorchDispatchMode):  # type: ignore[misc]
         )
         is_whole = name == "slice" and tuple(arguments[2:]) == (0, sys.maxsize)
         if is_derived and not is_whole and name not in _UNCOUNTED:
-            # A single query needs no causal mask. Any other change to a mask shows in the results.
+            # Attention is counted by name alone, as a single query drops its causal mask. Other changes to a mask show
+            # in the results.
             self.counts[
                 name if "attention" in name else f"{name} {pytree.tree_map(self._described, (arguments, keywords))}"
             ] += 1
@@ -78,6 +80,6 @@ def _arithmetic_of(exported: Any, example: Example) -> Counter[str]:
 
 
 def is_alike(first: Any, second: Any, example: Example) -> bool:
-    """Whether the second export computes the same on the example, and meets no test that the first did not."""
+    """Whether the second export runs the same ops on the example, and meets no test on sizes that the first did not."""
     old, new = ({branch.place for branch in x.graph_module.meta[BRANCHES]} for x in (first, second))
     return new <= old and _arithmetic_of(first, example) == _arithmetic_of(second, example)

@@ -25,7 +25,10 @@ class Example(NamedTuple):
         return Example(*pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), tuple(self)))
 
     def copy(self) -> Example:
-        """A model may write to its inputs, and export takes one tensor in two places for one input."""
+        """A copy with tensors of its own.
+
+        A model may write to its inputs, and export merges a tensor that is passed twice.
+        """
         return self.with_tensors([tensor.detach().clone() for tensor in self.tensors])
 
     def at(self, shapes: Sequence[Shape], sizes: Mapping[str, int]) -> Example:
@@ -39,7 +42,10 @@ class Example(NamedTuple):
         return [next(given) if spec.kind.name == "USER_INPUT" else data[spec.target] for spec in specs]
 
     def perturbed(self) -> Example:
-        """With distinct values, larger and smaller than before, in each tensor of floats. Others are rolled by one."""
+        """The example with new, distinct values in each float tensor, both larger and smaller.
+
+        Other tensors are rolled by one.
+        """
         generator = torch.Generator().manual_seed(0)
 
         def other(x: Any) -> Any:
@@ -70,7 +76,10 @@ def as_numpy(tensor: Any) -> Array:
 
 
 def resized(tensor: Any, shape: Sequence[int]) -> Any:
-    """New values for floats that look random. Others, such as tokens, masks and positions, are repeated or cut."""
+    """The tensor at another shape.
+
+    Floats that look random are drawn anew, and others, such as tokens and masks, are repeated or cut.
+    """
     if tuple(tensor.shape) == tuple(shape):
         return tensor
     if tensor.is_floating_point() and not torch.equal(tensor, tensor.round()):

@@ -11,7 +11,7 @@ from ggml_nd.tensor import Tensor
 
 
 def as_strided(x: Tensor, source: Any, result: Any) -> Tensor:
-    """`source` and `result` are export's stand-ins for the two tensors."""
+    """The view as moves of x. `source` and `result` are export's fake tensors, whose strides give the meaning."""
 
     def layout(y: Any) -> list[str]:
         return [

@@ -1,4 +1,4 @@
-"""Each ATen op as the tensor's operation. A function takes the context, and then the op's own arguments."""
+"""The handler of each ATen op: a function of the context and the op's arguments that calls the tensor's operations."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from ggml_nd.tensor.table import OPERATIONS
 
 Handler = Callable[..., Any]
 HANDLERS: dict[str, Handler] = {}  # by "name", or by "name.overload"
-MOVES: set[str] = set()  # these apply to each part of a complex tensor
-OPEN_END = 2**62  # from here up, a slice's end means that of its axis
+MOVES: set[str] = set()  # the ops that only move data, and so apply to each part of a complex tensor alike
+OPEN_END = 2**62  # a slice's end from here up means the end of its axis
 
 
 class Complex(NamedTuple):
@@ -118,7 +118,10 @@ def _pool(name: str, **more: Any) -> Handler:
 
 
 def _adaptive_max(rank: int) -> Handler:
-    """The values alone take fewer calls, and the indices are seldom used."""
+    """The handler of an adaptive max pool.
+
+    Its values are computed apart from the indices, which take more calls and are seldom read.
+    """
     pool = getattr(F, f"adaptive_max_pool{rank}d")
     return lambda x, size: (pool(x, size), pool(x, size, True)[1])
 
@@ -144,7 +147,7 @@ def _diagonal(x: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Te
 
 
 def _overlap_added(windows: Tensor, shape: Sequence[Any], dim: int, size: int, step: int) -> Tensor:
-    """The reverse of `unfold`, as an inverse short-time Fourier transform needs."""
+    """The reverse of `unfold`, with sums where windows overlap. An inverse short-time Fourier transform needs it."""
     axis = dim % len(shape)
     found = overlap_added(floats(windows).movedim(-1, axis + 1), axis, Window(size, step))
     widths = [(0, shape[axis] - own if other == axis else 0) for other, own in enumerate(found.shape)]
@@ -245,7 +248,8 @@ for _names, _function in _MAKERS.items():
 @handles("arange", takes_context=True)
 def _arange(ctx: Context, *numbers: Any) -> Tensor:
     whole = [int(number) if isinstance(number, float) and number.is_integer() else number for number in numbers]
-    if isinstance(step := whole[-1], Symbolic) and len(whole) == 3:  # as for the offsets of rows of an open length
+    # An open step, as in the offsets of rows of an open length.
+    if isinstance(step := whole[-1], Symbolic) and len(whole) == 3:
         count = (whole[1] - whole[0] + step - 1) // step
         return Tensor(ctx._space, require_countable(counted(count, step, whole[0]), whole[1]), LONG.carrier)
     return ctx.arange(*whole)

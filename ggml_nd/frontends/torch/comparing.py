@@ -1,4 +1,4 @@
-"""A program's results beside PyTorch's, and the first module at which they part."""
+"""Compares a program's results with PyTorch's, and finds the first module at which they differ."""
 
 from __future__ import annotations
 
@@ -19,14 +19,17 @@ from ggml_nd.runtime.program import Program
 from ggml_nd.runtime.runner import Runner
 from ggml_nd.tensor import Tensor
 
-_FILL = 1e4  # a number from here up that is met exactly, such as a mask's fill, sets no scale
-_ALWAYS_ROUNDING = 5e-5  # an error up to here needs no second opinion
-_NOISE_FACTOR = 16  # two right results in f32 lie at most so many times as far apart as PyTorch's does from that in f64
-_UNKNOWN_NOISE = 3e-4  # for a graph with an op that has no kernel in f64
+_FILL = 1e4  # an exactly matched number from here up, such as a mask's fill, does not count as the largest
+_ALWAYS_ROUNDING = 5e-5  # an error up to here is accepted without the slower comparison in f64
+_NOISE_FACTOR = 16  # the allowed error, as a multiple of the distance between PyTorch's results in f32 and in f64
+_UNKNOWN_NOISE = 3e-4  # stands for that distance where an op has no kernel in f64
 
 
 def error_of(found: Sequence[Array], wanted: Sequence[Array]) -> float:
-    """The largest difference in an output, as a share of its largest element. Of integers, the share that differ."""
+    """The largest difference in any output, as a share of that output's largest element.
+
+    For integers, it is the share that differ.
+    """
     if [x.shape for x in found] != [x.shape for x in wanted]:
         return np.inf
     worst = 0.0
@@ -56,7 +59,7 @@ class _InDoubles(torch.fx.Interpreter):  # type: ignore[misc]
 
 
 def allowed_error(exported: Any, example: Example) -> float:
-    """The most that rounding explains, going by how far PyTorch's own results lie from those in f64."""
+    """The largest error that rounding explains, judged by how far PyTorch's own results lie from those in f64."""
     try:
         with torch.no_grad():
             narrow, wide = (
@@ -65,7 +68,7 @@ def allowed_error(exported: Any, example: Example) -> float:
             )
     except (RuntimeError, NotImplementedError):
         return _NOISE_FACTOR * _UNKNOWN_NOISE
-    noise = error_of(narrow, wide)  # which is infinite if one of them overflows
+    noise = error_of(narrow, wide)  # this is infinite if one of the two overflows
     return max(_ALWAYS_ROUNDING, _NOISE_FACTOR * (noise if noise < 1 else _UNKNOWN_NOISE))
 
 
@@ -76,7 +79,9 @@ def is_rounding(error: float, exported: Any, example: Example) -> bool:
 def first_difference(
     program: Program, importer: Importer, options: Options, example: Example, tolerance: float
 ) -> str | None:
-    """The op whose result differs first, if the exported graph's differ at all."""
+    """Describes the first op whose result differs from the exported graph's by more than the tolerance, if there is
+    one.
+    """
     exported, values = importer.exported, importer.values
     interpreter = torch.fx.Interpreter(exported.graph_module, garbage_collect_values=False)
     with torch.no_grad():

@@ -38,7 +38,7 @@ _OWN: tuple[str, ...] = (
 _OWN += ("_fft_r2c", "_fft_c2c", "_fft_c2r")
 # These apply to the real parts of their first operand and then to its imaginary ones, as moves do.
 _LINEAR = ("neg", "_neg_view", "sum", "mean", "cumsum", "diagonal", "tril", "triu", "unfold")
-# These do too, on the operands at these places.
+# These ops also apply to each part in turn, on the operands at these places.
 _VALUE_PLACES = {
     **dict.fromkeys(("copy", "slice_scatter", "select_scatter", "fill", "full_like"), (0, 1)),
     **dict.fromkeys(("index_put", "masked_fill", "constant_pad_nd", "new_full"), (0, 2)),
@@ -48,12 +48,15 @@ _PRODUCTS = ("mul", "matmul", "mm", "bmm", "mv", "dot", "outer", "einsum")
 
 
 def _pair(x: Any) -> Complex:
-    """Either part may be a number. A real operand has the imaginary part 0."""
+    """The operand as a real and an imaginary part, either of which may be a number.
+
+    A real operand has the imaginary part 0.
+    """
     return x if isinstance(x, Complex) else Complex(x.real, x.imag) if isinstance(x, complex) else Complex(x, 0)
 
 
 def _filled(z: Complex) -> Complex:
-    """With both parts as tensors of one shape."""
+    """The complex value with both parts as tensors of one shape."""
     like = first_tensor(*z)
     parts = ops.broadcast(*(floats(part) for part in z))
     return Complex(*(result(like, part, FLOAT) for part in parts))
@@ -69,7 +72,10 @@ def _sum(terms: Sequence[Any]) -> Any:
 
 
 def _multiplied(product: Callable[..., Any], *operands: Any) -> Complex:
-    """For a product that is linear in each operand. Each choice of parts gives a term, times a power of i."""
+    """Expands a product that is linear in each operand.
+
+    Each choice of one part per operand gives a term, times a power of i.
+    """
     terms: list[list[Any]] = [[], [], [], []]
     for choice in itertools.product(*(enumerate(_pair(x)) for x in operands)):
         if not any(_is_zero(part) for _, part in choice):
@@ -90,7 +96,7 @@ def _quotient(a: Any, b: Any) -> Complex:
         return _times(a, 1 / b)
     if not isinstance(b, Complex):
         return Complex(*(0 if _is_zero(part) else part / b for part in _pair(a)))
-    size = b.real.abs() + b.imag.abs()  # taken out first, so that no square underflows
+    size = b.real.abs() + b.imag.abs()  # the divisor is scaled by this first, so that no square underflows
     real, imag = b.real / size, b.imag / size
     return _quotient(_times(a, Complex(real, -imag)), (real.square() + imag.square()) * size)
 
@@ -110,7 +116,7 @@ def _power(z: Any, exponent: Any) -> Complex:
 
 
 def _combined(a: Any, b: Any, factor: Any) -> Complex:
-    """a + b * factor"""
+    """Computes a + b * factor."""
     return Complex(*map(_sum, zip(_pair(a), _pair(b) if factor == 1 else _times(b, factor))))
 
 
@@ -135,7 +141,8 @@ def _transformed(ctx: Context, z: Any, dim: int, period: Size, count: Size, sign
     parts = [x.swapaxes(dim, -1) for x in (z if isinstance(z, Complex) else [z])]
     steps = nd.outer(ctx.arange(count), ctx.arange(parts[0].shape[-1])) % period
     turns = steps * (sign * 2 * math.pi / period)
-    sines = turns.sin() * (2 * steps != period)  # exactly 0 at half a turn, as its sign decides a real term's angle
+    # Half a turn gets exactly 0, as that sign decides the angle of a real bin.
+    sines = turns.sin() * (2 * steps != period)
     cos, sin = ((x * period ** (-normalization / 2) if normalization else x).T for x in (turns.cos(), sines))
     real, imag = parts[0] @ cos, parts[0] @ sin
     if isinstance(z, Complex):
@@ -159,7 +166,10 @@ def _from_real(ctx: Context, x: Tensor, dims: Sequence[int], normalization: int,
 
 @handles("_fft_c2r", takes_context=True)
 def _to_real(ctx: Context, z: Complex, dims: Sequence[int], normalization: int, size: Size) -> Any:
-    """A term stands for its mirror image too, unless it is its own."""
+    """The inverse of a real transform.
+
+    Each bin counts twice, for its omitted mirror image, except those that are their own mirror.
+    """
     terms = ctx.arange(size // 2 + 1)
     counts = 2.0 - (2 * terms % size == 0).astype("f32")
     parts = (x.swapaxes(dims[-1], -1)[..., : size // 2 + 1] for x in _fourier(ctx, z, dims[:-1], normalization, False))
@@ -168,7 +178,10 @@ def _to_real(ctx: Context, z: Complex, dims: Sequence[int], normalization: int, 
 
 
 def _by_parts(name: str, ctx: Context, handler: Handler, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """For an op that treats both parts alike. Where a real operand stands for a value, its imaginary part is 0."""
+    """Applies an op to the real parts and then to the imaginary ones.
+
+    A real operand that stands for a value gives zeros to the second.
+    """
     values = _VALUE_PLACES.get(name, (0,))
 
     def part_of(item: Any, place: int) -> Any:
@@ -203,7 +216,7 @@ def _result(name: str, ctx: Context, handler: Handler, arguments: Sequence[Any],
 def on_complex(
     name: str, ctx: Context, handler: Handler, arguments: Sequence[Any], keywords: dict[str, Any], expected: Any
 ) -> Any:
-    """An op with a complex operand or result. `expected` is export's stand-in for the result."""
+    """Performs an op that has a complex operand or result. `expected` is export's fake tensor for the result."""
     found = _result(name, ctx, handler, arguments, keywords)
     if not isinstance(found, Complex):
         return found

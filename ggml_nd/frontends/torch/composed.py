@@ -1,4 +1,6 @@
-"""ATen ops that the tensor lacks, and that take several of its operations."""
+"""The ATen ops that are no operation of the tensor, and are composed of several: grid sampling, distances and bilinear
+forms.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +43,7 @@ def _taps(grid: Tensor, size: Size, mode: int, padding: int, align_corners: bool
 
 @handles("grid_sampler grid_sampler_2d grid_sampler_3d")
 def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Tensor:
-    """All taps are one lookup of whole pixels."""
+    """Samples an image at a grid of points. The pixels that all points read are fetched by one lookup."""
     batch, channels, *sizes = x.shape
     points = grid.flatten(1, -2)
     axes = [_taps(points[..., -1 - axis], size, mode, padding, align_corners) for axis, size in enumerate(sizes)]
@@ -57,7 +59,7 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, align_corners
 
 @handles("_cdist_forward cdist")
 def _distances(a: Tensor, b: Tensor, order: float = 2.0, _: Any = None) -> Tensor:
-    """Between many rows, PyTorch too takes Euclid's from a product."""
+    """Pairwise distances. For many rows the Euclidean one comes from a matrix product, as it does in PyTorch."""
     if order != 2 or all(isinstance(n, int) and n <= _FEW_ROWS for n in (a.shape[-2], b.shape[-2])):
         return (a.unsqueeze(-2) - b.unsqueeze(-3)).norm(order, -1)
     squares = a.square().sum(-1).unsqueeze(-1) + b.square().sum(-1).unsqueeze(-2)
@@ -66,7 +68,10 @@ def _distances(a: Tensor, b: Tensor, order: float = 2.0, _: Any = None) -> Tenso
 
 @handles("_trilinear")
 def _trilinear(*arguments: Any) -> Tensor:
-    """Three operands, the axes that each lacks, and those that are summed, as nn.Bilinear has them."""
+    """The op behind nn.Bilinear.
+
+    It takes three operands, the axes that each of them lacks, and the axes to sum over.
+    """
     operands, missing, summed = arguments[:3], arguments[3:6], arguments[6]
     rank = operands[0].ndim + len(missing[0])
     terms = [

@@ -1,4 +1,4 @@
-"""torch.cond as a choice between the results of both branches, since a ggml graph cannot branch on a value."""
+"""Inlines torch.cond: both branches run and `where` picks a result, since a ggml graph cannot branch on a value."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ def _added(graph: Any, op: Any, arguments: tuple[Any, ...], like: Any, value: An
 
 
 def _truth(graph: Any, cond: Any) -> Any:
-    """The predicate as a tensor without axes. As a test on sizes, it would hold the program to the example's branch."""
+    """The predicate as a tensor without axes.
+
+    Left as a test on sizes, it would tie the program to the example's branch.
+    """
     aten, test, scalar = torch.ops.aten, cond.args[0], torch.empty((), dtype=torch.bool)
     if isinstance(test, torch.fx.Node) and isinstance(test.meta["val"], torch.Tensor):
         return _added(
@@ -35,7 +38,7 @@ def _truth(graph: Any, cond: Any) -> Any:
 
 
 def _inlined(module: Any, cond: Any, branch: Any) -> Any:
-    """The branch's results, as nodes of the module's own graph."""
+    """Copies a branch into the module's own graph, and gives the nodes of its results."""
     body = module.get_submodule(branch.target)
     inline_conditionals(body)
     made = dict(zip(body.graph.find_nodes(op="placeholder"), cond.args[3]))
@@ -48,7 +51,7 @@ def _inlined(module: Any, cond: Any, branch: Any) -> Any:
 
 
 def inline_conditionals(module: Any) -> None:
-    """Changes an exported graph in place."""
+    """Replaces each torch.cond in an exported graph, in place."""
     graph = module.graph
     for cond in graph.find_nodes(op="call_function", target=torch.ops.higher_order.cond):
         with graph.inserting_before(cond):

@@ -19,14 +19,14 @@ HALVES = {torch.float16: F16, torch.bfloat16: BF16}
 
 
 def carrier_of(dtype: Any) -> np.dtype[Any]:
-    """Every float is computed in f32."""
+    """The NumPy type for a torch type. Every float maps to f32, in which it is computed."""
     if dtype.is_complex:
         raise GgmlNdError("ggml has no complex numbers; use torch.view_as_real")
     return np.dtype("f4" if dtype.is_floating_point else str(dtype).removeprefix("torch."))
 
 
 def weight(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
-    """Its data stays where it lies, and is read when the program is run or saved."""
+    """A constant for a torch tensor. Its data is not copied, and is read when the program is run or saved."""
     if tensor.is_meta:
         raise GgmlNdError(f"{name} is on the meta device, and has no values")
     tensor = tensor.detach().cpu()
@@ -47,7 +47,10 @@ def weight(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
 
 
 def table(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
-    """What PyTorch computed. Axes along which it only repeats are not stored."""
+    """A constant for a tensor that PyTorch has computed.
+
+    Outer axes along which it only repeats are stored once and broadcast.
+    """
     if tensor.is_complex() or tensor.is_meta:
         return weight(ctx, tensor, name)
     shape, distinct = tuple(tensor.shape), tensor
@@ -64,6 +67,6 @@ def table(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
 
 
 def model_input(ctx: Context, name: str, shape: Any, dtype: Any) -> Tensor:
-    """Integers and bools come as i32."""
+    """An input of the program. Integers and bools are passed as i32."""
     source = Source(name, carrier_of(dtype))
     return ctx._input(ops.leaf_value(ops.Input(source), shape, F32 if dtype.is_floating_point else I32))

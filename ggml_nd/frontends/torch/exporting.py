@@ -43,7 +43,10 @@ class Imported(NamedTuple):
 
 @contextlib.contextmanager
 def _tracing() -> Iterator[None]:
-    """Unless it is oblivious of sizes, export takes each open one for at least 2, and records no such assumption."""
+    """Runs torch.export quietly, and turns its failure into a short error.
+
+    It is made oblivious of sizes. Otherwise it takes each open size to be at least 2, and records no such assumption.
+    """
     try:
         with (
             torch.fx.experimental._config.patch(backed_size_oblivious=True),
@@ -70,7 +73,11 @@ def exported_from(module: Any, example: Example, dynamic_shapes: Any) -> Any:
 
 
 def exported_as_declared(module: Any, example: Example, declared: Declared) -> Any:
-    """Export is told which sizes have one name, and the keywords that go to **kwargs, on which it would fail."""
+    """Exports the module with the declared sizes open.
+
+    Its `forward` is wrapped, to tell export which sizes share a name, and to spell out the keywords that go to
+    **kwargs, on which export would fail.
+    """
     if not declared:
         return exported_from(module, example, None)
     forward, collection = module.forward, torch.export.ShapesCollection()
@@ -92,7 +99,7 @@ def exported_as_declared(module: Any, example: Example, declared: Declared) -> A
 
 
 def _declared_in(dynamic_shapes: Any, module: Any, example: Example) -> Declared:
-    """The names of the caller's `Dim`s."""
+    """The name of each open axis for which the caller gave a named `Dim`."""
     if not isinstance(dynamic_shapes, dict | tuple | list):
         return {}
     arguments = inspect.signature(module.forward).bind(*example.arguments, **example.keywords).arguments
@@ -103,7 +110,7 @@ def _declared_in(dynamic_shapes: Any, module: Any, example: Example) -> Declared
     def visit(value: Any, spec: Any) -> None:
         for key, part in spec.items() if isinstance(spec, dict) else enumerate(spec or ()):
             if not isinstance(value, torch.Tensor):
-                with contextlib.suppress(LookupError, TypeError):  # a size without a name gets one
+                with contextlib.suppress(LookupError, TypeError):  # an axis that is skipped here gets a name later
                     visit(value[key], part)
             elif getattr(part, "__name__", "").isidentifier():
                 declared[places[id(value)], key % value.ndim] = symbol(part.__name__)
@@ -113,7 +120,7 @@ def _declared_in(dynamic_shapes: Any, module: Any, example: Example) -> Declared
 
 
 def _sufficing(found: Imported, example: Example | None) -> Program:
-    """The program, unless the model computes in f64 and f32 does not give its results on the example."""
+    """Gives the program, but refuses a model that computes in f64 if f32 does not give its results on the example."""
     program, importer = found
     values = ((node, node.meta.get("val")) for node, ours in importer.values.items() if isinstance(ours, Tensor))
     wide = [node for node, x in values if getattr(x, "dtype", None) == torch.float64]
@@ -157,7 +164,7 @@ def imported(
     module: Any,
     example: Example | None,
 ) -> Imported:
-    """`module` is None for a program that someone else exported."""
+    """Reads an exported program, and decides which sizes it takes. `module` is None if someone else exported it."""
     supplied = {name if "." in name else f"aten.{name}": function for name, function in ops.items()}
     table = {op: rule for op, rule in torch.export.default_decompositions().items() if not handler_for(op, supplied)}
     with _tracing():

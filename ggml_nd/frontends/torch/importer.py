@@ -1,4 +1,7 @@
-"""An exported graph, read op by op. PyTorch computes what depends on neither the inputs nor the weights."""
+"""Reads an exported graph op by op.
+
+What depends on neither the inputs nor the weights is left to PyTorch to compute.
+"""
 
 from __future__ import annotations
 
@@ -58,18 +61,19 @@ _TAKE_NUMBERS = frozenset(
         "where",
     ]
 )
-# With a `dtype`, these convert their operand before they compute.
+# Given a `dtype`, these ops convert their operand to it before they compute.
 _CONVERT_FIRST = ("sum", "mean", "cumsum", "prod", "cumprod", "softmax", "log_softmax", "linalg_vector_norm")
 _TAKE_ARRAYS = ("index", "_unsafe_index", "index_put")
-# What is not finite becomes the least integer in PyTorch. Models convert log(0), and then do not choose it.
+# The integer that NaN or an infinity converts to. Models convert log(0) and then discard it, so this must not be an
+# error.
 _NO_NUMBER = -(2.0**20)
 _NARROW = (torch.uint8, torch.int8, torch.int16)
 _MOST_STEPS = 8
-_FAILED = object()  # in place of a result whose shape is unknown too
+_FAILED = object()  # stands for the result of a refused op whose shape is unknown too
 
 
 def name_of(op: Any) -> str:
-    """`aten.add` for all its overloads."""
+    """An op's name without its overload, such as `aten.add`."""
     return str(getattr(op, "overloadpacket", None) or getattr(op, "__name__", op))
 
 
@@ -85,7 +89,9 @@ def _truncates(node: Any) -> bool:
 
 
 def _is_rounded(node: Any, steps: int = _MOST_STEPS) -> bool:
-    """Whether its last bit may decide between two whole numbers, as between the buckets of relative positions."""
+    """Whether the node's result is soon rounded to a whole number, so that its last bit matters, as for T5's position
+    buckets.
+    """
     name = name_of(node.target).removeprefix("aten.")
     if name in ("floor", "ceil", "round", "trunc") or (name == "_to_copy" and _truncates(node)):
         return True
@@ -99,7 +105,7 @@ def _leaves(item: Any) -> list[Any]:
 
 
 def _refuse_write(node: Any, spec: Any) -> None:
-    """For a result of the exported graph that is the new value of an input, a buffer or a parameter."""
+    """Refuses an output of the exported graph that is the new value of an input, a buffer or a parameter."""
     if not spec.kind.name.endswith("_MUTATION"):
         return
     while not source_line(node)[0] and node.all_input_nodes:
@@ -111,7 +117,7 @@ def _refuse_write(node: Any, spec: Any) -> None:
 
 
 def _stand_ins(node: Any) -> list[Any]:
-    """Its arguments as export saw them."""
+    """The node's arguments, with export's fake tensor in place of each other node."""
     return _leaves(map_arg((node.args, tuple(node.kwargs.values())), lambda source: source.meta.get("val")))
 
 
@@ -124,7 +130,7 @@ def _is_complex(item: Any) -> bool:
 
 
 def _in_halves(found: Any, expected: Any) -> Any:
-    """Each result that PyTorch holds in 16 bits, rounded to those. It stays in f32."""
+    """Rounds each result that PyTorch holds in 16 bits to that precision. The rounded result is still held in f32."""
     if isinstance(expected, list | tuple):
         return [_in_halves(*pair) for pair in zip(found, expected)]
     half = HALVES.get(getattr(expected, "dtype", None))
@@ -140,9 +146,10 @@ class Importer:
         self._shapes = input_shapes(exported, declared, self.scalars, branches)
         # A model that is 16-bit throughout is computed in f32, and rounds only where its own code converts.
         self._rounds_each_op = not any(x.dtype in HALVES for x in exported.state_dict.values())
-        self.values: dict[Any, Any] = {}  # for each node: ours, a torch tensor or a number
+        self.values: dict[Any, Any] = {}  # for each node: a lazy tensor, a torch tensor or a number
         self.inputs: list[Tensor] = []
-        self._in_torch: dict[Any, Any] = {}  # also for what only weights settle, in case we cannot do an op on it
+        # PyTorch's own results, as a fallback for an op on weights alone that we lack.
+        self._in_torch: dict[Any, Any] = {}
         self._static: set[Any] = set()
         self._names: dict[Any, str] = {}
         self._tables: dict[Any, Any] = {}
@@ -232,14 +239,14 @@ class Importer:
                 raise GgmlNdError("only its first result can be computed")
             return arguments[0][arguments[1]]
         if name == "_assert_scalar":
-            return None  # the test itself has become a condition
+            return None  # evaluating its test has already added the condition
         if not isinstance(op, torch._ops.OperatorBase):
             return self.scalars.apply(name, *arguments)
         if (handler := handler_for(op, self._supplied)) is not handler_for(op, {}):
             assert handler is not None
             arguments, keywords = map_arg((node.args, node.kwargs), self._lazy)
             return self._conformed(handler(self._ctx, *arguments, **keywords), node.meta["val"])
-        if name.endswith("_like") or name.startswith("new_"):  # they read no values
+        if name.endswith("_like") or name.startswith("new_"):  # these read only the shape of their operand
             first, *rest = _leaves(arguments)
             shape = _shape_of(first)
             if name in HANDLERS and is_known(shape) and not any(isinstance(x, Symbolic | Real) for x in rest):
@@ -247,7 +254,7 @@ class Importer:
                 found = op(torch.empty(shape, dtype=node.args[0].meta["val"].dtype), *arguments[1:], **keywords)
                 self._in_torch[node] = found.zero_() if "empty" in name else found
                 return found
-        if name == "squeeze":  # export takes an open size for more than 1, and does not say so
+        if name == "squeeze":  # export takes an open size to be more than 1, and records no guard for it
             x, *dims = arguments
             shape = _shape_of(x)
             for size in (shape[axis] for axis in squeezed_axes(len(shape), *dims)):
@@ -262,7 +269,10 @@ class Importer:
         return ramp or self._called(node, name)
 
     def _parts(self, count: int, x: Tensor, size: Size, dim: int = 0) -> Any:
-        """Along an open axis too, their number stays the example's."""
+        """Splits into pieces of one size.
+
+        Along an open axis the number of pieces stays the example's, which becomes a condition.
+        """
         last = x.shape[dim] - size * (count - 1)
         if isinstance(last, Symbolic):
             self.scalars.conditions |= dict.fromkeys([Condition(1, "<=", last), Condition(last, "<=", size)])
@@ -314,7 +324,8 @@ class Importer:
         if kinds and name in _CONVERT_FIRST:
             arguments = (_in_halves(self._conformed_type(arguments[0], kinds[0]), expected), *arguments[1:])
         if name == "div" and not isinstance(arguments[1], Tensor) and _is_rounded(node):
-            arguments = (arguments[0], filled(self._ctx, arguments[1], ()))  # a number would be inverted
+            # Dividing by a plain number would multiply by its reciprocal.
+            arguments = (arguments[0], filled(self._ctx, arguments[1], ()))
         if name == "_to_copy" and _truncates(node):
             x, careful = floats(arguments[0]), floats(nd.where(arguments[0].isfinite(), arguments[0], _NO_NUMBER))
             arguments = (
@@ -325,7 +336,10 @@ class Importer:
         return _in_halves(found, expected) if is_converted or (self._rounds_each_op and name not in MOVES) else found
 
     def _lazy(self, node: Any) -> Any:
-        """A table belongs to the module that first needs it."""
+        """The node's result as a lazy tensor.
+
+        A torch tensor becomes a constant, named after the first module that reads it.
+        """
         value = self.values[node]
         if isinstance(value, Ramp) and node not in self._tables:
             with within(scope_of(node)):
@@ -337,7 +351,7 @@ class Importer:
         if node not in self._tables:
             scope = scope_of(next(iter(node.users)))
             name = self._names.get(node) or ".".join([*(frame.path for frame in scope[-1:]), self._table_name(node)])
-            # Under a checkpoint's name, a converter would put that one's data in its place.
+            # A table must not have a weight's name, or a converter would put the checkpoint's data in its place.
             is_misleading = node not in self._names and name in self.exported.state_dict
             self._tables[node] = constants.table(self._ctx, value, f"{name}_table" if is_misleading else name)
         return self._tables[node]
@@ -360,7 +374,9 @@ class Importer:
         return x if is_right else x.astype(carrier.name)
 
     def _conformed(self, found: Any, expected: Any) -> Any:
-        """With PyTorch's type. Its shape is a check on ours."""
+        """Converts a handler's result to the type that PyTorch gives, and refuses it if its shape differs from
+        PyTorch's.
+        """
         if isinstance(expected, list | tuple):
             return [self._conformed(*pair) for pair in zip(found, expected)]
         if not isinstance(expected, torch.Tensor):
@@ -375,13 +391,14 @@ class Importer:
             raise GgmlNdError(f"it gave the shape {own}, where PyTorch gives {shape}")
         if isinstance(found, Complex):
             return found
-        for axis, size in enumerate(expected.shape):  # such as min(n, 1), which has to broadcast
+        # Export knows a size such as min(n, 1) to be 1, and it has to broadcast as one.
+        for axis, size in enumerate(expected.shape):
             if (isinstance(size, int) or size.node.expr.is_number) and shape[axis] == 1 != found.shape[axis]:
                 found = found.narrow(axis, 0, 1)
         return self._conformed_type(found, expected.dtype)
 
     def _stand_in(self, expected: Any) -> Any:
-        """For the result of a refused op, so that those after it are tried too."""
+        """A placeholder for the result of a refused op, so that the ops after it are tried and reported too."""
 
         def one(value: Any) -> Any:
             if (

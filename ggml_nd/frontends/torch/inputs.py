@@ -16,7 +16,7 @@ from ggml_nd.patterns.sizes import fresh_name
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.size import Shape, Size, names_in, sole_atom, symbol
 
-# For the input at some place in pytree order, and one of its axes.
+# The name of each open size, by the input's place in pytree order and the axis.
 Declared = Mapping[tuple[int, int], Size]
 
 
@@ -33,9 +33,10 @@ def _made_up_name(node: Any, axis: int, taken: set[str]) -> str:
 def input_shapes(
     exported: Any, declared: Declared, scalars: SizeArithmetic, branches: Sequence[Any] | None
 ) -> dict[Any, Shape]:
-    """`scalars` gets the example's sizes, and all that export assumed of the others.
+    """The shape of each input. `scalars` gets the example's sizes, and every assumption that export made about open
+    ones.
 
-    `branches` are the model's own tests on sizes. Where they are unknown, no guard can be doubted.
+    `branches` are the model's own tests on sizes. If they are unknown, every guard of export's is kept.
     """
     nodes = [node for node in input_nodes(exported) if isinstance(node.meta.get("val"), torch.Tensor)]
     taken, symbols = set(names_in(declared.values())), dict[str, Size]()
@@ -77,18 +78,25 @@ def input_shapes(
 
 
 def sets_0_or_1_apart(condition: Condition) -> bool:
-    """Whether it says only that some size is not 0, is not 1, or is neither."""
+    """Whether the condition says only that some size is not 0, is not 1, or is neither."""
     return condition.right in (0, 1) if condition.relation == "!=" else condition.left in (1, 2)
 
 
 def _may_be_needless(condition: Condition, scalars: SizeArithmetic) -> bool:
-    """A test of the model's own is doubted only where it fails at 0 or 1 of a plain name, as both can be tried."""
+    """Whether a guard may be dropped after a trial run.
+
+    A guard from the model's own code qualifies only if it fails just where a plain name is 0 or 1, as both cases can be
+    tried.
+    """
     is_of_name = any(isinstance(sole_atom(side), str) for side in (condition.left, condition.right))
     return condition not in scalars.asked or (is_of_name and sets_0_or_1_apart(condition))
 
 
 def _outcomes(tests: Sequence[Any], symbols: Mapping[str, Size], scalars: SizeArithmetic) -> list[Condition]:
-    """Export records no guard for a test that follows from earlier guards, and those may be dropped."""
+    """The outcomes of the model's own tests, as conditions.
+
+    Export records no guard for a test that follows from earlier guards, and those earlier ones may be dropped.
+    """
     found = scalars.fresh()
     for test in dict.fromkeys(tests):
         if test.free_symbols and all(str(part) in symbols for part in test.free_symbols):
@@ -99,7 +107,10 @@ def _outcomes(tests: Sequence[Any], symbols: Mapping[str, Size], scalars: SizeAr
 def _ranges(
     exported: Any, symbols: Mapping[str, Size], scalars: SizeArithmetic, guards: Sequence[Condition]
 ) -> list[Condition]:
-    """The caller's own bounds. Export narrows the ranges by its guards too, and such a bound is left to its guard."""
+    """Adds the bounds that the caller gave.
+
+    Export also narrows the ranges by its guards, and such a bound is left to its guard.
+    """
     found = []
     for expression, bounds in exported.range_constraints.items():
         if all(str(part) in symbols for part in expression.free_symbols):
@@ -122,7 +133,7 @@ def _guards(exported: Any, shapes: Mapping[Any, Shape], scalars: SizeArithmetic)
 
     def lookup(words: list[str]) -> Size:
         path = [re.sub(r"\W", "_", word).lower() for word in words[1:-2]]
-        for name in ("_".join(path), "_".join(path[1:])):  # the second for **kwargs
+        for name in ("_".join(path), "_".join(path[1:])):  # the second spelling is for an argument in **kwargs
             if name in by_name and words[-2] == "size":
                 return by_name[name][int(words[-1])]
         raise GgmlNdError(f"it depends on {'.'.join(words[1:])}")

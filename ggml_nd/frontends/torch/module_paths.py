@@ -22,7 +22,10 @@ def _stack(node: Any) -> list[tuple[str, str, str]]:
 
 
 def scope_of(node: Any) -> tuple[Frame, ...]:
-    """A container is no function of its own, unless it is an item of another."""
+    """The scope of the node's module.
+
+    A container such as nn.Sequential gets no frame, unless it is an item of another.
+    """
     frames = []
     for key, path, kind in _stack(node):
         if path and (kind not in _CONTAINERS or path.rpartition(".")[2].isdecimal()):
@@ -60,7 +63,7 @@ def variable_of(node: Any) -> str:
 
 
 def numbers_of(model: Any) -> dict[str, dict[str, float]]:
-    """Each module's own numbers, such as num_heads, after which a port names its sizes."""
+    """Each module's numeric attributes, such as num_heads. A port names the members of its structs after them."""
     found: dict[str, dict[str, float]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         own = found[path] = {}

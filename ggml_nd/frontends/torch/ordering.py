@@ -35,7 +35,7 @@ def _histogram(ctx: Context, x: Tensor, bins: int = 100, min: float = 0, max: fl
 
 
 def rank_among(ends: Tensor, x: Any, is_right: bool) -> Tensor:
-    """How many of the sorted ends lie before each element. All lie before NaN."""
+    """How many of the sorted ends lie before each element of x. NaN comes after them all."""
     ends = ends.unsqueeze(-2) if ends.ndim > 1 else ends
     return (~(nd.gt if is_right else nd.ge)(ends, x.unsqueeze(-1) if isinstance(x, Tensor) else x)).sum(-1)
 
@@ -52,7 +52,7 @@ def _searchsorted(ends: Tensor, x: Any, right: bool = False, side: Any = None, s
 
 @handles("_grouped_mm transformers.grouped_mm_fallback", takes_context=True)
 def _experts(ctx: Context, x: Tensor, weights: Tensor, offs: Any = None, bias: Any = None, _: Any = None) -> Tensor:
-    """Each run of rows, which ends at its offset, by its own matrix. Rows after the last run may be anything."""
+    """Multiplies each run of rows by its own matrix, as in a mixture of experts. `offs` holds the end of each run."""
     if (x.ndim, weights.ndim) != (2, 3) or offs is None or bias is not None:
         raise GgmlNdError("only rows in groups can be multiplied, each by one of a stack of matrices")
     groups = rank_among(offs, ctx.arange(x.shape[0]), True).clamp(None, weights.shape[0] - 1)

@@ -1,4 +1,4 @@
-"""All the ops of a model that cannot be ported, in one message."""
+"""Collects every op of a model that cannot be ported, so that one message lists them all."""
 
 from __future__ import annotations
 
@@ -32,7 +32,8 @@ class Refusals:
         for (name, (place, code)), ((node, reason), *others) in self._found.items():
             lines += [f"  {name} in {module_of(node)}{f' and {len(others)} more' * bool(others)}: {reason}"]
             lines += [f"      {place}: {code}"] * bool(place)
-        # Arithmetic on sizes is no op, and nothing can stand for a number that Python reads from a tensor.
+        # No OPS key is advised for arithmetic on sizes, which is no op, or for a number that Python reads from a
+        # tensor.
         names = (name for (name, _), ((node, _), *_) in self._found.items() if isinstance(node.target, OperatorBase))
         advice = [_ADVICE.format(name=name) for name in names if name not in _READ_BY_PYTHON]
         raise GgmlNdError("\n".join([*lines, *advice[:1]]))

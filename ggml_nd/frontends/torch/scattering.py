@@ -38,7 +38,7 @@ def _bags(
     has_last_offset: bool = False,
     padding: int = -1,
 ) -> tuple[Tensor]:
-    """A bag holds the places from its offset up to the next one."""
+    """nn.EmbeddingBag. Each bag reduces the rows that are named from its offset up to the next bag's."""
     rows = F.embedding(places, table) if factors is None else F.embedding(places, table) * factors[:, None]
     hits = hits_of(rank_among(offsets, ctx.arange(places.shape[0]), True) - 1, offsets.shape[0] - has_last_offset)
     hits = hits & (places != padding) if padding >= 0 else hits
@@ -63,7 +63,8 @@ def _put(ctx: Context, x: Tensor, places: Sequence[Any], values: Tensor, accumul
         mask = masks[0] if isinstance(masks[0], Tensor) else ctx.tensor(masks[0])
         mask = mask.reshape(*mask.shape, *[1] * (x.ndim - min(picks) - mask.ndim))
         return nd.where(mask, x + values.reshape(()) if accumulate else values.reshape(()), x)
-    # The indexed axes come first, as one. Where they were neighbours, the index's axes stood in their place.
+    # The indexed axes are moved to the front and merged. In `values`, the index's axes stand where neighbouring ones
+    # did.
     axes, flat = list(picks), None
     for axis, item in picks.items():
         own = checked_places(x, item, x.shape[axis])

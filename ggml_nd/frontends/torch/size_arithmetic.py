@@ -1,4 +1,4 @@
-"""The arithmetic that an exported model does on its open sizes, and what it takes for granted of them."""
+"""Evaluates an exported model's arithmetic on its open sizes, and records what it assumes of them."""
 
 from __future__ import annotations
 
@@ -34,16 +34,19 @@ def _is_open(*values: Any) -> bool:
 
 
 class SizeArithmetic:
-    """A test has the outcome that it had at the example's sizes, and becomes a condition of the program."""
+    """Arithmetic on open sizes.
+
+    A test takes the outcome that it has at the example's sizes, which becomes a condition.
+    """
 
     def __init__(self) -> None:
         self.example: dict[str, int] = {}
         self.conditions: dict[Condition, None] = {}
-        self.doubted: dict[Condition, None] = {}  # guards of export's that the program may not need
+        self.doubted: dict[Condition, None] = {}  # export's guards that the program may not need
         self.asked: set[Condition] = set()  # the outcomes of the tests that the model's own Python makes
 
     def fresh(self) -> SizeArithmetic:
-        """With the same example, and no conditions yet."""
+        """A new evaluator with the same example, and no conditions yet."""
         other = SizeArithmetic()
         other.example = self.example
         return other
@@ -79,7 +82,7 @@ class SizeArithmetic:
         if not isinstance(number, Real):
             return number if _is_open(number) else getattr(math, name, round)(number)  # type: ignore[no-any-return]
         a, b = _exact_ratio(number)
-        if name == "round":  # a tie that would go up to an odd number goes down
+        if name == "round":  # Python rounds a tie to the even number, which the last two terms correct for
             return (2 * a + b) // (2 * b) - (2 * a + 3 * b) // (4 * b) + (2 * a + 3 * b - 1) // (4 * b)
         is_up = name == "ceil" or (name == "trunc" and self.is_less(number, 0))
         return -(-a // b) if is_up else a // b
@@ -118,7 +121,10 @@ class SizeArithmetic:
         return others[name](*values)
 
     def evaluated(self, code: str, lookup: Callable[[list[str]], Any]) -> Any:
-        """One of PyTorch's guards, or a size. `lookup` takes the words of a name such as `L['x'].size()[0]`."""
+        """Evaluates one of PyTorch's guards or sizes.
+
+        `lookup` resolves a name such as `L['x'].size()[0]` from its words.
+        """
 
         def words(node: ast.expr) -> list[str]:
             match node:

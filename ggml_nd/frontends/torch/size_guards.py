@@ -34,7 +34,10 @@ def _from_the_end(example: Example, axes: Declared) -> Example:
 
 
 class GuardTrial:
-    """`program` has only the conditions that are certain. `export` exports the model with these sizes open."""
+    """Runs a program where export's guards fail, to find those that it needs.
+
+    `program` has only the conditions that are certain. `export` exports the model again, with the given sizes open.
+    """
 
     def __init__(
         self,
@@ -80,7 +83,9 @@ class GuardTrial:
         return guard not in self._asked and (is_single or sets_0_or_1_apart(guard))
 
     def _telling_sizes(self) -> Iterator[Sizes]:
-        """Each name at its least, then pairs and all of them, and then the first sizes at which each guard fails."""
+        """The sizes to try: each name at its least, then pairs and all of them, and then the first sizes at which each
+        guard fails.
+        """
         asked = [name for name in self._sizes if not fits(self._asked, {**self._sizes, name: 1})]
         groups = [*itertools.combinations(self._sizes, 1), *itertools.combinations(asked, 2), tuple(self._sizes)]
         for names in dict.fromkeys(groups):
@@ -94,7 +99,10 @@ class GuardTrial:
                         yield with_size(self._conditions, start, name, value)
 
     def _holds_at(self, sizes: Sizes) -> bool:
-        """Where the model's own code takes another branch, it must also export to the same arithmetic."""
+        """Whether the program gives the model's results at these sizes.
+
+        Where the model's own code takes another branch there, that branch must also export to the same ops.
+        """
         axes = {(at, axis): n for at, shape in enumerate(self._shapes) for axis, n in enumerate(shape) if names_in([n])}
         small = {key: n for key, n in axes.items() if any(sizes[name] < 2 for name in names_in([n]))}
         is_asked = not fits(self._asked, sizes)
@@ -106,7 +114,7 @@ class GuardTrial:
                 return False
             others = {key: n for key, n in axes.items() if key not in small}
             return not is_asked or is_alike(self._exported, self._export(samples[0].copy(), others), samples[0])
-        except Exception:  # whichever of the two refuses these sizes, they stay excluded
+        except Exception:  # if the model or the program fails at these sizes, they stay excluded
             return False
 
     def _gives_the_models_results(self, inputs: Example) -> bool:

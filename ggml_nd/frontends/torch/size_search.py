@@ -9,20 +9,23 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Condition
 
 Sizes = dict[str, int]
-Choices = Callable[[str, Mapping[str, int]], Iterable[int]]  # for a name, given the sizes so far
-LONGEST_TRIED = 1024  # a longer run would take more time than the rest of a port
+Choices = Callable[[str, Mapping[str, int]], Iterable[int]]  # gives the values to try for a name, from the sizes so far
+LONGEST_TRIED = 1024  # the greatest size that is run; a larger one would take longer than the rest of a port
 _MOST_TRIED = 20_000
 
 
 def fits(conditions: Iterable[Condition], sizes: Mapping[str, int]) -> bool:
     try:
         return all(condition.substitute(sizes).truth() for condition in conditions)
-    except GgmlNdError:  # it divides by 0
+    except GgmlNdError:  # a condition divides by 0 at these sizes
         return False
 
 
 def moved(conditions: Sequence[Condition], start: Sizes, names: Iterable[str], choices: Choices) -> Sizes:
-    """With each name in turn at its first choice that fits: alone, or else with those that were equal to it."""
+    """Moves each name in turn to its first choice that fits.
+
+    If none fits alone, the names that were equal to it move along.
+    """
     sizes = dict(start)
     for name in names:
         for group in ([name], [other for other in start if start[other] == start[name]]):
@@ -43,7 +46,10 @@ def with_size(conditions: Sequence[Condition], start: Sizes, name: str, size: in
 
 
 def _greatest(conditions: Sequence[Condition], start: Sizes, name: str) -> Sizes:
-    """The sizes with this one at its limit, if that is low enough to run, as a table of positions makes it."""
+    """The sizes with this one at its upper limit, if that is low enough to run.
+
+    A table of positions gives such a limit.
+    """
     if fits((c for c in conditions if c.relation == "<="), {**start, name: LONGEST_TRIED + 1}):
         return start
     return moved(conditions, start, [name], lambda *_: range(LONGEST_TRIED, start[name], -1))

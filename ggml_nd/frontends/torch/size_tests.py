@@ -11,22 +11,26 @@ from unittest import mock
 
 import torch
 
-BRANCHES = "ggml_nd_branches"  # in the meta of an exported graph
+BRANCHES = "ggml_nd_branches"  # the key under which an exported graph's meta holds the tests
 
 
 class SizeTest(NamedTuple):
     place: tuple[Any, int]  # the code and the instruction, since one line may hold several tests
-    test: Any  # as SymPy has it, negated if it failed
+    test: Any  # the test as SymPy has it, negated if it was false
 
 
 @contextlib.contextmanager
 def recorded_branches() -> Iterator[list[SizeTest]]:
-    """Tests in PyTorch's private modules are left out: they choose kernels and strides."""
+    """Collects the tests made in the block.
+
+    Those in PyTorch's private modules only choose kernels and strides, and are left out.
+    """
     branches, decide, home = list[SizeTest](), torch.SymBool.__bool__, Path(torch.__file__).parent
 
     def record(truth: Any) -> Any:
         frame, holds = sys._getframe(1), decide(truth)
-        while frame.f_code.co_filename == torch.__file__ and frame.f_back:  # as for `if size:`
+        # Skip torch's own frames, which `if size:` passes through.
+        while frame.f_code.co_filename == torch.__file__ and frame.f_back:
             frame = frame.f_back
         if not frame.f_code.co_filename.startswith(str(home / "_")):
             branches.append(SizeTest((frame.f_code, frame.f_lasti), truth.node.expr if holds else ~truth.node.expr))

@@ -23,12 +23,12 @@ _SAME = 1e-5  # threads may sum in another order from run to run
 
 
 def _contents(container: Any) -> list[Any]:
-    """For a dict, each key and then its value."""
+    """A container's items as a list. A dict gives each key followed by its value."""
     return [x for pair in container.items() for x in pair] if isinstance(container, dict) else list(container)
 
 
 def _refill(container: Any, contents: list[Any]) -> None:
-    """Uses the built-in type's methods, as a subclass may forbid its own."""
+    """Puts back what `_contents` gave. It uses the built-in type's methods, as a subclass may forbid its own."""
     kind: Any = next(kind for kind in (OrderedDict, dict, set, deque, list) if isinstance(container, kind))
     kind.clear(container)
     if isinstance(container, dict):
@@ -48,7 +48,10 @@ class _Snapshot:
         self._visit_module("", module, 0)
 
     def _visit_module(self, path: str, module: Any, depth: int) -> None:
-        """Submodules count as no deeper than their parent, and a class's own numbers as each instance's."""
+        """Records a module and its submodules, which add no depth.
+
+        A class's own numbers count as attributes of each instance.
+        """
         for name, part in module.named_modules(prefix=path):
             self._visit(name, vars(part), depth)
             numbers = {key: x for key, x in vars(type(part)).items() if type(x) in (int, float)}
@@ -124,7 +127,7 @@ _Outcome = tuple[_Snapshot, list[Array]]
 
 
 def _call(module: Any, inputs: Example) -> _Outcome:
-    """The module after the call, and the results. Each call draws the same random numbers."""
+    """Calls the module with a fixed random seed, and gives its state afterwards and its results."""
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         results = inputs.results_of(module)
@@ -132,7 +135,7 @@ def _call(module: Any, inputs: Example) -> _Outcome:
 
 
 def _pairs_to_compare(module: Any, example: Example, other: Example) -> Iterator[tuple[_Outcome, _Outcome]]:
-    """The outcomes of a call as the first one, and of the same call after others."""
+    """Yields pairs of outcomes that must be equal: a call as the first one, and the same call after others."""
     with left_as_found(module) as before:
         first, second, third = (_call(module, inputs) for inputs in (example, other, example))
     yield first, third
@@ -143,10 +146,13 @@ def _pairs_to_compare(module: Any, example: Example, other: Example) -> Iterator
 
 
 def require_stateless(module: Any, example: Example) -> None:
-    """A call may fill a cache or record its result, but must end the same whichever calls came before it."""
+    """Refuses a model whose call depends on earlier calls.
+
+    It may fill a cache or record its result, if it always ends the same.
+    """
     pairs, before = [], _Snapshot(module)
     for other in (example.perturbed(), example):
-        # A model may refuse other values, and one whose ops are supplied need not run in PyTorch at all.
+        # Errors are ignored: a model may refuse other values, and one with supplied ops need not run in PyTorch at all.
         with contextlib.suppress(Exception):
             pairs = list(_pairs_to_compare(module, example, other))
             break

@@ -18,7 +18,7 @@ _SYNONYMS = {"x": "w", "nx": "w", "y": "h", "ny": "h", "seqs": "batch"}
 
 
 def _subject(name: str) -> str:
-    """The word that says what a size counts: "head" for hparams.n_head, and "dim" for the size of a head."""
+    """The word in a name that says what it counts: "head" for hparams.n_head, and "dim" for the size of a head."""
     words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]", name.rpartition(".")[2])]
     if words and words[-1] in _SYNONYMS:
         return _SYNONYMS[words[-1]]
@@ -49,7 +49,7 @@ class Candidates:
 
     @cached_property
     def plain(self) -> list[Size]:
-        """The sizes that the spec spells out."""
+        """The first round of candidates: the sizes that the spec spells out, and their factors."""
         ends = [move.start + move.count for move in self._spec.moves() if isinstance(move, Slice)]
         sizes = [*self._shared.values(), *self._spec.sizes, *ends]
         sizes += [factor for size in sizes for factor in _factors(size)]
@@ -58,7 +58,9 @@ class Candidates:
 
     @cached_property
     def products(self) -> list[Size]:
-        """Also every product of a tensor's axes or of their parts, simplest first."""
+        """The second round: the plain candidates, and every product of a tensor's axes or of their factors, simplest
+        first.
+        """
         found = dict.fromkeys(self.plain)
         for part in self._spec.parts:
             divisors: dict[Size, None] = {1: None}
@@ -72,14 +74,20 @@ class Candidates:
 
     @cached_property
     def unlikely(self) -> list[Size]:
-        """For a name that the code adds to, divides, or uses only in an offset."""
+        """The last round, which adds multiples and neighbours.
+
+        They suit a name that the code adds to, divides, or uses in an offset.
+        """
         starts = [move.start for move in self._spec.moves() if isinstance(move, Slice)]
         multiples = [size * factor for factor in (2, 3, 4, *starts) for size in self.products]
         neighbours = [size + step for size in self.plain for step in (1, -1)] + [-size for size in self.plain]
         return list(dict.fromkeys([*self.products, 2, 3, 4, *neighbours, *multiples[:_MAX_PRODUCTS], 0]))
 
     def ordered(self, unknown: Unresolved, sizes: Sequence[Size], taken: Sequence[Size]) -> list[Size]:
-        """Spelling decides only which reading is tried first, and so which of several is shown."""
+        """Sorts the candidates for a name: its default first, then sizes with similar names.
+
+        The order only decides which reading is shown.
+        """
         subjects = [_subject(name) for name in (unknown.name, *unknown.aliases)]
         alike = [
             size

@@ -35,7 +35,10 @@ def _read_spec(text: str | None, part: str | None) -> str | Selection | None:
 
 
 def _numbers_of_spec(sizes: Mapping[str, Size], spec: str, code: str) -> dict[str, int]:
-    """A size that only the code names is not the spec's business, nor is the `dim` of `f(dim=1)`."""
+    """The numbers that the user gave for the spec.
+
+    It omits those that only the code names, and keywords such as `dim` in `f(dim=1)`.
+    """
     return {
         name: size
         for name, size in sizes.items()

@@ -23,7 +23,7 @@ _UNROUNDED = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": oper
 
 
 class _Probe(Run):
-    """Gives every unknown name a value that only has to let definitions be computed."""
+    """A run that gives every unknown name an arbitrary value, only so that the definitions can be traced."""
 
     def guessed(self, unknown: Unresolved) -> TracedNumber:
         return TracedNumber(6, Term("name", (unknown.path, 6), 6))
@@ -31,12 +31,16 @@ class _Probe(Run):
 
 class Definitions:
     def __init__(self, trial: Trial, values: Values) -> None:
-        aside = replace(trial, inputs=dict(trial.inputs))  # inputs take their places in the order of the lines
+        # A copy, since a run assigns inputs to the spec's as it meets them.
+        aside = replace(trial, inputs=dict(trial.inputs))
         numbers = sizes_above(trial.block, _Probe(aside, values, True))
         self._terms = {name: n.term for name, n in list(numbers.items())[:_MOST_SIZES] if n.term and n.term.names}
 
     def are_independent(self, names: Iterable[str]) -> bool:
-        """Whether these can change one by one: the rank of their derivatives, at a point where no division rounds."""
+        """Whether each of these sizes can vary while the others stay.
+
+        It tests the rank of their Jacobian, with exact division.
+        """
         terms = [self._terms.get(name) or Term("name", (name, 0)) for name in names]
         rng = random.Random(0)
         point = {name: rng.uniform(2, 9) for name in sorted(names_of(terms))}
@@ -49,7 +53,7 @@ class Definitions:
         return not terms or bool(lengths.all() and np.linalg.matrix_rank(slopes / lengths, 1e-4) == len(terms))
 
     def free(self) -> frozenset[str]:
-        """Each size that is computed, and that the earlier ones do not settle."""
+        """The computed sizes that can be guessed at directly, because the earlier ones do not determine them."""
         kept = list(dict.fromkeys(term.args[0] for term in self._terms.values() if term.op == "name"))
         for name, term in self._terms.items():
             kept += [name] if term.op != "name" and self.are_independent([*kept, name]) else []

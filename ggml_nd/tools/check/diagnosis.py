@@ -32,7 +32,7 @@ def performed(request: Request, result: Node) -> list[str]:
     pieces = pieces_of(request, [Layout((done.factors,))])
     if pieces is None:
         return ["It performs no permutation of these axes: a reshape cuts across them, as when two sizes are swapped."]
-    # In the spec's output shape if that cuts no piece, and otherwise flat.
+    # The result is written in the spec's output shape if that cuts no piece, and otherwise flat.
     grouped = done.moved(Reshape(wanted.shape))
     is_aligned = grouped and all(
         end in pieces.cuts for axis in grouped.axes for n, step in axis for end in (step, n * step)
@@ -53,7 +53,7 @@ def performed(request: Request, result: Node) -> list[str]:
 
 
 def _from_pytorch(arguments: Order) -> list[Order]:
-    """What was meant, if these are PyTorch's axes for a tensor of four axes or fewer."""
+    """The arguments that ggml_permute should have, if the code passes it PyTorch's axes for up to four axes."""
     ranks = [rank for rank in range(GGML_DIMS, 1, -1) if sorted(arguments[:rank]) == list(range(rank))]
     return [permute_arguments(arguments[:rank]) for rank in ranks]
 
@@ -96,7 +96,7 @@ def wrong_permutes(trial: Trial, tried: list[Values]) -> list[str]:
 
 
 def _special_cases(names: Sequence[str]) -> list[list[tuple[str, list[tuple[str, str | int]]]]]:
-    """Equalities under which mistakes hide, by kind, the commonest kind first."""
+    """The equalities of sizes under which mistakes hide, grouped by kind, with the commonest kind first."""
     ones: list[tuple[str, list[tuple[str, str | int]]]] = [
         (f"at batch 1 ({name} = 1)" if _BATCH.fullmatch(name) and index < 2 else f"when {name} = 1", [(name, 1)])
         for index, name in enumerate(names)
@@ -115,7 +115,10 @@ def _special_cases(names: Sequence[str]) -> list[list[tuple[str, list[tuple[str,
 
 
 def right_at(trial: Trial, sampler: Sampler, values: Values) -> list[str]:
-    """The special sizes at which the code is right after all, which is how its mistake hid."""
+    """The special sizes at which the wrong code gives the right result.
+
+    They explain why its author missed the mistake.
+    """
 
     def is_right(equalities: list[tuple[str, str | int]]) -> bool:
         changed = [dict(usual) for usual in sampler.usual]

@@ -1,4 +1,4 @@
-"""The combinations of guesses that no failure so far rules out."""
+"""Enumerates the combinations of guesses for the code's names that no failure so far rules out."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ggml_nd.shapes.size import Size
 from ggml_nd.tools.check.terms import Term, evaluate, names_of
 
 _CHUNK = 1 << 15
-_ROWS_PER_STEP = 300  # as many are tested in the time that the machine takes for a step
-Rows = NDArray[np.int16]  # for each name, the index of its guess
+_ROWS_PER_STEP = 300  # testing this many combinations takes about as long as one step of the C++ interpreter
+Rows = NDArray[np.int16]  # a row is one combination, with the index of each name's guess
 
 
 class OutOfStepsError(Exception):
@@ -33,7 +33,10 @@ class Guesses:
             raise OutOfStepsError
 
     def rule_out_where(self, tests: Sequence[Term], numbers: Mapping[str, int]) -> bool:
-        """All guesses that pass these tests, as `numbers` do. False if the tests cannot be computed for others."""
+        """Rules out every combination that passes these tests, as the failed `numbers` do.
+
+        False if the tests cannot be computed for others.
+        """
         try:
             if not _pass(tests, {name: np.int64(number) for name, number in numbers.items()}):
                 return False
@@ -52,7 +55,10 @@ class Guesses:
         )
 
     def remaining(self, options: Mapping[str, Mapping[Size, int]]) -> Iterator[dict[str, Size]]:
-        """`options` has each name's guesses with their numbers, likeliest first. The caller rules out what it gets."""
+        """Yields the open combinations, and the caller must rule out each one.
+
+        `options` has, for each name, its guesses with their values, likeliest first.
+        """
         names, sizes = list(options), [list(guesses) for guesses in options.values()]
         numbers = [np.array(list(guesses.values()), np.int64) for guesses in options.values()]
         for rows in self._extended(np.zeros((1, 0), np.int16), names, numbers):
@@ -80,7 +86,7 @@ class Guesses:
             part = rows[start : start + step]
             self.spend((1 + len(rules)) * (10 + len(part) * count // _ROWS_PER_STEP))
             parents, indices = np.divmod(np.arange(len(part) * count), count)
-            for tests in rules:  # each on what the others have left, which is soon very little
+            for tests in rules:  # each rule tests only what the earlier ones left, which is soon very little
                 columns = {name: numbers[index][part[:, index]][parents] for index, name in enumerate(names[:level])}
                 is_open = ~_pass(tests, {**columns, names[level]: numbers[level][indices]})
                 parents, indices = parents[is_open], indices[is_open]

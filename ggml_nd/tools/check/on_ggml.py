@@ -1,4 +1,4 @@
-"""The calls that hand-written code made, on real ggml."""
+"""Replays the calls that hand-written code made on real ggml, and compares the results with NumPy's."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def _dense(x: Node) -> Node:
 
 
 def _gathered(x: Node, dim: int, indices: Sequence[int]) -> Node:
-    """Neighbouring indices make one view, and the views are joined."""
+    """Picks these indices along a dim. Each run of consecutive indices is one view, and the views are joined."""
     ends = [place for place in range(1, len(indices)) if indices[place] != indices[place - 1] + 1]
     result = None
     for start, end in zip([0, *ends], [*ends, len(indices)]):
@@ -33,7 +33,7 @@ def _gathered(x: Node, dim: int, indices: Sequence[int]) -> Node:
 
 
 def _wrapped(x: TracedTensor, source: Node) -> Node:
-    """Rolls and pads that repeat elements, as views and joins."""
+    """Builds a roll, or a circular or reflecting pad, from views and joins."""
     shifts = [arg.value for arg in (x.args if x.op == "roll" else x.args[::2])]
     for dim, (shift, extent, before) in enumerate(zip(shifts, x.extents, x.sources[0].extents)):
         if shift or extent != before:
@@ -80,7 +80,10 @@ def _node(x: TracedTensor, sources: Sequence[Node], made: dict[TracedTensor, Nod
 
 
 def nodes_of(tensors: Sequence[TracedTensor]) -> dict[TracedTensor, Node]:
-    """In f32, whatever the type was: only the places of elements matter."""
+    """Our node for each traced tensor.
+
+    All are f32 whatever their type was, as only the positions of elements matter.
+    """
     made: dict[TracedTensor, Node] = {}
     for x in upstream(tensors):
         made[x] = _node(x, [made[source] for source in x.sources], made)

@@ -20,9 +20,9 @@ from ggml_nd.tools.check.trial import Run, Trial
 
 _MAX_RUNS = 120
 _MAX_FLIPS = 400
-_MAX_TURNS = 6  # of a loop whose bound is open
+_MAX_TURNS = 6  # the most iterations that are followed of a loop whose bound is an open size
 _MOST_SWEPT = 64
-_ATTEMPTS = 2  # at making an assertion fail, or at a hint
+_ATTEMPTS = 2  # tries at making one assertion fail, or at flipping one hint
 Side = tuple[tuple[int, ...], str, Any, bool]
 
 
@@ -30,13 +30,15 @@ Side = tuple[tuple[int, ...], str, Any, bool]
 class Examination:
     runs: list[Run] = field(default_factory=list)
     wrong: Run | None = None
-    excused: list[Run] = field(default_factory=list)  # faults at sizes that ports leave out
-    doubt: GgmlNdError | None = None  # a branch that could not be tried
+    excused: list[Run] = field(default_factory=list)  # runs that fail at sizes which ports commonly do not support
+    doubt: GgmlNdError | None = None  # set if a branch could not be tried
 
 
 @dataclass(frozen=True)
 class _Flip:
-    """The wish to come to a decision as a run did, and then go the other way."""
+    """A goal for the solver: sizes that reach a decision by the same path as this run did, and then take its other
+    side.
+    """
 
     run: Run
     before: tuple[Decision, ...]
@@ -52,7 +54,8 @@ def _taken(decision: Decision) -> Term:
 class _BranchExplorer:
     def __init__(self, trial: Trial, sampler: Sampler) -> None:
         self._trial, self._sampler, self.found = trial, sampler, Examination()
-        self._paths: dict[tuple[int, Side], int] = {}  # a tree: from a path and one more side, to the longer path
+        # The tree of paths: a path's number and one more side give the longer path's number.
+        self._paths: dict[tuple[int, Side], int] = {}
         self._sides: set[Side] = set()
         self._flips: dict[tuple[int, Side], _Flip] = {}
         self._done: set[tuple[int, Side]] = set()
@@ -77,7 +80,7 @@ class _BranchExplorer:
                     endless = _Flip(run, (), decision, (*place, -1, True), 0)
                     self._unreached.append((endless, "this loop may run any number of times"))
                 break
-            # An index is tested for the value that it has, so each value is a side of its own.
+            # A decision on an index tests for the value that it had, so each value counts as a side of its own.
             label = (turns[place], decision.term.args[1] if decision.is_index else None)
             side, other = ((*place, label, truth) for truth in (decision.is_true, not decision.is_true))
             self._sides.add(side)
@@ -87,7 +90,9 @@ class _BranchExplorer:
                 before.append(decision)
 
     def _is_declined(self, run: Run) -> bool:
-        """An assertion such as `scale > 1`, against a factor that would do nothing."""
+        """Whether the run only failed a deliberate assertion such as `scale > 1`, on a factor of 1 that would do
+        nothing.
+        """
         if not (run.outcome.failure and run.outcome.failure.is_deliberate and self.found.runs):
             return False
         names = set(sizes_named(decision.term for decision in run.outcome.decisions[-1:]))
@@ -95,7 +100,10 @@ class _BranchExplorer:
         return len(names) == 1 and not names & set(of_inputs) and run.values[names.pop()] == 1
 
     def _is_excused(self, run: Run, cause: Decision) -> bool:
-        """Beyond the ordinary sizes, a fault counts only if the checked code itself has a branch for them."""
+        """Whether a fault lies outside the ordinary sizes and can be excused.
+
+        It cannot if the code has its own branch for such sizes.
+        """
         if holds(self._sampler.ordinary, run.values):
             return False
         if run.outcome.failure:
@@ -122,7 +130,10 @@ class _BranchExplorer:
             self._flip(flip)
 
     def sweep(self) -> None:
-        """Arithmetic on floats is not followed, and may round the wrong way at any size."""
+        """Tries each size from 1 to 64 that passes through floats.
+
+        That arithmetic is not traced, and may round wrongly at any size.
+        """
         first = self.found.runs[0]
         terms = below(number.term for x in upstream(first.results) for number in (*x.ne, *x.args))
         names = dict.fromkeys(sizes_named(term for term in terms if term.op == "?"))
@@ -142,7 +153,7 @@ class _BranchExplorer:
     def _flip(self, flip: _Flip) -> None:
         sampler, decision = self._sampler, flip.decision
         tests = [*map(_taken, flip.before), negated(_taken(decision))]
-        # A division that leaves a rest at ordinary sizes is meant to round.
+        # A division that leaves a remainder at ordinary sizes is meant to round, so other sizes are tried for it too.
         rounds = decision.kind == "hint" and decision.term.op == "==" and not decision.is_true
         goes_beyond = rounds or (decision.kind == "branch" and not decision.node.text.startswith("ggml_"))
         reason = ""
@@ -171,11 +182,14 @@ def _is_loop_test(decision: Decision) -> bool:
 
 
 def examine(trial: Trial, sampler: Sampler, first: Sequence[Values] = ()) -> Examination:
-    """`first` are sizes at which other readings of the code went wrong."""
+    """Runs one reading of the code at many sizes.
+
+    `first` holds sizes at which other readings went wrong, to be tried early.
+    """
     explorer = _BranchExplorer(trial, sampler)
     for values in (*sampler.usual, *first):
         explorer.add(values)
-    explorer.explore()  # first, since it finds the smallest sizes for a branch
+    explorer.explore()  # this comes before the extremes, as it finds the smallest sizes for each branch
     for values in sampler.extreme:
         explorer.add(values)
     explorer.explore()

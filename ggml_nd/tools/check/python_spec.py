@@ -142,7 +142,7 @@ def _of_one_tensor(case: Case) -> Spec:
 
 
 def _of_parts(case: Case) -> Spec:
-    """Sizes are spelled as the last statement left them, so that equal ones look the same."""
+    """The spec of one path. Sizes are spelled as the last statement left them, so that equal ones look the same."""
     assumptions = Assumptions(joined(case.state.unknowns.assumptions.facts, case.results[0].tensor.assumptions.facts))
     simple, loose = assumptions.simplify, {x.name for x in case.inputs if x.any_shape}
 
@@ -172,14 +172,17 @@ def _of_parts(case: Case) -> Spec:
 
 
 def _result_names(case: Case) -> tuple[str, ...]:
-    """Of `return q, k, v` and `q, k, v = ...`."""
+    """The names of the results, where the lines end in `return q, k, v` or `q, k, v = ...`."""
     targets = getattr(case.last, "targets", None) or [getattr(case.last, "value", None)]
     names = tuple(getattr(node, "id", "") for node in getattr(targets[0], "elts", ()))
     return names if len(names) == len(case.results) and all(names) else ()
 
 
 def python_specs(task: Task) -> list[Spec]:
-    """Where the lines cut one tensor into several, `whole` is that tensor, which is what explain prints."""
+    """One spec for each path through the lines.
+
+    If they cut one tensor into several, `whole` is the spec of that tensor.
+    """
     wholes: list[Spec] = []
     try:
         cases = list(cases_of(read_paths(task)))

@@ -1,4 +1,4 @@
-"""The search for meanings of the code's own names under which it is right."""
+"""Searches for a reading: a meaning for each of the code's own names, under which the code is right."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class _Stop(Exception):
 class Reading:
     trial: Trial
     examination: Examination
-    names: dict[str, Size]  # the guesses that matter, by path
+    names: dict[str, Size]  # the guesses that the results depend on, by each name's path
     doubt: str = ""  # why it cannot be trusted, though the code is right under it
 
 
@@ -45,7 +45,7 @@ class Findings:
 
 
 def _multiplied(term: Expression) -> Names:
-    """The names that are factors of an extent. They must be products of the spec's axes."""
+    """The names that are plain factors of an extent. Such a name can only mean a product of the spec's axes."""
     if not isinstance(term, Term) or not term.names or term.op == "name":
         return names_of([term])
     if term.op == "*" or (term.op == "/" and isinstance(term.args[1], Term)):
@@ -54,7 +54,11 @@ def _multiplied(term: Expression) -> Names:
 
 
 class _Search:
-    """A name keeps its first guess until a failure depends on it. Each failure rules out all that it holds for."""
+    """A backtracking search that learns from conflicts.
+
+    A name keeps its first guess until a failure depends on it. Each failure rules out every combination that would fail
+    in the same way.
+    """
 
     def __init__(self, trial: Trial, sampler: Sampler, may_tie: Callable[[], bool | None], steps: int) -> None:
         self._trial, self._sampler, self._may_tie = trial, sampler, may_tie
@@ -106,7 +110,7 @@ class _Search:
         return self._numbers[size]
 
     def _teaches(self, guessed: dict[str, Size]) -> bool:
-        """Tries one reading. True if the search has to start again, with a new name or a new rule."""
+        """Tries one reading, and says whether the search has to restart because it found a new name or a new rule."""
         trial, blamed = replace(self._trial, guessed=guessed), len(self._blamed)
         try:
             run = trial.run(self._values, is_searching=True)
@@ -126,7 +130,9 @@ class _Search:
         return self._generalised(run) or len(self._blamed) > blamed
 
     def _generalised(self, run: Run) -> bool:
-        """An abort, or a wrong shape, follows from a formula that can be computed for other guesses."""
+        """Learns a rule from an abort or a wrong shape, if its cause is a formula that can be computed for other
+        guesses.
+        """
         cause = run.outcome.failure.cause if run.outcome.failure else run.misshapen
         branches = [d for d in run.outcome.decisions if d.kind == "branch" and d.term.names]
         tests = [d.term if d.is_true else negated(d.term) for d in branches] + ([cause.term] if cause.term else [])
@@ -172,7 +178,7 @@ class _Search:
         free = {path: size for path, size in reading.names.items() if not self._is_default(path, size)}
         tied = self._tied(free)
         if groupings != {"same"} and ((tied and "regrouped" in groupings) or self._has_vanished_axis(found.runs[0])):
-            return names  # neither the sizes nor the shape are the spec's
+            return names  # the reading is rejected, as neither its sizes nor its shape are the spec's
         reading.doubt = tied or _doubt(free, sizing, groupings)
         if reading.doubt:
             self.findings.doubtful = self.findings.doubtful or reading
@@ -183,7 +189,9 @@ class _Search:
         return names
 
     def _has_vanished_axis(self, run: Run) -> bool:
-        """Such as a batch that the code computes, and that is always 1 because a guess at a height swallowed it."""
+        """Whether an extent that the code computes by division is always 1, as when a guess at the height has absorbed
+        the batch.
+        """
         computed = (n.term for x in run.results for n in x.ne if n.term and n.term.op == "/" and n.term.names)
         return any(self._sampler.solver.polynomial(term) == 1 for term in computed)
 
@@ -192,7 +200,10 @@ class _Search:
         return default is not None and default.value == size
 
     def _tied(self, guesses: dict[str, Size]) -> str:
-        """Two names that must be equal hide a mistake, unless the spec has two sizes that merely happen to be."""
+        """A doubt, if the reading needs two names to be equal.
+
+        That can hide a mistake, unless the spec has two equal sizes too.
+        """
         for size, count in Counter(guesses.values()).items():
             if count > 1 and size != 1:
                 may_tie = self._may_tie() if isinstance(size, int) else False
@@ -218,5 +229,9 @@ def _doubt(guesses: dict[str, Size], sizing: Names, groupings: set[str]) -> str:
 def search(
     trial: Trial, sampler: Sampler, may_tie: Callable[[], bool | None] = lambda: None, share: float = 1
 ) -> Findings:
-    """`may_tie` says if the code is right without equal names once the spec's numbers are open; None without any."""
+    """Finds a reading within a `share` of the usual effort.
+
+    `may_tie` says whether the code is right without equal names once the spec's numbers are left open. It gives None if
+    the spec has no numbers.
+    """
     return _Search(trial, sampler, may_tie, int(_MAX_STEPS * share)).search()

@@ -1,4 +1,4 @@
-"""The words of a verdict."""
+"""Writes the text of a verdict."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ FIXED_SIZES = "If the code is for fixed sizes, or has one size where the spec ha
 
 
 def assignments(meanings: Mapping[str, Size]) -> str:
-    """As they are typed on the command line."""
+    """The meanings of names, as they would be typed on the command line."""
     items = (f"{plain_name(path)}={size}".replace(" ", "") for path, size in meanings.items())
     return " ".join(f'"{item}"' if set(item) & set("*()") else item for item in items)
 
@@ -144,7 +144,10 @@ def faults(run: Run) -> list[str]:
 
 
 def causes(run: Run, sampler: Sampler) -> list[str]:
-    """Each is stated only once the code, so changed or at such sizes, has been right."""
+    """The likely causes of a wrong result.
+
+    Each is stated only if the code was right with that change, or at such sizes.
+    """
     found = []
     with suppress(UnfinishedError, GgmlNdError):  # on a branch that only the variants take
         found += diagnosis.wrong_permutes(run.trial, [run.values, *sampler.usual, *sampler.extreme])

@@ -1,4 +1,4 @@
-"""The sizes at which code is tried."""
+"""Chooses the sizes at which code is tried."""
 
 from __future__ import annotations
 
@@ -59,7 +59,9 @@ class Sampler:
 
     @cached_property
     def limits(self) -> list[Term]:
-        """Ports take it that no slice is clamped, empty or counted from the other end, and that halves are equal."""
+        """The conditions that ports take for granted: no slice is clamped, empty or counted from the other end, and
+        divisions are exact.
+        """
         spec = self.spec
         filled = [compared(expression_of(size), ">", 0) for size in spec.extents if not isinstance(size, int)]
         others = [name for name in spec.names if name not in self._of_inputs]
@@ -81,7 +83,7 @@ class Sampler:
 
     @cached_property
     def _rounding(self) -> list[Term]:
-        """The divisions that are there to round: for a step, for padding, or upwards to whole patches."""
+        """The spec's divisions that are meant to round: for a slice's step, for padding, or up to whole patches."""
         spec, polynomial = self.spec, self.solver.polynomial
         steps = [move.count for move in spec.moves() if isinstance(move, Slice) and move.step != 1]
         pads = [amount for part in spec.parts if part.op == "pad" for pair in part.how[1] for amount in pair]
@@ -98,7 +100,10 @@ class Sampler:
         return int(evaluate(quotient.args[0], dict.fromkeys(self.spec.names, 0)))
 
     def _is_exact(self, quotient: Term) -> Term:
-        """That N is even, for (N + 1) // 2."""
+        """The test that a division leaves no remainder, apart from its constant offset.
+
+        For (N + 1) // 2, it says that N is even.
+        """
         whole, divisor = Term("-", (quotient.args[0], self._offset(quotient))), quotient.args[1]
         return compared(Term("*", (Term("//", (whole, divisor)), divisor)), "==", whole)
 
@@ -121,7 +126,10 @@ class Sampler:
 
     @cached_property
     def _preferred(self) -> list[Values]:
-        """The second has primes where it can, so that each product of sizes is a different number."""
+        """Three sets of sizes to start from.
+
+        The second uses primes if it can, so that each product of sizes is a different number.
+        """
         names, count = self.spec.names, len(self.spec.names)
         small = small_sizes(count)
         pools = (_PRIMES[skipped : skipped + count][::-1] for skipped in (2, 1, 0))
@@ -131,13 +139,18 @@ class Sampler:
 
     @cached_property
     def _telling(self) -> list[Term]:
-        """Wishes for sizes under which a mistake cannot hide."""
+        """Soft constraints that keep a mistake from hiding: each extent is above 1, and each rounding division has a
+        remainder.
+        """
         sizes = [size for size in self.spec.extents if not isinstance(size, int)][: 3 * _MOST_VARIED]
         rests = [negated(self._is_exact(term)) for term in self._rounding[:_MOST_VARIED]]
         return [*(compared(expression_of(size), ">", 1) for size in sizes), *rests]
 
     def near(self, tests: Sequence[Expression], wanted: Values, last: Iterable[str] = ()) -> Values | None:
-        """Sizes that pass the tests, and are `wanted` where they can be. The names in `last` change first."""
+        """Sizes that pass the tests, and equal `wanted` where they can.
+
+        The names in `last` are the first to give way.
+        """
         if not any(term.op == "?" for term in below(tests)) and holds(
             [*tests, *self._telling, *self._small_enough], wanted
         ):
@@ -201,7 +214,7 @@ class Sampler:
 
     @cached_property
     def extreme(self) -> list[Values]:
-        """Each size at 1, and each large."""
+        """Sets of sizes with each name in turn at 1, and then with each in turn large."""
         first, names = self.usual[0], self.spec.names[:_MOST_VARIED]
         found = [self.with_one(name, first) for name in names]
         for name in names:
@@ -212,7 +225,7 @@ class Sampler:
         return [values for values in found if values is not None]
 
     def unusual(self) -> Iterator[Values]:
-        """For each limit, sizes beyond it that the spec takes."""
+        """For each of the `limits`, sizes that break it and that the spec still accepts."""
         for limit in self.limits[: 2 * _MOST_VARIED]:
             if (
                 values := self.try_near([*self.valid, negated(limit)], self.usual[0], sizes_named([limit]))

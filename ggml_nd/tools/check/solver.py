@@ -1,4 +1,4 @@
-"""Sizes at which some conditions hold, or the proof that there are none, from Z3."""
+"""Asks Z3 for sizes at which some conditions hold, or for the proof that there are none."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ggml_nd.shapes.size import Size, exact_divide, symbol, terms_of
 from ggml_nd.tools.check.cpp.syntax import INSTALL_ADVICE
 from ggml_nd.tools.check.terms import OPS, Expression, Term, evaluate
 
-# Z3's own count of its work is the same on every machine. The time limit is only for what that misses.
+# Z3's own count of its work is the limit, as it is the same on every machine. The time limit catches what that misses.
 _WORK, _MILLISECONDS = 400_000, 3000
 _MOST_UNDECIDED, _DRAWS = 40, 20_000
 _FLOOR = "(ite (< {1} 0) (div (- {0}) (- {1})) (div {0} {1}))"
@@ -33,11 +33,14 @@ class UndecidedError(Exception):
 
 
 class Solver:
-    """Terms first become polynomials, in which most exact divisions and many comparisons vanish."""
+    """Solves tests on sizes.
+
+    It first turns terms into polynomials, in which most exact divisions and many comparisons vanish.
+    """
 
     def __init__(self, names: Sequence[str], positive: Iterable[str]) -> None:
         self._names = {name: f"n{index}" for index, name in enumerate(names)}
-        self._lowest = {self._names[name]: 1 for name in positive}  # of the atoms for which that is known
+        self._lowest = {self._names[name]: 1 for name in positive}  # a lower bound for each atom that has a known one
         self._atoms: dict[tuple[Any, ...], str] = {}
         self._definitions: dict[str, tuple[str, tuple[Size, ...]]] = {}
         self._polynomials: dict[Term, Size] = {}
@@ -49,7 +52,7 @@ class Solver:
         if term not in self._polynomials:
             try:
                 self._polynomials[term] = self._expanded(term)
-            except GgmlNdError:  # it has too many terms
+            except GgmlNdError:  # the polynomial would have too many terms
                 self._polynomials[term] = self._atom("?", (), term)
         return self._polynomials[term]
 
@@ -86,7 +89,10 @@ class Solver:
         return int(op == "<") if self._least(-difference, 0) > 0 else self._atom(op, (difference,))
 
     def _least(self, size: Size, otherwise: int) -> int:
-        """A bound from below, where each atom has one and no term with an atom is negative."""
+        """A lower bound of the size, if each atom has one and no term with an atom is negative.
+
+        Otherwise it gives `otherwise`.
+        """
         total = 0
         for monomial, count in terms_of(size).items():
             if monomial and (count < 0 or not all(str(atom) in self._lowest for atom in monomial)):
@@ -103,7 +109,7 @@ class Solver:
         return symbol(self._atoms[op, args, identity])
 
     def _script(self, tests: Sequence[Size], declared: set[str]) -> list[str]:
-        """SMT-LIB lines for the atoms that are not declared yet, and last one for each test."""
+        """The SMT-LIB lines that declare the atoms which are new, followed by one assertion for each test."""
         lines = []
 
         def spelled(size: Size) -> str:
@@ -145,7 +151,7 @@ class Solver:
         return {name: model.eval(z3.Int(atom), model_completion=True).as_long() for name, atom in self._names.items()}
 
     def solve(self, tests: Sequence[Expression]) -> dict[str, int] | None:
-        """None if no sizes pass all the tests."""
+        """Sizes that pass all the tests, or None if there are none."""
         polynomials = list(dict.fromkeys(map(self.polynomial, tests)))
         if 0 in polynomials:
             return None
@@ -157,7 +163,7 @@ class Solver:
             return values
 
     def _by_chance(self, tests: Sequence[Expression]) -> dict[str, int] | None:
-        """Remainders by an open size are hard for Z3, and small numbers often serve."""
+        """Tries small random sizes. Z3 is slow on remainders by an open size, and small numbers often pass."""
         rng, passes = np.random.default_rng(0), np.ones(_DRAWS, bool)
         values = {name: rng.integers(1, rng.choice((4, 8, 16, 40), _DRAWS)) for name in self._names}
         with suppress(KeyError, OverflowError), np.errstate(all="ignore"):
@@ -165,5 +171,6 @@ class Solver:
                 passes &= evaluate(test, values) != 0
             for index in np.flatnonzero(passes)[:1]:
                 found = {name: int(numbers[index]) for name, numbers in values.items()}
-                return found if all(evaluate(test, found) for test in tests) else None  # int64 may have wrapped
+                # Confirm with Python's integers, as int64 may have wrapped.
+                return found if all(evaluate(test, found) for test in tests) else None
         return None

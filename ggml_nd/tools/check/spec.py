@@ -47,7 +47,7 @@ class Part:
     sources: tuple[Part, ...]
     shape: Shape
     how: Any
-    is_guessed: bool = False  # an input's shape, of which the spec fixes only the count
+    is_guessed: bool = False  # whether this is an input whose shape is a guess, as the spec fixes only its count
 
     def moved(self, move: Move) -> Part:
         source, moves = (self.sources[0], self.how) if self.op == "moves" else (self, ())
@@ -68,17 +68,17 @@ class Part:
 class Spec:
     inputs: tuple[Part, ...]
     results: tuple[Part, ...]
-    names: tuple[str, ...]  # of the open sizes
+    names: tuple[str, ...]  # the names of the open sizes
     conditions: tuple[Question, ...] = ()
     result_names: tuple[str, ...] = ()
-    request: Request | None = None  # if it is the moves of one tensor
+    request: Request | None = None  # the same spec as a request, if it only moves one tensor
     notes: tuple[str, ...] = ()
-    whole: Spec | None = None  # the one tensor that the results are cut from
+    whole: Spec | None = None  # the spec of the one tensor that the results are cut from
     _expected: dict[tuple[int, ...], list[NDArray[Any]]] = field(default_factory=dict, init=False)
 
     @cached_property
     def parts(self) -> list[Part]:
-        """Sources first."""
+        """Every tensor of the spec, each after its sources."""
         order: dict[Part, None] = dict.fromkeys(self.inputs)
         stack = [(part, False) for part in self.results]
         while stack:
@@ -110,7 +110,7 @@ class Spec:
 
     @cached_property
     def extents(self) -> list[Size]:
-        """Of every tensor on the way."""
+        """The extents of every tensor of the spec, including those between its moves."""
         moved = (
             size for move in self.moves() for size in ([move.count] if isinstance(move, Slice) else sizes_in([move]))
         )
@@ -118,19 +118,22 @@ class Spec:
 
     @cached_property
     def requirements(self) -> list[Term]:
-        """What sizes must meet for the spec to mean anything. Inputs are never empty."""
+        """The tests that sizes must pass for the spec to mean anything. Inputs are never empty."""
         stated = list(map(_test_of, self.conditions))
         filled = [compared(expression_of(size), ">", 0) for part in self.inputs for size in part.shape]
         return [*stated, *filled, *(compared(expression_of(size), ">=", 0) for size in self.extents)]
 
     @property
     def equalities(self) -> int:
-        """The fewer there are, the more its sizes can tell of a name's meaning."""
+        """How many of the conditions are equalities.
+
+        With fewer, the sizes vary more, and so tell more about a name's meaning.
+        """
         return sum(c.relation == "==" for question in self.conditions for c in conditions_in(question))
 
     @cached_property
     def counts(self) -> list[Size]:
-        """Of every tensor on the way."""
+        """The element count of every tensor of the spec, including those between its moves."""
         shapes = [part.shape for part in self.parts]
         for part in (part for part in self.parts if part.op == "moves"):
             shapes += itertools.accumulate(
@@ -139,7 +142,9 @@ class Spec:
         return list(dict.fromkeys(map(product, shapes)))
 
     def with_merged_input(self) -> Iterator[Spec]:
-        """The other ways to store an input whose shape is a guess, those of most axes first."""
+        """Variants of the spec for an input whose shape is a guess: each way to merge its axes, those that keep most
+        axes first.
+        """
         for guessed in [part for part in self.inputs if part.is_guessed][:1]:
             axes, places = guessed.shape, range(1, min(len(guessed.shape), _MOST_MERGED))
             for cuts in (
@@ -157,7 +162,7 @@ class Spec:
         return max(at(count, values) for count in self.counts)
 
     def firsts(self, values: Values) -> list[int]:
-        """The number of each input's first element. They count from 1, so that padding is 0."""
+        """The number of each input's first element. Elements are numbered from 1, so that 0 stands for padding."""
         counts = (math.prod(at(size, values) for size in part.shape) for part in self.inputs[:-1])
         return list(itertools.accumulate(counts, operator.add, initial=1))
 
@@ -189,7 +194,7 @@ def _computed(part: Part, sources: Sequence[NDArray[Any]], values: Values, first
     if part.op == "moves":
         moves = tuple(map_sizes(move, lambda size: at(size, values)) for move in part.how)
         positions = source_positions(Request("", sources[0].shape, moves)).reshape(shape)
-        if part.sources[0].op == "input":  # its elements are their positions, but for the first's number
+        if part.sources[0].op == "input":  # an input's elements are their positions plus the number of its first
             return np.asarray(positions + sources[0].flat[0] if sources[0].size else positions)
         return np.asarray(sources[0].reshape(-1)[positions])
     try:
@@ -208,7 +213,10 @@ def _computed(part: Part, sources: Sequence[NDArray[Any]], values: Values, first
 
 
 def likely_shape(shape: Shape) -> Shape:
-    """Code reads its input's extents, so they must be settled: `H // p, p` is taken to have been `H`."""
+    """The likely shape of an input that the spec only reshapes.
+
+    Code reads its extents, so `H // p, p` is taken to have been `H`.
+    """
     sizes: list[Size] = []
     for size in shape:
         before = sole_atom(sizes[-1]) if sizes else None

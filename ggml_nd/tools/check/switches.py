@@ -1,4 +1,4 @@
-"""The `#if`s that shape the checked code, on macros that nothing defines."""
+"""Finds the `#if`s that affect the checked code and test a macro that nothing defines."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ggml_nd.tools.check.trial import Run
 
 
 def switch_notes(block: Block, runs: Sequence[Run]) -> list[str]:
-    """A header that is missing could define them, so then there is no verdict."""
+    """A note for each such macro. If a header is missing, it could define one, and so there is no verdict."""
     code = [*block.statements, *{body for run in runs for body in run.outcome.ran}]
     unit, names = block.statements[0].unit, dict[str, None]()
     for file in sorted({MAIN, *(node.file for node in code)}):

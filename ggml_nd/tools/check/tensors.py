@@ -1,6 +1,6 @@
-"""The ggml calls that only move data: when each aborts, and where each element of its result comes from.
+"""A model of the ggml calls that only move data: when each aborts, and where each element of its result comes from.
 
-`graph.rules` holds our own code to what every backend takes. Hand-written code is held only to what ggml accepts.
+`calls/` holds our own code to what every backend takes. Hand-written code is held only to what ggml itself accepts.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class WouldAbortError(GgmlNdError):
 
 @dataclass(frozen=True, eq=False)
 class TracedTensor:
-    op: str  # also "input", "zeros", and "new" for one without values
+    op: str  # ggml's op, or "input", "zeros", or "new" for a tensor without values
     sources: tuple[TracedTensor, ...]
     args: Numbers  # for an input, the number of its first element
     dtype: DType
@@ -193,7 +193,10 @@ def concat(a: TracedTensor, b: TracedTensor, dim: TracedNumber) -> TracedTensor:
 
 
 def pad(x: TracedTensor, amounts: Sequence[TracedNumber], op: str) -> TracedTensor:
-    """`amounts` are before and after each dim. `op` is "pad", "pad_circular" or "pad_reflect"."""
+    """A padded tensor.
+
+    `amounts` are those before and after each dim, and `op` is "pad", "pad_circular" or "pad_reflect".
+    """
     _need_type(f"ggml_{op}", x, "f32")
     if op == "pad_reflect":
         _need_contiguous("ggml_pad_reflect_1d", x)
@@ -220,7 +223,10 @@ def _indices(flat: Positions, extents: Sequence[int]) -> list[Any]:
 
 
 def _source_indices(copy: TracedTensor, indices: list[Any]) -> list[Any]:
-    """Where a copy reads its one source. An index outside the source stands for padding."""
+    """The indices in its source that a copy reads for these of its own.
+
+    An index outside the source stands for padding.
+    """
     source, args = copy.sources[0], [argument.value for argument in copy.args]
     if copy.op in ("pad", "pad_circular", "pad_reflect", "roll"):
         indices = [index - shift for index, shift in zip(indices, args if copy.op == "roll" else args[::2])]
@@ -232,7 +238,7 @@ def _source_indices(copy: TracedTensor, indices: list[Any]) -> list[Any]:
 
 
 def elements(tensor: TracedTensor, flat: Positions) -> Positions:
-    """The numbers of the input elements at these places, which count as in a contiguous copy. Padding is 0."""
+    """Which input elements the tensor holds at these flat positions, by their numbers. Padding is 0."""
     found = np.zeros(len(flat), np.int64)
     pending = [(tensor, _indices(flat, tensor.extents), np.arange(len(flat)))] if len(flat) else []
     while pending:

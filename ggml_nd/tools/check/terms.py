@@ -1,4 +1,4 @@
-"""Numbers that remember how they were computed, so that one run of the code speaks of other sizes too."""
+"""Numbers that record the formula that computed them, so that one run of the code also tells about other sizes."""
 
 from __future__ import annotations
 
@@ -19,8 +19,10 @@ _NO_NAMES: frozenset[str] = frozenset()
 
 
 class Term:
-    """`op` is "size" for a name of the spec's, "name" for one of the code's with its meaning, "?" for what is not
-    followed, or one of OPS.
+    """A formula.
+
+    `op` is one of OPS, "size" for a name of the spec, "name" for one of the code with its meaning, or "?" for
+    arithmetic that is not traced.
     """
 
     __slots__ = ("args", "depth", "names", "op", "value")
@@ -28,9 +30,10 @@ class Term:
     def __init__(self, op: str, args: tuple[Any, ...], value: float | None = None) -> None:
         terms = [arg for arg in args if isinstance(arg, Term)]
         self.depth: int = 1 + max((term.depth for term in terms), default=0)
-        self.names: frozenset[str] = frozenset(args[:1]) if op == "name" else names_of(terms)  # the code's
+        # The names of the code that it depends on.
+        self.names: frozenset[str] = frozenset(args[:1]) if op == "name" else names_of(terms)
         self.op, self.args = (op, args) if self.depth <= _MAX_DEPTH else ("?", ())
-        self.value = value  # in the run that made it
+        self.value = value  # its value in the run that made it
 
 
 Expression: TypeAlias = Term | int
@@ -52,7 +55,7 @@ def _c_divide(a: Any, b: Any) -> Any:
     return abs(a) // abs(_nonzero(b)) * (1 - 2 * ((a < 0) != (b < 0)))
 
 
-# These take numbers and arrays alike. "/" and "%" are C's, and "//" is Python's.
+# These functions take numbers and arrays alike. "/" and "%" are C's, and "//" is Python's.
 OPS: dict[str, Callable[..., Any]] = {
     "+": operator.add,
     "-": operator.sub,
@@ -81,7 +84,7 @@ FLOAT, DOUBLE = Numeric(32, is_float=True), Numeric(64, is_float=True)
 
 
 class TracedNumber:
-    """Its operators are exact. C's conversions and overflows are in `cpp.arithmetic`."""
+    """A number with its formula. Its operators are exact, and `cpp.arithmetic` adds C's conversions and overflows."""
 
     __slots__ = ("term", "type", "value")
 
@@ -139,7 +142,7 @@ def fold(op: str, numbers: Iterable[TracedNumber], start: int) -> TracedNumber:
 
 
 def opaque(value: float, sources: Iterable[TracedNumber], type: Numeric) -> TracedNumber:
-    """The result of arithmetic that is not followed, such as on floats."""
+    """The result of arithmetic that is not traced, such as that on floats."""
     terms = tuple(source.term for source in sources if source.term)
     return TracedNumber(value, Term("?", terms, value) if terms else None, type)
 
@@ -147,7 +150,10 @@ def opaque(value: float, sources: Iterable[TracedNumber], type: Numeric) -> Trac
 def evaluate(
     expression: Expression, values: Mapping[str, Any], leaf: str = "size", ops: Mapping[str, Callable[..., Any]] = OPS
 ) -> Any:
-    """With `values` for the leaves of one kind, and the others as in their run. KeyError if that cannot be known."""
+    """Evaluates a formula with `values` for the leaves of one kind, while the others keep the values of their run.
+
+    It raises KeyError if the result cannot be known.
+    """
     known: dict[Term, Any] = {}
 
     def value(term: Expression) -> Any:
@@ -166,7 +172,7 @@ def evaluate(
 
 
 def below(expressions: Iterable[Expression | None]) -> list[Term]:
-    """These terms and all that they are made of."""
+    """These terms and all their subterms."""
     found = dict.fromkeys(term for term in expressions if isinstance(term, Term))
     pending = list(found)
     while pending:
@@ -194,7 +200,7 @@ _SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.FloorDiv: "//"}
 
 @functools.lru_cache(maxsize=4096)
 def expression_of(size: Size) -> Expression:
-    """A size of the spec's, read from the Python that it prints as."""
+    """The formula of one of the spec's sizes, parsed from the Python that it prints as."""
     if isinstance(size, int):
         return size
     text = re.sub(r"\b(?!(?<= )(?:if|else) )(?=[^\W\d])", "_", str(size))  # a name may be a keyword

@@ -1,4 +1,4 @@
-"""Hand-written code set against a spec, at chosen sizes and with chosen meanings for its names."""
+"""A trial: hand-written code run against a spec, at chosen sizes and with chosen meanings for its names."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from ggml_nd.tools.check.tensors import TracedTensor, elements, fresh, upstream
 from ggml_nd.tools.check.terms import Term, TracedNumber, fold, names_of, number_of
 from ggml_nd.tools.prose import count_of
 
-_FEW, _MANY = 32, 1 << 15  # elements that are compared in a search, and at each size that is tried
+_FEW, _MANY = 32, 1 << 15  # how many elements are compared, in a search and at each size that is tried
 _MOST_TRACED = 1 << 40
 Edits = Mapping[int, tuple[int, ...]]
 
@@ -38,11 +38,11 @@ class Trial:
     spec: Spec
     dtype: DType
     stated: Mapping[str, Size]  # what the user said that names in the code mean, in the spec's terms
-    shared: Mapping[str, Size]  # the spec's own names
+    shared: Mapping[str, Size]  # the sizes that the spec has names for
     chosen_inputs: Sequence[str] = ()
     chosen_results: Sequence[str] = ()
-    guessed: Mapping[str, Size] = field(default_factory=dict)  # by an unknown's path
-    # The path of each of the spec's inputs, by its index. It is filled in as runs meet them.
+    guessed: Mapping[str, Size] = field(default_factory=dict)  # the search's guesses, by the path of each unknown name
+    # For the index of each of the spec's inputs, the path of the code's tensor. It is filled in as runs meet them.
     inputs: dict[int, str] = field(default_factory=dict)
     result_order: Sequence[int] = ()
     freed: frozenset[str] = frozenset()
@@ -84,14 +84,17 @@ def _borders(sizes: Iterable[int]) -> set[int]:
 
 @lru_cache(maxsize=256)
 def _finest(spec: Spec, values: tuple[tuple[str, int], ...]) -> tuple[int, ...]:
-    """The parts of the result's axes, innermost first."""
+    """The smallest factors that the result's axes are made of, innermost first."""
     request = spec.request and spec.request.substitute(dict(values))
     layout, pieces = (traced(request), pieces_of(request)) if request else (None, None)
     return numbers(pieces.sizes[name] for name in reversed(pieces.of(layout.factors))) if layout and pieces else ()
 
 
 class Run:
-    """One run. It answers the machine's questions about what lies outside the code, and judges what comes out."""
+    """One run of a trial.
+
+    It answers the interpreter's questions about what lies outside the code, and judges the results.
+    """
 
     def __init__(self, trial: Trial, values: Values, is_searching: bool) -> None:
         self.trial, self.values, self.is_searching = trial, values, is_searching
@@ -99,7 +102,7 @@ class Run:
         self.has_chosen_inputs, self.freed = bool(trial.chosen_inputs), trial.freed
         self.frees_constants = trial.frees_constants
         self.outcome = RunOutcome()
-        self.used: dict[str, Size] = {}  # the stated and shared names that the code took
+        self.used: dict[str, Size] = {}  # the stated and shared names that the code has read
         self._given: dict[str, TracedNumber] = {}
 
     @cached_property
@@ -111,7 +114,10 @@ class Run:
         return tensors
 
     def given(self, unknown: Unresolved) -> TracedNumber | None:
-        """A variable that it was copied to may lend it its name, but the first meaning that it gets is kept."""
+        """The value of a name that the user or the spec gives a meaning.
+
+        It may also match by the name of a variable that it was copied to. The first meaning that it gets is kept.
+        """
         trial, path = self.trial, unknown.path
         spellings = [unknown.name, unknown.name.rpartition(".")[2], *(() if path in trial.guessed else unknown.aliases)]
         for meanings in (trial.stated, {} if unknown.type.is_pointer else trial.shared):
@@ -152,14 +158,14 @@ class Run:
                 return None
             if not free:
                 return None
-            # Its namesake's place, or else one that no other tensor of the code's has the name for.
+            # It takes the spec's input of the same name, or else one whose name no other tensor of the code has.
             wanted = [part.how for part in trial.spec.inputs]
             known[min(free, key=lambda i: (wanted[i] not in names, wanted[i] in trial.block.handled))] = unknown.path
         return self.inputs[next(index for index, path in known.items() if path == unknown.path)]
 
     @cached_property
     def results(self) -> list[TracedTensor]:
-        """In the order of the spec's."""
+        """The code's results, in the order of the spec's."""
         trial, found, stored = self.trial, self.outcome.results, self.outcome.stored
         names = [stored.get(x) or ("" if stored else str(index)) for index, x in enumerate(found)]
         if trial.chosen_results:
@@ -184,7 +190,10 @@ class Run:
 
     @cached_property
     def expected(self) -> list[NDArray[Any]]:
-        """Several results may stand for the first axis of one."""
+        """The spec's results by NumPy.
+
+        If the code gives several where the spec has one, that one is split along its first axis.
+        """
         arrays = self.trial.spec.expected(self.values)
         return arrays if len(arrays) == len(self.results) else list(arrays[0])
 
@@ -203,7 +212,9 @@ class Run:
 
     @cached_property
     def groupings(self) -> list[str]:
-        """How each result's `ne` is the wanted shape: "same", "merged", "split", "regrouped", or "" if it is not."""
+        """How each result's `ne` relates to the wanted shape: "same", "merged", "split", "regrouped", or "" if it does
+        not fit.
+        """
         kinds = []
         for x, wanted in zip(self.results, self.expected):
             actual, (given, stored, finest) = _borders(x.extents), self._borders_for(wanted.shape)
@@ -218,7 +229,9 @@ class Run:
         return kinds
 
     def _borders_for(self, shape: tuple[int, ...]) -> tuple[set[int], set[int], set[int]]:
-        """Where the axes of this shape meet: as given, as ggml stores them, and with the parts of each axis."""
+        """The flat positions at which axes of this shape may meet: as given, as ggml stores them, and between the
+        factors of each axis.
+        """
         given = _borders(reversed(shape))
         return (
             given,
@@ -228,7 +241,10 @@ class Run:
 
     @cached_property
     def misshapen(self) -> TracedNumber:
-        """Whether a result has the wrong count or no grouping, as a formula."""
+        """Whether a result has the wrong element count or fits no grouping.
+
+        It is a traced number, so that the search can learn from it.
+        """
         faults = []
         for x, wanted in zip(self.results, self.expected):
             actual = list(itertools.accumulate(x.ne, TracedNumber.__mul__))
@@ -240,7 +256,7 @@ class Run:
 
     @cached_property
     def fault(self) -> str:
-        """One of "abort", "values" and "shape", or "" if it is right at these sizes."""
+        """The kind of fault: "abort", "values" or "shape", or "" if the code is right at these sizes."""
         if self.outcome.failure:
             return "abort"
         return "values" if self.differing else "" if all(self.groupings) else "shape"

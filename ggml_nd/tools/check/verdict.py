@@ -1,4 +1,4 @@
-"""The verdict on hand-written ggml code."""
+"""Decides whether hand-written ggml code is right, wrong, or cannot be judged."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from ggml_nd.tools.check.spec import Part, Spec
 from ggml_nd.tools.check.switches import switch_notes
 from ggml_nd.tools.check.trial import ResultCountError, Run, Trial, UnfinishedError
 
-_SECOND_SEARCH = 0.15  # of the first one's effort
+_SECOND_SEARCH = 0.15  # the effort of a follow-up search, as a share of the first
 _MOST_REORDERED = 4
 _MOST_TIES = 4
 
@@ -34,7 +34,7 @@ _MOST_TIES = 4
 class Verdict:
     is_right: bool
     text: str
-    meanings: Mapping[str, Size] = field(default_factory=dict)  # that were found for the code's names
+    meanings: Mapping[str, Size] = field(default_factory=dict)  # the meanings that were found for the code's names
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,15 @@ class CheckTask:
     block: Block
     spec: Spec
     dtype: DType
-    sizes: Mapping[str, Size]  # all that the user gave: numbers, and for the code's own names expressions in the spec's
-    of_spec: Sequence[str]  # those among them that the spec took
+    sizes: Mapping[str, Size]  # all that the user gave: numbers, and expressions in the spec's names for the code's own
+    of_spec: Sequence[str]  # the names among those whose numbers were put into the spec
     inputs: Sequence[str] = ()
     results: Sequence[str] = ()
-    reopened: Callable[[], Spec | None] = lambda: None  # the spec without those numbers
+    reopened: Callable[[], Spec | None] = lambda: None  # gives the spec with those numbers left open
 
 
 def _trial(question: CheckTask, spec: Spec, numbers: Mapping[str, Size]) -> Trial:
-    """`numbers` are the sizes that this spec was given."""
+    """The first trial of the code against one spec. `numbers` are the sizes that were put into that spec."""
     shared = {**spec.named_sizes, **numbers}
     own = {name: size for name, size in question.sizes.items() if name not in question.of_spec}
     known = shared | {name: size for name, size in own.items() if isinstance(size, int)}
@@ -69,7 +69,10 @@ def _trial(question: CheckTask, spec: Spec, numbers: Mapping[str, Size]) -> Tria
 
 
 def check(question: CheckTask, other_ways: Sequence[Spec], backend: Backend) -> Verdict:
-    """A spec with branches has a way for each. What a name means on one of them, it must mean on the next."""
+    """The verdict on the code.
+
+    A spec with branches comes as one spec for each path, and a name must mean the same on all.
+    """
     texts, meanings = [], dict[str, Size]()
     for spec in (question.spec, *other_ways):
         kept = {name: size for name, size in meanings.items() if set(names_in([size])) <= set(spec.named_sizes)}
@@ -96,7 +99,7 @@ def check(question: CheckTask, other_ways: Sequence[Spec], backend: Backend) -> 
 
 
 def _with_any_shape(question: CheckTask, backend: Backend) -> Verdict:
-    """Where the spec does not say how its input's axes are merged, the code may expect any way."""
+    """Checks one spec. Where that does not say how its input's axes are merged, the code may expect any of the ways."""
     verdict = _check(question, backend)
     numbers = {name: question.sizes[name] for name in question.of_spec}
     for spec in () if verdict.is_right else question.spec.with_merged_input():
@@ -151,7 +154,10 @@ def _listed(paths: Sequence[str] | Mapping[str, object]) -> str:
 
 
 def _without_numbers(question: CheckTask, trial: Trial, sampler: Sampler) -> Reading | None:
-    """A number for a name of the code's alone need not fit the sizes that are tried for the spec's open ones."""
+    """Searches again without the numbers that the user gave for the code's own names.
+
+    Such a number need not fit the sizes that are tried for the spec's open ones, which makes right code fail.
+    """
     own = [
         name
         for name, size in trial.stated.items()
@@ -180,7 +186,10 @@ def _right_where(trial: Trial, equalities: Iterable[tuple[Size, Size]], share: f
 
 
 def _right_in_special_case(trial: Trial) -> tuple[dict[str, Size], Reading | None]:
-    """At batch 1, or with two sizes equal. No reading fits such code, and the one that holds there is best to show."""
+    """Looks for a reading that holds at batch 1, or with two sizes equal.
+
+    If none fits at all sizes, that one is the best to show.
+    """
     spec = trial.spec
     hidden = [name for name in spec.names if not any(symbol(name) in part.shape for part in spec.inputs)]
     pairs = list(itertools.combinations(hidden[::-1], 2))[:_MOST_TIES]
@@ -194,7 +203,10 @@ def _right_in_special_case(trial: Trial) -> tuple[dict[str, Size], Reading | Non
 
 
 def _refuse_fixed_sizes(trial: Trial, sampler: Sampler) -> None:
-    """A named constant is a size of the model, and no mistake merely because the spec leaves that size open."""
+    """Gives no verdict if the code is right only where the spec's open sizes equal its named constants.
+
+    Such a constant is a size of the model, and no mistake merely because the spec leaves that size open.
+    """
     if not trial.spec.names or not (constants := trial.run(sampler.usual[0]).outcome.constants):
         return
     trial, fixed = replace(trial, guessed={}), dict[Size, int]()
@@ -235,7 +247,11 @@ def _refuse_if_unclear(findings: Findings, case: Mapping[str, Size], special: Re
 
 
 def _in_another_order(trial: Trial, sampler: Sampler, findings: Findings) -> Reading | None:
-    """Only tensors of one shape can be mixed up by mistake."""
+    """Looks for a reading with the code's tensors matched to the spec's in another order.
+
+    It is accepted only if the swapped tensors differ in shape. Tensors of one shape may be mixed up by mistake, and
+    give no verdict.
+    """
     for other, flags, is_telling in _reordered(_completed(findings.wrong or trial, sampler), sampler):
         reading = search(replace(other, guessed={}), sampler, share=_SECOND_SEARCH).right
         if (
@@ -253,14 +269,18 @@ def _in_another_order(trial: Trial, sampler: Sampler, findings: Findings) -> Rea
 
 
 def _orders(parts: Sequence[Part]) -> Iterator[tuple[tuple[int, ...], bool]]:
-    """With whether each tensor that changes its place takes that of one of another rank or with other numbers."""
+    """Yields each other order of the parts, and whether every part that moves replaces one of another rank or other
+    known sizes.
+    """
     outlines = [[size if isinstance(size, int) else 0 for size in part.shape] for part in parts]
     for order in list(itertools.permutations(range(len(parts))))[1:] if len(parts) <= _MOST_REORDERED else ():
         yield order, all(new == old or outlines[new] != outlines[old] for new, old in enumerate(order))
 
 
 def _reordered(trial: Trial, sampler: Sampler) -> Iterator[tuple[Trial, str, bool]]:
-    """Other ways to match the code's tensors to the spec's, where neither the user nor their names did."""
+    """Yields trials that match the code's tensors to the spec's in other ways, unless the user or their names fixed
+    that.
+    """
     spec = trial.spec
     paths = [trial.inputs.get(index, "") for index in range(len(spec.inputs))]
     if not trial.chosen_inputs and paths != [part.how for part in spec.inputs]:
@@ -278,7 +298,9 @@ def _reordered(trial: Trial, sampler: Sampler) -> Iterator[tuple[Trial, str, boo
 
 
 def _completed(trial: Trial, sampler: Sampler) -> Trial:
-    """A search stops at the first extent that cannot fit, so later names may have no meaning yet."""
+    """The trial with an arbitrary guess for each name that has none, as a search stops at the first extent that cannot
+    fit.
+    """
     while True:
         try:
             examine(trial, sampler)
@@ -291,7 +313,11 @@ def _completed(trial: Trial, sampler: Sampler) -> Trial:
 
 
 def _with_other_meanings(run: Run, sampler: Sampler) -> Reading | None:
-    """A name that the spec has too may yet mean something else in the code. Only a mere swap is taken for a mistake."""
+    """Searches again without assuming that a name means what it does in the spec.
+
+    If the code is then right by only swapping the spec's sizes, that reading is given, as the swap is a mistake. Any
+    other meaning gives no verdict.
+    """
     trial = run.trial
     if not any(name not in trial.stated for name in run.used):
         return None
@@ -328,7 +354,8 @@ def _right(question: CheckTask, reading: Reading, sampler: Sampler, backend: Bac
         raise found.doubt
     usual = found.runs[: len(sampler.usual)]
     for run in usual:
-        if differing := differing_on_ggml(run, backend):  # in an element that the runs so far did not look at
+        # The difference lies in an element that the earlier runs did not compare.
+        if differing := differing_on_ggml(run, backend):
             run.differing, run.fault = differing, "values"
             return _wrong(question, run, sampler, backend, None)
     declined = [run for run in found.excused if holds(sampler.ordinary, run.values)]

@@ -120,7 +120,7 @@ def unless_nan(x: Value, plain: Value, careful: Value, minds_infinity: bool = Fa
 
 
 def nan_marks(x: Value) -> Value:
-    """NaN where x is, and 0 elsewhere. The sigmoid keeps an infinity from giving NaN too."""
+    """A tensor that is NaN where x is, and 0 elsewhere. The sigmoid keeps an infinity from giving NaN too."""
     return affine(each("sigmoid", x), 0.0)
 
 
@@ -171,6 +171,9 @@ def _beside_finite_fill(chosen: Value) -> list[Value]:
 
 
 def where(condition: Value, a: Value, b: Value) -> Value:
-    """Infinities and NaN pass where they are chosen, and nowhere else."""
+    """Takes `a` where the condition is 1, and `b` where it is 0.
+
+    An infinity or NaN that is not chosen has no effect.
+    """
     operands = broadcast(condition, a, b)
     return Value(Where(), operands, operands[0].shape)

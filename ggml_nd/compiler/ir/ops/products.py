@@ -43,7 +43,7 @@ class Matmul(Op):
 
 
 def matmul(a: Value, b: Value) -> Value:
-    """Multiplies (..., m, k) by (..., n, k). The result is f32, unless both operands have the same narrower float type."""
+    """Multiplies (..., m, k) by (..., n, k). The result is f32, unless both operands have one 16-bit type."""
     assumptions = assume(a, b)
     if not assumptions.equal(a.shape[-1], b.shape[-1]):
         raise GgmlNdError(f"the inner sizes {a.shape[-1]} and {b.shape[-1]} differ")

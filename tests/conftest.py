@@ -8,7 +8,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--device", default="cpu", help="where tests/test_devices.py runs; see `ggml-nd info`")
+    parser.addoption("--device", default="cpu", help="where tests/runtime/test_devices.py runs; see `ggml-nd info`")
     parser.addoption("--update-snapshots", action="store_true", help="store the C that is printed now")
 
 

@@ -10,16 +10,12 @@ import sys
 import numpy as np
 import pytest
 from compiled_c import compile_functions
-from support import ROOT, TESTS, needs, run, tool
+from support import ROOT, TESTS, blocks, needs, run, tool
 
 from ggml_nd.runtime.library import bundled_folder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)

@@ -13,7 +13,7 @@ UNLIMITED = 2**63
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
-    # The tiled copy takes some transposed slices for dense; see graph/copies.py.
+    # The tiled copy takes some transposed slices for dense; see cuda_copies.py.
     misreads_slices: bool = False
     # Ops other than copies abort on a view whose offset is no multiple of this many bytes.
     view_alignment: int = 1
@@ -42,9 +42,9 @@ class Target:
     im2col_taps: int = UNLIMITED
     # Products and attention sum in f16 unless they are asked for f32.
     sums_in_f16: bool = False
-    # ggml_norm and ggml_rms_norm leave out a part of some rows; see graph/faults.py.
+    # ggml_norm and ggml_rms_norm leave out a part of some rows; see faults.py.
     drops_from_norms: bool = False
-    # A norm is fused wrongly with some of the ops that follow it; see lowering/workarounds.py.
+    # A norm is fused wrongly with some of the ops that follow it; see compiler/workarounds.py.
     misfuses_norms: bool = False
     # The most rows and planes that ggml_pad_ext gives, and the widest image that ggml_im2col does.
     image_limit: int = UNLIMITED

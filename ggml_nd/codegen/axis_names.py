@@ -9,9 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ggml_nd.calls.node import Node
-from ggml_nd.calls.tracing import layouts_of
 from ggml_nd.patterns.sizes import fresh_name
-from ggml_nd.planner.rewrite import spelled_shape
+from ggml_nd.planner.rewrite import spelled_shape, traced_calls
 from ggml_nd.shapes.collapse import Factor
 from ggml_nd.shapes.layout import Axis, Layout
 from ggml_nd.shapes.moves import Request, Reshape
@@ -57,12 +56,6 @@ def request_layouts(request: Request) -> list[tuple[Layout, Sequence[str]]] | No
         layout = after
         found.append((layout, move.labels if isinstance(move, Reshape) else ()))
     return found
-
-
-def traced_calls(request: Request, result: Node, join: bool = True) -> dict[Node, Layout] | None:
-    traced = dict(layouts_of(result, spelled_shape(request), join))
-    known = {node: layout for node, layout in traced.items() if layout is not None}
-    return known if len(known) == len(traced) else None
 
 
 def _cuts(layouts: Iterable[Layout]) -> tuple[Size, ...] | None:

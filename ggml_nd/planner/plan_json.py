@@ -12,12 +12,11 @@ from ggml_nd.calls.builders import call, reshape
 from ggml_nd.calls.concat_copies import BY_CONCAT, is_concat_copy
 from ggml_nd.calls.node import Node, in_order, leaf
 from ggml_nd.calls.tracing import moves_of
-from ggml_nd.codegen.axis_names import traced_calls
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.patterns.sizes import NAME, parse_size
 from ggml_nd.planner.json_values import list_of, parse, shown, typed, with_keys
 from ggml_nd.planner.options import Options
-from ggml_nd.planner.rewrite import Rewrite, source_of, traced
+from ggml_nd.planner.rewrite import Rewrite, source_of, traced, traced_calls
 from ggml_nd.shapes.conditions import Condition, Relation, sides_of
 from ggml_nd.shapes.dtypes import DType, dtype_of
 from ggml_nd.shapes.moves import Broadcast, Move, Permute, Request, Reshape, Slice, shape_after, sizes_in
@@ -282,7 +281,7 @@ def _check_claims(document: Json, rewrite: Rewrite) -> None:
 
 
 def from_json(text: str | bytes) -> Rewrite:
-    """The calls are valid, and for a permutation proven right. verify/positions.py tests those of other rewrites."""
+    """The calls are valid, and for a permutation proven right. tools/oracles/positions.py tests those of other rewrites."""
     document = typed(parse(text), dict, "a plan")
     if "version" in document and typed(document["version"], int, "version") not in VERSIONS:
         raise GgmlNdError(f"it has version {shown(document['version'])}, and this ggml-nd reads 1 to {VERSIONS[-1]}")

@@ -11,6 +11,7 @@ from ggml_nd.calls.builders import block_conditions, bound, call
 from ggml_nd.calls.call_list import CallList
 from ggml_nd.calls.moving_ops import need_whole_blocks
 from ggml_nd.calls.node import Node, count_copies, in_order, leaf
+from ggml_nd.calls.tracing import layouts_of
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.gather import Gatherer, as_permutation
 from ggml_nd.planner.options import Options
@@ -143,3 +144,9 @@ def left_as_view(gatherer: Gatherer, tensor: Placed) -> Node:
         if (score := (count_copies([view]), breaks_rows)) < best_score:
             best, best_score = view, score
     return best
+
+
+def traced_calls(request: Request, result: Node, join: bool = True) -> dict[Node, Layout] | None:
+    traced = dict(layouts_of(result, spelled_shape(request), join))
+    known = {node: layout for node, layout in traced.items() if layout is not None}
+    return known if len(known) == len(traced) else None

@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar
+from typing import Any, Literal, ParamSpec, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -98,7 +98,7 @@ def operation(
         ]
         given = (*roles.split(), *positional[len(roles.split()) :])
         entry = Operation(attempted, given, is_function, is_method, operator, is_pytorch, is_pytorch and is_aten)
-        table = OPERATIONS["functional" if function.__module__.startswith("ggml_nd.functional") else "tensor"]
+        table = OPERATIONS[cast(Home, function.__module__.split(".")[1])]  # the folder that defines it
         table[own] = entry
         table |= dict.fromkeys(aliases.split(), replace(entry, operator="", is_aten=False))
         return attempted

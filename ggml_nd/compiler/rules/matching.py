@@ -46,9 +46,20 @@ class GraphPattern:
         return in_any_order(ops.Binary, moved(self), moved(other), name="add")
 
 
+def _behind_moves(value: Value, moves: Moves = ()) -> tuple[Value, Moves]:
+    """The value before its moves, and all the moves that lead from there."""
+    while value.is_moved:
+        value, moves = value.inputs[0], (*value.moves, *moves)
+    return value, moves
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return bool(_behind_moves(a) == _behind_moves(b) if isinstance(a, Value) else a == b)
+
+
 @dataclass(frozen=True)
 class Capture(GraphPattern):
-    """Matches any value that passes the test. Where a name stands twice, both must be the same value."""
+    """Matches any value that passes the test. Where a name stands twice, both must be one value, moved alike."""
 
     name: str
     test: Callable[[Any], object] = lambda _: True
@@ -57,7 +68,7 @@ class Capture(GraphPattern):
         return self.bind(value.moved(*moves) if moves else value, found)
 
     def bind(self, item: Any, found: Captured) -> Iterator[Captured]:
-        if found.get(self.name, item) == item and self.test(item):
+        if _is_same(found.get(self.name, item), item) and self.test(item):
             yield found | {self.name: item}
 
 
@@ -117,9 +128,7 @@ class _ThroughMoves(GraphPattern):
     inner: GraphPattern
 
     def matches(self, value: Value, moves: Moves, found: Captured) -> Iterator[Captured]:
-        while value.is_moved:
-            value, moves = value.inputs[0], (*value.moves, *moves)
-        return self.inner.matches(value, moves, found)
+        return self.inner.matches(*_behind_moves(value, moves), found)
 
 
 def moved(pattern: GraphPattern) -> GraphPattern:
@@ -192,8 +201,8 @@ class RewriteRule:
         return rewritten(outputs, change)
 
     def _replacement(self, value: Value, readers: Mapping[Value, int]) -> Value | None:
-        for found in self.pattern.matches(value, (), {"value": value, "readers": readers}):
-            with within(value.scope, value.serial):
+        with within(value.scope, value.serial):  # matching makes values too, when it captures one behind moves
+            for found in self.pattern.matches(value, (), {"value": value, "readers": readers}):
                 if new := self.build(**{name: item for name, item in found.items() if name in self._parameters}):
                     return new
         return None

@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ggml_nd.calls.node import Node
-from ggml_nd.codegen.axis_names import pieces_of, request_layouts, traced_calls
+from ggml_nd.codegen.axis_names import pieces_of, request_layouts
+from ggml_nd.planner.rewrite import traced_calls
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Request, Reshape
 from ggml_nd.shapes.orders import GGML_DIMS, inverse, permute_arguments

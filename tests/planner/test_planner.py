@@ -97,7 +97,13 @@ def test_copies_above_the_exact_ranks(rank):
     for axes in (list(range(rank))[::-1], random.Random(rank).sample(range(rank), rank)):
         plan, collapsed = nd.plan(names, axes), len(nd.collapse([2] * min(rank, 62), [a for a in axes if a < 62])[1])
         assert math.ceil((collapsed - 1) / 3) <= plan.lower_bound <= plan.copies <= rank // 2 + 1
-        assert rank > 32 or plan.verify()
+        assert plan.verify()
+        # No memory holds a tensor with so many axes above 1, so each run gives such a size to 12 of them.
+        for seed in range(30):
+            large = set(random.Random(seed).sample(range(rank), min(rank, 12)))
+            sizes = {name: 2 + (axis % 5 == 0) if axis in large else 1 for axis, name in enumerate(names)}
+            x = numbered(list(sizes.values()))
+            assert_same_bytes(plan.run(x, sizes=sizes), x.transpose(axes))
 
 
 @each_case("models")

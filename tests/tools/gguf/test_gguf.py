@@ -1,4 +1,3 @@
-import ctypes
 import json
 import resource
 import signal
@@ -10,38 +9,12 @@ import einops
 import gguf
 import numpy as np
 import pytest
+from gguf_files import CONV, Q4_K, Q8_0, ggml_loads, quantized, written
 from support import TESTS, assert_same_bytes, each_case, numbered, run_python
 
 import ggml_nd as nd
-from ggml_nd.runtime import library
 
-Q8_0, Q4_K = gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.Q4_K
-CONV = numbered((4, 3, 2, 5, 7))
 ROPE = "(h two d) c -> (h d two) c"
-
-
-class InitParams(ctypes.Structure):
-    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
-
-
-def ggml_loads(path):
-    lib, data = library.bundled(), ctypes.c_void_p()
-    read = lib.function("gguf_init_from_file", ctypes.c_void_p, ctypes.c_char_p, InitParams)
-    handle = read(bytes(path), InitParams(False, ctypes.addressof(data)))
-    if handle:
-        lib.function("gguf_free", None, ctypes.c_void_p)(handle)
-        lib.ggml_free(data)
-    return bool(handle)
-
-
-def written(path, fill, **options):
-    writer = gguf.GGUFWriter(path, "test", **options)
-    fill(writer)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def string(text):
@@ -160,11 +133,6 @@ def test_metadata_comes_through_byte_for_byte(cli, tmp_path, version):
         tensors[0] = ("conv", CONV.reshape(12, 2, 5, 7))
         assert target.read_bytes() == by_hand(tmp_path / "expected.gguf", expected, tensors, version, 256).read_bytes()
         assert (status, ggml_loads(target), "nested array" in errors) == (0, nested not in given, nested in given)
-
-
-def quantized(kind, rows, columns):
-    block, size = gguf.GGML_QUANT_SIZES[kind]
-    return np.random.default_rng(0).integers(0, 0x70, (rows, columns // block * size), np.uint8)  # finite scales
 
 
 @pytest.mark.parametrize("kind", [Q8_0, Q4_K])
@@ -288,7 +256,8 @@ def test_a_kill_leaves_nothing(tmp_path):
     source = by_hand(tmp_path / "in.gguf")
     code = f"""
 import os, pathlib
-from ggml_nd.weights import changes, model, rewriting
+from ggml_nd.tools.gguf import changes, rewriting
+from ggml_nd.weights import model
 file = model.read_model({str(source)!r})
 target = file.parts[0].path.with_name('out.gguf')
 rewriting.write(file, changes.folds(file), [target], lambda *_: os.kill(os.getpid(), 9))

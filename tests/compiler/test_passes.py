@@ -197,11 +197,16 @@ def test_a_large_convolution_in_pieces(monkeypatch, stride, padding, dilation):
     def result():
         with nd.Context(target="any") as ctx:
             keywords = {"stride": (stride, 1, 2), "padding": (padding, 1, 0), "dilation": (dilation, 1, 1)}
-            return F.conv3d(ctx.tensor(floats(2, 3, 9, 4, 5)), floats(4, 3, 3, 2, 2), floats(4), **keywords).numpy()
+            x = ctx.input((2, 3, 9, 4, 5))
+            program = ctx.compile(x, F.conv3d(x, floats(4, 3, 3, 2, 2), floats(4), **keywords))
+            return program(floats(2, 3, 9, 4, 5)), calls_of(program)["conv_2d_direct"]
 
-    whole = result()
+    whole, direct_calls = result()
+    assert direct_calls == 0
     monkeypatch.setattr(image_calls, "MOST_COLUMNS", 0)
-    np.testing.assert_allclose(result(), whole, atol=1e-4)
+    in_pieces, direct_calls = result()
+    assert direct_calls > 3  # one piece takes a call for each of the kernel's three frames
+    np.testing.assert_allclose(in_pieces, whole, atol=1e-4)
 
 
 @pytest.mark.parametrize("keywords", [{"is_causal": True}, {"attn_mask": floats(9, 11)}, {"attn_mask": floats(11) > 0}])

@@ -8,8 +8,8 @@ from dataclasses import replace
 import einops
 import pytest
 from compiled_c import STRICT, RawGgml, compile_functions, ggml_flags, stored
+from ggml_python import THEIRS
 from support import TESTS, assert_same_bytes, needs, numbered, run, run_python, tool
-from test_other_ggml import THEIRS
 
 import ggml_nd as nd
 from ggml_nd.planner.shortcuts import shortcuts

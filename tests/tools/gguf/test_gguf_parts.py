@@ -10,8 +10,8 @@ import einops
 import gguf
 import numpy as np
 import pytest
+from gguf_files import CONV, Q8_0, ggml_loads, quantized, written
 from support import assert_same_bytes, numbered, other_ggml, run
-from test_gguf import CONV, Q8_0, ggml_loads, quantized, written
 
 import ggml_nd as nd
 

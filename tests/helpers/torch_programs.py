@@ -1,6 +1,6 @@
 """Seeded random programs, written as lines that PyTorch and ggml-nd both run.
 
-`python tests/torch_programs.py FIRST LAST [DEVICE ...]` runs those seeds, on devices also as compiled C.
+`python tests/helpers/torch_programs.py FIRST LAST [DEVICE ...]` runs those seeds, on devices also as compiled C.
 """
 
 import collections

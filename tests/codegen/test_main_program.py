@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 from compiled_c import STRICT
 from ports import assert_close, attempt, build, linking, outputs_of, write_tensors
-from support import other_ggml, run, tool
-from test_other_ggml import conda_variables
-from test_saved_ports import IDS, language_model, weights_of
+from small_models import IDS, language_model, weights_of
+from support import conda_variables, other_ggml, run, tool
 
 import ggml_nd as nd
 import ggml_nd.functional as F

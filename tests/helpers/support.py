@@ -4,6 +4,7 @@ import importlib.util
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-TESTS = Path(__file__).parent
+HELPERS = Path(__file__).parent
+TESTS = HELPERS.parent
 ROOT = TESTS.parent
 
 
@@ -68,4 +70,16 @@ def run(command, **options):
 
 
 def run_python(code, **variables):
-    return run([sys.executable, "-c", code], env=os.environ | variables, cwd=TESTS)
+    return run([sys.executable, "-c", code], env=os.environ | variables, cwd=HELPERS)
+
+
+def conda_variables():
+    prefix = other_ggml()
+    driver = next((prefix / "share/vulkan/icd.d").glob("lvp_icd.*.json"))
+    # With Mesa's emulated matrix cores, a bare ggml_mul_mat of few rows gives wrong numbers.
+    vulkan = {"GGML_VK_VISIBLE_DEVICES": "0", "GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
+    return {"GGML_ND_LIBRARY": str(prefix / "lib"), "VK_DRIVER_FILES": str(driver), **vulkan}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)

@@ -66,9 +66,12 @@ def test_a_language_model_from_a_folder(cli, tmp_path):
 
 
 def test_a_pretrained_model_from_timm(cli, tmp_path):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except (OSError, hub.errors.HfHubHTTPError):
+        pytest.skip("the model cannot be downloaded")
     shape = "batch,3,64,64"
     status, output, errors = cli("port", "timm:resnet18.a1_in1k", "-o", tmp_path, "--shape", shape, "--weights", "f16")
-    if "loading timm:resnet18.a1_in1k failed" in errors:
-        pytest.skip("the model cannot be downloaded")
     assert status == 0 and "error at batch=1" in output, errors
     assert nd.load_gguf(tmp_path / "model.gguf")["layer4.1.conv2.weight.changed"].dtype == "f2"

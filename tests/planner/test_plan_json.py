@@ -7,8 +7,8 @@ import random
 import re
 
 import pytest
+from pasted_lines import NUMPY_LINES, plan_of
 from support import TESTS
-from test_paste import NUMPY_LINES, plan_of
 
 import ggml_nd as nd
 from ggml_nd.tools.oracles.comparison import MismatchError

@@ -6,8 +6,7 @@ import subprocess
 import gguf
 import numpy as np
 from compiled_c import LANGUAGES, STRICT, ggml_flags
-from support import other_ggml, run, tool
-from test_other_ggml import conda_variables
+from support import conda_variables, other_ggml, run, tool
 
 import ggml_nd as nd
 

@@ -4,7 +4,8 @@ import os
 import sys
 
 import pytest
-from support import ROOT, TESTS, needs, other_ggml, run, run_python, tool
+from ggml_python import THEIRS
+from support import ROOT, TESTS, conda_variables, needs, run, run_python, tool
 
 OURS = """
 import numpy as np, ggml_nd as nd
@@ -13,22 +14,6 @@ assert np.array_equal(nd.plan(x.shape, (4, 2, 0, 3, 1)).run(x), x.transpose(4, 2
 x = np.arange(1500 * 1400, dtype='f4').reshape(1500, 1400)
 assert np.array_equal(nd.permute(x, (1, 0), threads=2), x.T)
 """
-THEIRS = """
-import ctypes, ggml, numpy as np
-ctx = ggml.ggml_init(ggml.ggml_init_params(1 << 24, None, False))
-def tensor(a):
-    t = ggml.ggml_new_tensor_4d(ctx, ggml.GGML_TYPE_F32, *a.shape[::-1])
-    ctypes.memmove(t.contents.data, a.ctypes.data, a.nbytes)
-    return t
-def computed(t):
-    graph = ggml.ggml_new_graph(ctx)
-    ggml.ggml_build_forward_expand(graph, t)
-    ggml.ggml_graph_compute_with_ctx(ctx, graph, 2)
-    return np.frombuffer(ctypes.string_at(t.contents.data, ggml.ggml_nbytes(t)), 'f4').reshape(t.contents.ne[:][::-1])
-a = np.arange(2 * 3 * 8 * 15, dtype='f4').reshape(2, 3, 8, 15)
-assert np.array_equal(computed(ggml.ggml_cont(ctx, ggml.ggml_transpose(ctx, tensor(a)))), a.swapaxes(2, 3))
-assert ggml.ggml_version() == b'0.15.3'
-"""
 LLAMA = """
 import ctypes, pathlib, llama_cpp
 llama_cpp.llama_backend_init()
@@ -36,14 +21,6 @@ assert b'CPU' in llama_cpp.llama_print_system_info()
 theirs = ctypes.CDLL(str(next(pathlib.Path(llama_cpp.__file__).parent.glob('lib/libggml.*'))))
 assert theirs.ggml_backend_dev_count() >= 1
 """
-
-
-def conda_variables():
-    prefix = other_ggml()
-    driver = next((prefix / "share/vulkan/icd.d").glob("lvp_icd.*.json"))
-    # With Mesa's emulated matrix cores, a bare ggml_mul_mat of few rows gives wrong numbers.
-    vulkan = {"GGML_VK_VISIBLE_DEVICES": "0", "GGML_VK_DISABLE_COOPMAT": "1", "GGML_VK_DISABLE_COOPMAT2": "1"}
-    return {"GGML_ND_LIBRARY": str(prefix / "lib"), "VK_DRIVER_FILES": str(driver), **vulkan}
 
 
 @pytest.mark.parametrize(("module", "theirs"), [("ggml", THEIRS), ("llama_cpp", LLAMA)], ids=["ggml", "llama_cpp"])
@@ -130,7 +107,8 @@ def test_models_and_random_programs_on_ggml_python():
     code = """
 import ggml, ggml_nd as nd
 from random_programs import ARITHMETIC, MOVES, Walk, assert_close
-from support import assert_same_bytes, cases, numbered, small_shape
+from ggml_python import THEIRS
+from support import conda_variables, assert_same_bytes, cases, numbered, small_shape
 with nd.Context(lib=ggml) as ctx:
     for case in cases('models'):
         x = numbered(small_shape(case['shape']))
@@ -154,7 +132,7 @@ def test_split_libraries_and_vulkan(device):
         "-q",
         "-p",
         "no:cacheprovider",
-        TESTS / "test_devices.py",
+        TESTS / "runtime" / "test_devices.py",
         "--device",
         device,
     ]

@@ -176,7 +176,7 @@ def test_checked_is_said_only_after_a_run():
     assert "checked against NumPy on ggml 1.0.0, at b=2 c=3 h=4 w=5" in plan.explain()
     large = nd.plan((64, 300, 400, 50), (2, 0, 3, 1))
     large.verify()
-    assert "at the smaller shape (2, 3, 4, 5)" in large.explain()
+    assert "at the smaller shape (5, 7, 3, 4)" in large.explain()
 
 
 def test_the_picture_follows_the_calls():

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 from ports import assert_close, build, lines_of, outputs_of
-from support import ROOT, run
-from test_docs import blocks
+from support import ROOT, blocks, run
 
 import ggml_nd as nd
 from ggml_nd.runtime.saved_port import Port

@@ -7,8 +7,7 @@ import re
 import sys
 
 import pytest
-from support import TESTS, needs, run
-from test_other_ggml import conda_variables
+from support import TESTS, conda_variables, needs, run
 
 torch = pytest.importorskip("torch")
 torch.set_num_threads(1)  # its threads stall beside a busy core
@@ -38,5 +37,5 @@ def test_random_programs():
 
 
 def test_random_programs_as_c_on_another_ggml_and_on_vulkan():
-    command = [sys.executable, TESTS / "torch_programs.py", 30, 45, "cpu", "Vulkan0"]
+    command = [sys.executable, TESTS / "helpers" / "torch_programs.py", 30, 45, "cpu", "Vulkan0"]
     assert_enough_are_right(ast.literal_eval(run(command, env=os.environ | conda_variables())))

@@ -11,8 +11,7 @@ import subprocess
 import numpy as np
 import pytest
 from compiled_c import STRICT, P, RawGgml, ggml_flags, stored
-from support import ROOT, TESTS, assert_same_bytes, numbered, other_ggml, run, tool
-from test_other_ggml import conda_variables
+from support import ROOT, TESTS, assert_same_bytes, conda_variables, numbered, other_ggml, run, tool
 
 import ggml_nd as nd
 from ggml_nd.runtime import devices, library

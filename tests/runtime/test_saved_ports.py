@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from compiled_c import STRICT, ggml_flags
 from ports import assert_close, attempt, build, lines_of, outputs_of, write_tensors
-from support import ROOT, TESTS, other_ggml, run, tool
-from test_docs import blocks
+from small_models import IDS, language_model, weights_of
+from support import HELPERS, ROOT, TESTS, blocks, other_ggml, run, tool
 
 import ggml_nd as nd
 import ggml_nd.functional as F
@@ -21,32 +21,11 @@ FILES = {"model.h", "model.c", "model.gguf", "main.c", "CMakeLists.txt", ".ggml-
 RELEASED = TESTS / "fixtures" / "port-v1"
 
 
-def weights_of(ctx, seed=0):
-    generator = np.random.default_rng(seed)
-    return lambda name, *shape: ctx.tensor(generator.normal(0, shape[-1] ** -0.5, shape).astype("f4"), name=name)
-
-
-def language_model(depth=3, width=32):
-    ctx = nd.Context()
-    weight, ids = weights_of(ctx), ctx.input("batch,seq", "i32", name="ids")
-    x = F.embedding(ids, table := weight("embed.weight", 40, width))
-    for at in range(depth):
-        with ctx.scope(f"blocks.{at}"):
-            with ctx.scope("up"):
-                y = F.linear(x, weight(f"blocks.{at}.up.weight", 48, width), weight(f"blocks.{at}.up.bias", 48))
-            x = x + F.linear(F.silu(y), weight(f"blocks.{at}.down", width, 48))
-    with ctx.scope("head"):
-        return ctx.compile(ids, F.linear(x, table))
-
-
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved") / "port"
     (program := language_model()).save(folder)
     return program, folder, build(folder)
-
-
-IDS = np.arange(15, dtype="i4").reshape(3, 5) * 2
 
 
 def test_the_folder_and_its_results(saved):
@@ -143,12 +122,12 @@ def test_weights_that_f16_cannot_hold_leave_no_folder(tmp_path):
 
 def test_a_kill_leaves_no_folder(tmp_path):
     code = f"""
-import os, test_saved_ports
-from ggml_nd.program import port
-port.Port._pieces = lambda *_: os.kill(os.getpid(), 9)
-test_saved_ports.language_model().save({str(tmp_path / "port")!r})
+import os, small_models
+from ggml_nd.runtime import saved_port
+saved_port.Port._pieces = lambda *_: os.kill(os.getpid(), 9)
+small_models.language_model().save({str(tmp_path / "port")!r})
 """
-    assert subprocess.run([sys.executable, "-c", code], cwd=TESTS).returncode == -9
+    assert subprocess.run([sys.executable, "-c", code], cwd=HELPERS).returncode == -9
     assert not list(tmp_path.iterdir())
 
 

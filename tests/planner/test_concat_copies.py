@@ -7,8 +7,8 @@ import einops
 import numpy as np
 import pytest
 from compiled_c import RawGgml, compile_functions, stored
-from support import TESTS, assert_same_bytes, cases, needs, numbered, run_python
-from test_other_ggml import THEIRS, conda_variables
+from ggml_python import THEIRS
+from support import TESTS, assert_same_bytes, cases, conda_variables, needs, numbered, run_python
 
 import ggml_nd as nd
 from ggml_nd.calls.concat_copies import real_calls

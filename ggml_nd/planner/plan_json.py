@@ -281,7 +281,7 @@ def _check_claims(document: Json, rewrite: Rewrite) -> None:
 
 
 def from_json(text: str | bytes) -> Rewrite:
-    """The calls are valid, and for a permutation proven right. tools/oracles/positions.py tests those of other rewrites."""
+    """The calls are valid, and proven right for a permutation. For other rewrites, oracles/positions.py tests them."""
     document = typed(parse(text), dict, "a plan")
     if "version" in document and typed(document["version"], int, "version") not in VERSIONS:
         raise GgmlNdError(f"it has version {shown(document['version'])}, and this ggml-nd reads 1 to {VERSIONS[-1]}")

@@ -226,13 +226,13 @@ def add_gguf_tensor(writer: Any, name: str, array: Any, dtype: Any = None) -> No
 
     `dtype` names the type of data that is quantized already, or of bf16 bits in uint16.
     """
-    from ggml_nd.tensor.files import add_tensor  # imports gguf, which planning must not
+    from ggml_nd.tensor.gguf_files import add_tensor  # imports gguf, which planning must not
 
     add_tensor(writer, name, array, dtype)
 
 
 def load_gguf(path: str | os.PathLike[str], ctx: Context | None = None) -> dict[str, Any]:
     """A file's tensors by name, memory-mapped, with their true shapes: arrays, or with `ctx` its tensors."""
-    from ggml_nd.tensor.files import load
+    from ggml_nd.tensor.gguf_files import load
 
     return load(path, ctx)

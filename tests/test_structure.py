@@ -8,6 +8,10 @@ from collections import Counter
 import pytest
 from support import ROOT
 
+import ggml_nd.functional  # noqa: F401 (it fills the table)
+from ggml_nd.frontends.source import operation_names
+from ggml_nd.tensor.table import OPERATIONS
+
 
 @pytest.fixture(scope="module")
 def modules():
@@ -54,3 +58,10 @@ def test_the_files_that_comments_and_the_guide_name_exist():
     for file in [*(ROOT / "ggml_nd").rglob("*.py"), ROOT / "docs" / "development.md"]:
         for name in re.findall(r"\b[a-z_/]+\.py\b", file.read_text(encoding="utf-8")):
             assert any(path.match(name) for path in sources), f"{file} names {name}"
+
+
+def test_explain_can_tell_that_each_operation_takes_a_tensor():
+    known = {*operation_names.TENSORS, *operation_names.TYPED_TENSORS, "tensors", "equation"}
+    for family in ("tensor", "functional"):
+        roles = {name: operation_names.roles_of(family, name) for name in OPERATIONS[family]}
+        assert roles and [name for name, own in roles.items() if own and own[0] not in known] == []

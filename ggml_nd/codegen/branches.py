@@ -147,7 +147,7 @@ class _BranchBuilder:
         return assertions(list(tests)), question_expression(asked, self.spelling)
 
     def statements(self, ways: Ways, is_last: bool, asserted: Sequence[Statement] = ()) -> list[Statement]:
-        """A guard that all the ways share stands before their branch."""
+        """The statements of a tree of branches. An assertion that all branches share is hoisted above them."""
         guards = [self._guards(leaf) for leaf, _ in leaves(ways)]
         shared = [guard for guard in guards[0] if guard not in asserted and all(guard in other for other in guards)]
         asserted = [*asserted, *shared]

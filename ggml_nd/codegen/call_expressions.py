@@ -1,4 +1,4 @@
-"""A node as the expression that makes it. Plans and ports differ only in how they spell its numbers."""
+"""Turns a node into the expression that makes it. Plans and ports differ only in how they write its numbers."""
 
 from __future__ import annotations
 

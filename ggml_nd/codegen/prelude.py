@@ -49,7 +49,7 @@ class Prelude:
         return size_expression(size, self.spelling)
 
     def declarators(self, definitions: Definitions) -> list[Declarator]:
-        """Each definition is spelled without the name that it defines."""
+        """The declarators of these sizes. The expression of each avoids the name that it defines."""
         return [
             Declarator(self.spelling[atom].text(), size_expression(size, _without(self.spelling, atom)))
             for atom, size in definitions.items()
@@ -67,7 +67,7 @@ def extent_symbols(tensors: Iterable[Expression]) -> list[dict[str, Expression]]
 
 
 def _direct_atoms(sizes: Sequence[Size], named: Mapping[Atom, object]) -> set[Atom]:
-    """The atoms that appear when these sizes are spelled.
+    """The atoms that appear in the printed form of these sizes.
 
     An atom in `named` appears by its name, and hides its parts.
     """
@@ -92,9 +92,10 @@ def prelude_of(
     fixed: Sequence[str] | None = None,
     tested: Sequence[Size] = (),
 ) -> Prelude:
-    """`inputs` spells each input tensor, and `labels` suggests names for sizes.
+    """Works out a function's size parameters, definitions and checks.
 
-    `fixed` gives the parameters, in place of the sizes that cannot be read. The body tests the sizes in `tested`.
+    `inputs` has the expression of each input tensor, and `labels` suggests names for sizes. `fixed` gives the
+    parameters, in place of the sizes that cannot be read. The body tests the sizes in `tested`.
     """
     if program.any_shape:
         count = called("ggml_nelements", inputs[0])
@@ -166,7 +167,7 @@ def _quotient_name(atom: Atom) -> str:
 
 
 def _in_axis_order(spelling: dict[Atom, str], program: CallList) -> dict[Atom, str]:
-    """Sorts the spelling by the order of the axes. Factors are printed in that order, in which a product reads best."""
+    """Sorts the map from atoms to their C names by axis, so that the factors of a product print in axis order."""
     order: dict[Atom, None] = {}
     for name in program.names:
         order |= {atom: None for atom in spelling if isinstance(atom, Quotient) and sole_atom(atom.numerator) == name}

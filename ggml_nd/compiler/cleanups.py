@@ -17,7 +17,7 @@ _ONLY_MOVED = ("i8", "i16", "i64")
 
 
 def with_sizes_simplified(outputs: Sequence[Value], facts: Facts) -> list[Value]:
-    """Spells every size in the simplest way that the conditions of the whole program allow."""
+    """Simplifies every size as far as the conditions of the whole program allow."""
 
     def change(_: Value, value: Value) -> Value:
         return value.remade(value.inputs, op=value.op.with_sizes(facts.simplify), facts=facts)

@@ -1,4 +1,7 @@
-"""Outlining: each scope becomes a subgraph, and scopes that make the same ops on the same shapes share one."""
+"""Outlining: each scope becomes a subgraph, and scopes that make the same ops on the same shapes share one.
+
+A scope that only moves data, or has very few ops and no weights, is inlined.
+"""
 
 from __future__ import annotations
 
@@ -85,7 +88,10 @@ def _field(source: Source, path: str) -> str:
 
 
 def _is_slight(values: Sequence[Value], frame: Frame) -> bool:
-    """A call would force a copy where a scope only moves data, and an activation's class deserves no subgraph."""
+    """Whether to inline a scope: it only moves data, or has very few ops and no weights.
+
+    A function that only moves data would force a copy, and an activation reads best without one.
+    """
     steps = [value for value in values if not value.is_moved]
     if not steps or not frame.kind or len(steps) > _MOST_INLINED:
         return not steps

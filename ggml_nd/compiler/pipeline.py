@@ -139,8 +139,11 @@ def lowered(inputs: Sequence[Value], outputs: Sequence[Value], options: Options,
     c = Compilation(options, inputs, outputs, is_view, facts_of([*inputs, *outputs]), list(options.conditions))
     dumped = _dumped_steps()
     for step in STEPS:
-        if step.is_enabled(c):
-            step.run(c)
+        if not step.is_enabled(c):
+            if step.name in dumped:
+                print(f"== {step.name} is switched off in this compilation", file=sys.stderr)
+            continue
+        step.run(c)
         if step.name in dumped:
             lines = (
                 dump.of_model(c.model) if c.model else dump.of_modules(c.root) if c.root else dump.of_graph(c.outputs)

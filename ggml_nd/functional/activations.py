@@ -113,7 +113,7 @@ def scaled_elu(input: Tensor, alpha: float, scale: float, input_scale: float) ->
     return result(input, ops.binary("add", ops.affine(ops.each("relu", x), as_number(scale)), negative))
 
 
-@operation()
+@operation(is_aten=False)
 @_assigning
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     return scaled_elu(input, alpha, 1, 1)

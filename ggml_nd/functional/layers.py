@@ -26,7 +26,7 @@ def linear(input: Any, weight: Any, bias: Any = None) -> Tensor:
     return found if offset is None else found + offset
 
 
-@operation(roles="index")
+@operation(roles="index", is_aten=False)
 def embedding(
     input: Any,
     weight: Any,

@@ -45,7 +45,7 @@ def _over_last_axes(name: str, input: Tensor, shape: Any, weight: Any, bias: Any
     return _affine(input, normed(name, x.flatten(first), eps).reshape(x.shape), first, len(sizes), weight, bias)
 
 
-@operation()
+@operation(is_aten=False)
 def layer_norm(input: Tensor, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
     return _over_last_axes("norm", input, normalized_shape, weight, bias, eps)
 
@@ -62,7 +62,7 @@ def _with_channels(input: Tensor) -> Value:
     return floats(input)
 
 
-@operation()
+@operation(is_aten=False)
 def group_norm(input: Tensor, num_groups: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
     x, count = _with_channels(input), at_least(1, num_groups, "num_groups")
     groups = x.unflatten(1, (count, x.shape[1] // count)).flatten(2)

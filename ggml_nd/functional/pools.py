@@ -102,7 +102,7 @@ def _max_pool(count: int) -> Callable[..., Any]:
             x = ops.max_pool(x, sliding)
         return result(input, x if input.ndim == x.ndim else x[0])
 
-    return operation(name=f"max_pool{count}d")(max_pool)
+    return operation(name=f"max_pool{count}d", is_aten=False)(max_pool)
 
 
 def _avg_pool(count: int) -> Callable[..., Tensor]:
@@ -130,7 +130,7 @@ def _avg_pool(count: int) -> Callable[..., Tensor]:
                 found = ops.binary("div", found, along(found, axis, share))
         return result(input, found if input.ndim == found.ndim else found[0])
 
-    return operation(name=f"avg_pool{count}d")(avg_pool)
+    return operation(name=f"avg_pool{count}d", is_aten=False)(avg_pool)
 
 
 def _lengths(starts: Value, ends: Value) -> Value:
@@ -209,7 +209,7 @@ def _adaptive_pool(name: str, count: int) -> Callable[..., Any]:
         x = adaptive(name, x, counts)
         return result(input, x if input.ndim == x.ndim else x[0])
 
-    return operation(name=f"adaptive_{name}_pool{count}d")(pool)
+    return operation(name=f"adaptive_{name}_pool{count}d", is_aten=name == "avg")(pool)
 
 
 max_pool1d, max_pool2d, max_pool3d = map(_max_pool, (1, 2, 3))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -60,10 +60,6 @@ def rebuilt(answer: Answer, change: Callable[[Condition], Answer]) -> Answer:
     if isinstance(answer, Junction):
         return junction(answer.word, (rebuilt(part, change) for part in answer.parts))
     return answer if isinstance(answer, bool) else change(answer)
-
-
-def answer_at(answer: Answer, values: Mapping[str, Size]) -> Answer:
-    return rebuilt(answer, lambda condition: _answer(condition.substitute(values)))
 
 
 def conjuncts(question: Question) -> tuple[Question, ...]:

@@ -75,10 +75,7 @@ def _split(x: Tensor, index: Any) -> tuple[Tensor, dict[int, Any]]:
 
 
 def _known_places(array: Array, size: Size, x: Value) -> tuple[Value, Array]:
-    """Makes negative places count from the front, if the size is known.
-
-    `x` gets the condition that all are in range.
-    """
+    """Makes negative indices positive, if the size is known. `x` gets the condition that all are in range."""
     assumptions, places = assume(x), array.astype(np.int64)
     if places.size and not assumptions.at_most(max(int(places.max()) + 1, -int(places.min())), size):
         worst = places.max() if places.max() >= -places.min() else places.min()

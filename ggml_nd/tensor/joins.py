@@ -114,7 +114,7 @@ def roll(input: Tensor, shifts: Any, axis: Any = None, *, dims: Any = None) -> T
     return x._made(ops.roll(x._value, totals), x._kind.carrier)
 
 
-@operation("fill a tensor like", is_function=False)
+@operation("fill a tensor like", is_function=False, is_aten=False)
 def new_full(input: Tensor, size: Any, fill_value: Any, *, dtype: Any = None) -> Tensor:
     kind: Kind = tensor(input)._kind if dtype is None else kind_named(dtype)
     number = as_number(fill_value)
@@ -124,26 +124,26 @@ def new_full(input: Tensor, size: Any, fill_value: Any, *, dtype: Any = None) ->
     return result(input, ops.full(number, checked_shape(spread([size]))), kind)
 
 
-@operation(is_function=False)
+@operation(is_function=False, is_aten=False)
 def new_zeros(input: Tensor, *size: Any, dtype: Any = None) -> Tensor:
     return new_full(input, spread(size), 0, dtype=dtype)
 
 
-@operation(is_function=False)
+@operation(is_function=False, is_aten=False)
 def new_ones(input: Tensor, *size: Any, dtype: Any = None) -> Tensor:
     return new_full(input, spread(size), 1, dtype=dtype)
 
 
-@operation(is_method=False)
+@operation(is_method=False, is_aten=False)
 def full_like(input: Tensor, fill_value: Any, *, dtype: Any = None) -> Tensor:
     return new_full(input, tensor(input).shape, fill_value, dtype=dtype)
 
 
-@operation(is_method=False)
+@operation(is_method=False, is_aten=False)
 def zeros_like(input: Tensor, *, dtype: Any = None) -> Tensor:
     return full_like(input, 0, dtype=dtype)
 
 
-@operation(is_method=False)
+@operation(is_method=False, is_aten=False)
 def ones_like(input: Tensor, *, dtype: Any = None) -> Tensor:
     return full_like(input, 1, dtype=dtype)

@@ -133,7 +133,7 @@ def flip(input: Tensor, *axes: Any, dims: Any = None, axis: Any = None) -> Tenso
 
 
 def windows(x: Value, axis: int, window: Window) -> Value:
-    """Splits an axis, which is padded already, into two: the windows, and the places within each window."""
+    """Splits an axis, which is padded already, into two: the windows, and the offsets within each window."""
     assumptions, (kernel, stride, _, dilation) = assume(x), window
     count = window._replace(padding=0).positions(x.shape[axis], assumptions)
     x = x._moved(assumptions)

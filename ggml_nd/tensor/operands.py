@@ -117,9 +117,9 @@ def result(x: Tensor, value: Value, kind: Kind | None = None) -> Tensor:
 
 
 def grown(x: Tensor, value: Value, kind: Kind) -> Tensor:
-    """Like `result`, for arithmetic whose integer results may grow.
+    """Wraps the result of arithmetic that can overflow.
 
-    They get a guard, and types below 32 bits are refused.
+    Integers get a run-time check against 2^24, and integer types below 32 bits are refused.
     """
     if kind.is_bool:
         return result(x, ops.each("step", value), kind)

@@ -106,7 +106,7 @@ def _contracted(
     return found.reshape(*found.shape[:-2], *sizes[0], *sizes[1]), [*batch, *rows, *columns]
 
 
-@operation(is_method=False)
+@operation(is_method=False, is_aten=False)
 def einsum(equation: str, *operands: Any) -> Tensor:
     """PyTorch's einsum. Operands are contracted from left to right."""
     items = operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands

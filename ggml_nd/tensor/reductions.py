@@ -57,7 +57,7 @@ def _total(name: str, x: Tensor, axes: tuple[int, ...], keepdim: Any) -> Tensor:
     return grown(x, found, LONG) if name == "sum_rows" and x._kind.is_whole else result(x, found)
 
 
-@operation("reduce")
+@operation("reduce", is_aten=False)
 def sum(
     input: Tensor,
     axis: Any = None,
@@ -71,7 +71,7 @@ def sum(
     return _total("sum_rows", x, _axes(x, axis, dim), keepdims or keepdim)
 
 
-@operation("reduce")
+@operation("reduce", is_aten=False)
 def mean(
     input: Tensor,
     axis: Any = None,
@@ -237,7 +237,7 @@ def cumsum(input: Tensor, dim: Any = None, *, axis: Any = None, dtype: Any = Non
     return grown(x, found, LONG) if x._kind.is_whole else result(x, found)
 
 
-@operation()
+@operation(is_aten=False)
 def softmax(input: Tensor, dim: int = -1, dtype: Any = None, *, axis: int | None = None) -> Tensor:
     x = tensor(input) if dtype is None else tensor(input).astype(dtype)
     lines, place = _last(x, either(axis, dim, -1))
@@ -252,7 +252,7 @@ def logsumexp(input: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
     return result(input, ops.binary("add", ops.each("log", total), most.reshape(total.shape)))
 
 
-@operation()
+@operation(is_aten=False)
 def log_softmax(input: Tensor, dim: int = -1, dtype: Any = None) -> Tensor:
     x = tensor(input) if dtype is None else tensor(input).astype(dtype)
     axes = _axes(x, dim, None)

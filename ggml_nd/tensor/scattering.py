@@ -1,4 +1,7 @@
-"""Writing or reducing at places that the data gives. ggml has no scatter, so each slot looks its value up."""
+"""Writing or reducing at indices that the data gives.
+
+ggml has no scatter, so each slot of the result looks its value up.
+"""
 
 from __future__ import annotations
 
@@ -30,19 +33,19 @@ def _counting(like: Tensor, count: Size) -> Tensor:
 
 
 def checked_places(like: Tensor, places: Any, size: Size) -> Tensor:
-    """The places, counted from the front. They pass through a lookup, which refuses any that lie outside the axis."""
+    """Makes negative indices positive, by a lookup that also refuses any that are out of range."""
     return _counting(like, size)[places]
 
 
 def hits_of(places: Tensor, size: Size) -> Tensor:
-    """A bool of shape (..., size, places), which says whether each place names each slot."""
+    """A bool of shape (..., size, number of indices), which says whether each index names each slot of an axis."""
     return places.unsqueeze(-2).eq(_counting(places, size)[:, None])
 
 
 def last_writers(places: Tensor, size: Size) -> Tensor:
     """For each slot, an index into the old values followed by the new: of its last writer, or else of itself.
 
-    Slots and places are sorted together, so that each slot comes right after the places that name it.
+    Slots and indices are sorted together, so that each slot comes right after the indices that name it.
     """
     *batch, count = places.shape
     slots = _counting(places, size).broadcast_to(*batch, size)
@@ -55,7 +58,9 @@ def last_writers(places: Tensor, size: Size) -> Tensor:
 def _scattered(
     input: Tensor, dim: int, index: Any, src: Any, combine: Callable[[Tensor, Tensor, Any], Tensor]
 ) -> Tensor:
-    """`combine` gets the old values that the index can reach, the places and the new values, each with `dim` last."""
+    """Performs a scatter with `combine`, which gets the old values that the index can reach, the index and the new
+    values, each with `dim` last.
+    """
     x, index, src = (y if is_scalar(y) else y.reshape(y.shape or (1,)) for y in tensors(tensor(input), index, src))
     axis, part = checked_axis(dim, x.shape), tuple(slice(size) for size in tensor(index).shape)
     if 0 in index.shape:
@@ -81,7 +86,7 @@ def _overwritten(old: Tensor, places: Tensor, values: Any) -> Tensor:
 
 @operation(roles=_ROLES)
 def scatter(input: Tensor, dim: int, index: Any, src: Any = None, *, value: Any = None, reduce: Any = None) -> Tensor:
-    """Of several writes to one place, any may win."""
+    """Of several writes to one element, any may win."""
     src = either(src, value, None)
     if reduce is None:
         return _scattered(input, dim, index, src, _overwritten)

@@ -1,4 +1,4 @@
-"""The inverse trigonometric and hyperbolic functions, signs, and erfc. ggml has none of them."""
+"""The inverse trigonometric and hyperbolic functions, signs, exp2, hypot and erfc. ggml has none of them."""
 
 from __future__ import annotations
 
@@ -38,6 +38,20 @@ def signbit(input: Tensor) -> Tensor:
 def copysign(input: Tensor, other: Any) -> Tensor:
     sign = tensors(tensor(input), other)[1]
     return input.abs() * (math.copysign(1, sign) if is_scalar(sign) else where(signbit(sign), -1.0, 1.0))
+
+
+@operation()
+def exp2(input: Tensor) -> Tensor:
+    return 2.0 ** tensor(input)
+
+
+@operation()
+def hypot(input: Tensor, other: Any) -> Tensor:
+    """Divides by the longer side first, as the square of either could leave f32's range."""
+    a, b = (result(input, floats(side)).abs() for side in tensors(tensor(input), other))
+    high, low = maximum(a, b), minimum(a, b)
+    length = high * (1 + where(high == low, 1.0, low / high).square()).sqrt()
+    return where(a.isinf() | b.isinf(), math.inf, length)  # even beside NaN
 
 
 @operation()

@@ -79,9 +79,12 @@ def operation(
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Enters a function in the table, and makes its errors start with "cannot `what`" and the operands' shapes.
 
-    `aliases` are further names of it. `roles` replaces the names of the first parameters, where those do not
-    tell what they take. `operator` is Python's name for it, such as "add" for `+`. `is_pytorch` says that PyTorch has
-    it with the same arguments, and `is_aten` that every overload of the ATen op does too.
+    `explain` tells tensors from numbers by the names of the parameters, such as `input`, `other` and `dim`, which
+    source/operation_names.py lists. `roles` supplies such names where the function's own differ.
+
+    `aliases` are further names of the function, and `operator` is Python's name for it, such as "add" for `+`.
+    `is_pytorch` says that PyTorch has it with the same arguments, and `is_aten` that every overload of the ATen op
+    does too.
     """
 
     def enter(function: Callable[P, R]) -> Callable[P, R]:

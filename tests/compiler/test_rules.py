@@ -75,8 +75,19 @@ def test_the_graph_is_printed_after_the_named_steps(monkeypatch, capsys):
     monkeypatch.setenv("GGML_ND_DUMP", "all")
     compiled(rms_norm)(X)
     printed = capsys.readouterr().err
-    assert all(f"== after {step.name}," in printed for step in pipeline.STEPS)
+    assert all(f"== after {step.name}," in printed or f"== {step.name} is" in printed for step in pipeline.STEPS)
 
     monkeypatch.setenv("GGML_ND_DUMP", "rmsnorm")
     with pytest.raises(nd.GgmlNdError, match="names no step rmsnorm; choose from all, start"):
         compiled(rms_norm)(X)
+
+
+def test_a_faulty_rule_is_named():
+    @rule(unary("sigmoid", x))
+    def halve(x):
+        return x[:1]
+
+    with pytest.raises(AssertionError, match="the rule halve made"):
+        halve([nd.Context().input(X.shape).sigmoid()._value])
+    with pytest.raises(AssertionError, match="no unary op sigmod"):
+        unary("sigmod", x)

@@ -71,6 +71,7 @@ def assert_as_pytorch(lines, **arrays):
         "F.max_pool1d(xp.stack([x, y, y], 1)[None], 2, dilation=2)", "F.adaptive_max_pool1d(xp.stack([x, y], 1), 1)",
         "F.max_pool1d(xp.stack([x, y], 1)[None], 2, return_indices=True)[0]", "F.gelu(x * 1e-9, approximate='tanh')",
         "xp.stack([x * 0, y, y], 1).masked_fill(arange(3) == 0, -inf).softmax(1)",
+        "xp.hypot(x, y)", "xp.hypot(x * 1e-30, y * 1e-30)", "x.exp2()",
     ],
 )  # fmt: skip
 def test_infinities_and_nan(line):

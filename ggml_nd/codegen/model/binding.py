@@ -8,7 +8,7 @@ from typing import Any
 from ggml_nd.calls.model import Instance
 from ggml_nd.codegen.model import numbers
 from ggml_nd.codegen.model.numbers import EXTENTS, TURN, Hole, Readable
-from ggml_nd.codegen.model.readables import Hints, hint_terms
+from ggml_nd.codegen.model.readable_numbers import Hints, hint_terms
 from ggml_nd.codegen.model.statements import MODULE
 from ggml_nd.codegen.model.structs import Child, Struct, WeightMember
 from ggml_nd.codegen.model.weights import CHANGED, Weights, joined

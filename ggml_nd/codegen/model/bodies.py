@@ -16,7 +16,7 @@ from ggml_nd.calls.node import dense_nb
 from ggml_nd.codegen.model import numbers
 from ggml_nd.codegen.model.declarations import declare_tensors
 from ggml_nd.codegen.model.numbers import EXTENTS, TURN, Hole, Readable
-from ggml_nd.codegen.model.readables import Hints, extent_terms, hint_terms
+from ggml_nd.codegen.model.readable_numbers import Hints, extent_terms, hint_terms
 from ggml_nd.codegen.model.statements import (
     CURRENT,
     FACTOR,
@@ -101,7 +101,7 @@ def _is_worth_a_name(expression: Expression) -> bool:
 
 
 class Body:
-    """Its statements are built with holes for their numbers. `fill` gives each hole an expression."""
+    """The body of a function. Its statements first have a placeholder (`Hole`) for each number."""
 
     def __init__(self, variant: Variant, heads: Mapping[Variant, FunctionHead], hints: Hints, taken: set[str]) -> None:
         self._variant, self._heads, self._own, self._hints = variant, heads, heads[variant], hints
@@ -320,7 +320,10 @@ class Body:
         return width if set(values.values()) == {1} else Infix(elements(), "*", width)
 
     def fill(self, spelled: Callable[[Any], Expression] | None = None) -> None:
-        """Gives each hole its expression. Only the root function knows all open sizes, which it has in `spelled`."""
+        """Replaces each placeholder for a number with an expression.
+
+        Only the root function can read every open size, and it passes `spelled` to give the expression of one.
+        """
         for hole in sorted(self.holes, key=lambda hole: hole.complexity):
             is_open = any(isinstance(value, Symbolic) for value in hole.values.values())
             budget = (_ROOT_BUDGET if spelled else _OPEN_BUDGET) if is_open else _BUDGET

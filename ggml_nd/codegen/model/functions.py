@@ -11,7 +11,7 @@ from ggml_nd.calls.node import in_order
 from ggml_nd.codegen.model import numbers
 from ggml_nd.codegen.model.binding import BINDER, Binding
 from ggml_nd.codegen.model.bodies import Body, FunctionHead
-from ggml_nd.codegen.model.readables import Hints
+from ggml_nd.codegen.model.readable_numbers import Hints
 from ggml_nd.codegen.model.sizes import ERROR, INPUTS, OpenSizes
 from ggml_nd.codegen.model.statements import CURRENT, MODULE, input_name
 from ggml_nd.codegen.model.structs import Struct, Structs, snake_case

@@ -56,7 +56,7 @@ class Readable:
 
 @dataclass(eq=False)
 class Hole(Expression):
-    """The place of a number in a statement. All holes are filled at the end, so that the simplest get names first."""
+    """A placeholder for a number in a statement. All are filled at the end, so that the simplest get names first."""
 
     values: Mapping[Any, Any]  # by module
     role: str  # its name, if it becomes a member or a parameter
@@ -191,8 +191,9 @@ def _formulas(
 
 
 def fill(hole: Hole, terms: Sequence[Readable], budget: float) -> bool:
-    """Gives the hole the cheapest expression that is exact for every module, and says whether one was within the
-    budget.
+    """Gives the placeholder the cheapest expression that is exact for every module.
+
+    It returns whether one was within the budget.
     """
     values = list(hole.values.values())
     if not values or (not isinstance(values[0], Symbolic) and all(is_same(value, values[0]) for value in values)):

@@ -96,7 +96,7 @@ def _aligned(
     """Aligns a module's statements with a function's, like a diff.
 
     It gives the merged blocks and those among them that this module runs, or None if the function would need too many
-    guards to read well.
+    `if`s to read well.
     """
     keys, old = tuple(item.key for item in items), variant.blocks
     if keys in variant.alignments:
@@ -166,10 +166,7 @@ def _reshaped(use: Use) -> Any:
 
 
 def _ends_current(statement: ModuleStatement) -> bool:
-    """Whether the old value of `cur` is dead after the statement.
-
-    That holds for a function's results too, which reload it.
-    """
+    """Whether the statement overwrites `cur`, or has no target, as the one that gives the function's results."""
     return statement.targets in ((CURRENT,), ())
 
 

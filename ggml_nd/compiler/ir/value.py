@@ -68,11 +68,11 @@ class Op:
         return replace(self, **{name: deeply(item, change) for name, item in vars(self).items()})
 
     def interval(self, value: Value, operands: Sequence[Interval], analysis: RangeAnalysis) -> Interval:
-        """An interval that holds every element of the result. The default is always right, but keeps every guard."""
+        """An interval that holds every element of the result. The default is sound, and proves nothing."""
         return ANYTHING
 
     def ends(self, value: Value, operands: Sequence[Ends]) -> Ends | None:
-        """The result's extremes as sizes, if it reaches both. A mere bound would refuse sizes that work."""
+        """The result's exact minimum and maximum, or None. Loose bounds would make index checks refuse valid sizes."""
         return None
 
     def expanded(self, value: Value, target: Target) -> Value:

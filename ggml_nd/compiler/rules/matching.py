@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeAlias
 
+from ggml_nd.calls.definitions import OPS
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.scopes import within
 from ggml_nd.compiler.ir.value import Op, Value, reader_counts, rewritten
@@ -173,11 +174,18 @@ def mean(operand: GraphPattern, axis: Attribute) -> GraphPattern:
 
 
 def unary(name: str, operand: GraphPattern) -> GraphPattern:
+    assert name in OPS or name in ("rsqrt", "reciprocal"), f"there is no unary op {name}"
     return op(ops.Unary, moved(operand), name=name)
 
 
 def square(operand: GraphPattern) -> GraphPattern:
     return unary("sqr", operand) | operand * operand
+
+
+def _may_replace(new: Value, old: Value) -> bool:
+    """Whether the type and the known sizes agree. Equal open sizes can be written differently."""
+    known = [(a, b) for a, b in zip(new.shape, old.shape) if isinstance(a, int) and isinstance(b, int)]
+    return (new.dtype, new.ndim) == (old.dtype, old.ndim) and all(a == b for a, b in known)
 
 
 @dataclass(frozen=True)
@@ -204,6 +212,7 @@ class RewriteRule:
         with within(value.scope, value.serial):  # matching makes values too, when it captures one behind moves
             for found in self.pattern.matches(value, (), {"value": value, "readers": readers}):
                 if new := self.build(**{name: item for name, item in found.items() if name in self._parameters}):
+                    assert _may_replace(new, value), f"the rule {self.build.__name__} made {new} of {value}"
                     return new
         return None
 

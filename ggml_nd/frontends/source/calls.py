@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.frontends.source import builtins, computations, operations, sequences
+from ggml_nd.frontends.source import builtins, operation_names, operations, sequences
 from ggml_nd.frontends.source.state import State
 from ggml_nd.frontends.source.values import (
     Callee,
@@ -43,8 +43,8 @@ AMBIGUOUS_FUNCTIONS = ("split", "transpose")
 _ONLY_METHODS = ("T", "mT", "__getitem__", "view", "expand", "contiguous", "cpu", "cuda", "numpy")
 _CONSTANTS: dict[str, Any] = {
     **{f"{module}.{name}": getattr(math, name) for module in ("math", "torch", "numpy") for name in ("pi", "e", "inf")},
-    **{f"torch.{name}": TypeName(kind) for name, kind in computations.KINDS.items()},
-    **{f"numpy.{name}": TypeName(computations.KINDS[name]) for name in ("float16", "float32", "int32", "int64")},
+    **{f"torch.{name}": TypeName(kind) for name, kind in operation_names.KINDS.items()},
+    **{f"numpy.{name}": TypeName(operation_names.KINDS[name]) for name in ("float16", "float32", "int32", "int64")},
     **{f"torch.{name}": Placement() for name in ("contiguous_format", "preserve_format", "channels_last")},
     "numpy.newaxis": None,
     "torch.newaxis": None,
@@ -103,7 +103,7 @@ def usual_helper(state: State, name: str, node: ast.expr, target: str) -> Call |
 
 def library_function(state: State, path: str, node: ast.expr, target: str) -> Call:
     module, _, name = path.rpartition(".")
-    computing, name = state.computing, computations.UNFILLED.get(name, name)
+    computing, name = state.computing, operation_names.UNFILLED.get(name, name)
     if path == "torch.get_default_dtype":
         return lambda *_: TypeName("f32")
     if (module == "math" and name in builtins.OF_MATH) or path == "numpy.prod":
@@ -128,11 +128,11 @@ def library_function(state: State, path: str, node: ast.expr, target: str) -> Ca
         return _move_function(state, name, "numpy" if module == "numpy" else "torch")
     if module == FUNCTIONAL and name.startswith("dropout"):
         return lambda arguments, keywords: _dropout(state, arguments, keywords)
-    if module == FUNCTIONAL and computations.roles_of("functional", name) is not None:
+    if module == FUNCTIONAL and operation_names.roles_of("functional", name) is not None:
         state.tensors.need_engine(name)
         return lambda arguments, keywords: computing.call("functional", name, arguments, keywords)
-    is_pytorchs = module == "torch" and computations.roles_of("tensor", name) is not None
-    if is_pytorchs or (module == "numpy" and name in computations.IN_NUMPY):
+    is_pytorchs = module == "torch" and operation_names.roles_of("tensor", name) is not None
+    if is_pytorchs or (module == "numpy" and name in operation_names.IN_NUMPY):
         state.tensors.need_engine(name)
         dialect: Dialect = "numpy" if module == "numpy" else "torch"
 
@@ -203,13 +203,13 @@ def tensor_method(state: State, owner: Any, name: str, target: str) -> Call | No
         return lambda arguments, keywords: _of_shapes(state, owner, name, [*arguments, *keywords.values()], target)
     if name in ("to", "type", "type_as", "astype"):
         return lambda a, k: computing.converted(owner, [*a, *(k[key] for key in k if key != "non_blocking")])
-    if name in computations.KINDS:
-        return lambda *_: computing.converted(owner, [TypeName(computations.KINDS[name])])
+    if name in operation_names.KINDS:
+        return lambda *_: computing.converted(owner, [TypeName(operation_names.KINDS[name])])
     if name in ("fill_", "copy_"):
         return _without_keywords(name, lambda values: _filled(state, owner, values))
-    name = computations.UNFILLED.get(name, name)
-    plain = name.removesuffix("_") if name.removesuffix("_") in computations.IN_PLACE else name
-    if (computations.roles_of("tensor", plain) or ())[:1] not in (("input",), ("mask",), ("condition",)):
+    name = operation_names.UNFILLED.get(name, name)
+    plain = name.removesuffix("_") if name.removesuffix("_") in operation_names.IN_PLACE else name
+    if (operation_names.roles_of("tensor", plain) or ())[:1] not in (("input",), ("mask",), ("condition",)):
         return None
     tensors.need_engine(name)
     tensors.unshaped(owner)
@@ -261,5 +261,5 @@ def method(state: State, owner: Any, name: str, target: str) -> Call | None:
 
 
 def takes_tensor_first(name: str) -> bool:
-    roles = computations.roles_of("functional", name) or computations.roles_of("tensor", name) or ()
-    return bool(roles) and (roles[0] in computations.TENSORS or roles[0] in computations.TYPED_TENSORS)
+    roles = operation_names.roles_of("functional", name) or operation_names.roles_of("tensor", name) or ()
+    return bool(roles) and (roles[0] in operation_names.TENSORS or roles[0] in operation_names.TYPED_TENSORS)

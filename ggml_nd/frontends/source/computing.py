@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.frontends.source import computations
+from ggml_nd.frontends.source import operation_names
 from ggml_nd.frontends.source.operations import einsum_pattern
 from ggml_nd.frontends.source.scalars import Scalars, names_within
 from ggml_nd.frontends.source.tensors import Step, Tensors, bare, held_in, names_of
@@ -50,8 +50,8 @@ class Computing:
         tensors, value = self._tensors, known(value)
         if role == "dtype" or (isinstance(value, Unknown) and value.name.endswith("dtype")):
             return self.kind(value)
-        is_tensor = role in computations.TENSORS or role in computations.TYPED_TENSORS
-        is_number = role in computations.GIVEN_ONLY
+        is_tensor = role in operation_names.TENSORS or role in operation_names.TYPED_TENSORS
+        is_number = role in operation_names.GIVEN_ONLY
         if isinstance(value, Unknown) and (is_number or not (tensors.is_tensor(value) or self._unknowns.shapes_left)):
             self._unknowns.take_default(value)
             value = known(value)
@@ -62,14 +62,16 @@ class Computing:
         if role == "tensors":
             raise GgmlNdError(f"how many tensors {described(value)} holds is not known; write them out one by one")
         if is_tensor and value is not None:
-            return tensors.held(value, computations.TYPED_TENSORS.get(role, ""))
+            return tensors.held(value, operation_names.TYPED_TENSORS.get(role, ""))
         if isinstance(value, Unknown) and is_number:
             raise GgmlNdError(f"{role} cannot stay open; give {value.text} a value, as in {value.name}=VALUE")
-        if isinstance(value, Unknown) and role in computations.TENSORS_OR_NUMBERS and value.annotation != "int":
+        if isinstance(value, Unknown) and role in operation_names.TENSORS_OR_NUMBERS and value.annotation != "int":
             if not tensors.is_tensor(value) and (value.annotation == "float" or tensors.unshaped(value)):
                 raise _tensor_or_number(value)
             return tensors.held(value)
-        if role in computations.TENSORS_OR_NUMBERS and (doubtful := self._unknowns.doubtful(_names_not_rooted(value))):
+        if role in operation_names.TENSORS_OR_NUMBERS and (
+            doubtful := self._unknowns.doubtful(_names_not_rooted(value))
+        ):
             if self._unknowns.shapes_left:
                 tensors.reconsider(value)
             raise _tensor_or_number(doubtful[0])
@@ -83,7 +85,7 @@ class Computing:
         result = tensors.need_engine(name).perform(Step(family, name, bare(tuple(arguments)), named, node=tensors.node))
         sources = list(held_in((*arguments, *keywords.values()), 4))
         dialect = sources[0].dialect if sources else "torch"
-        is_view = family == "tensor" and name in (*computations.VIEWS, "to", "__getitem__")
+        is_view = family == "tensor" and name in (*operation_names.VIEWS, "to", "__getitem__")
         is_view |= name in ("einsum", "meshgrid") and len(sources) == 1
         return tensors.wrapped(result, sources, dialect, is_view)
 
@@ -91,7 +93,7 @@ class Computing:
         self, family: str, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any], dialect: Dialect = "torch"
     ) -> Any:
         self._tensors.need_engine(name)
-        roles = computations.roles_of(family, name) or ()
+        roles = operation_names.roles_of(family, name) or ()
         if name == "pow" and len(arguments) == 2 and not keywords and isinstance(known(arguments[0]), int | float):
             return self.operator(ast.Pow(), *arguments)
         if name == "meshgrid" and not (arguments and isinstance(known(arguments[0]), tuple | list)):
@@ -101,7 +103,7 @@ class Computing:
         if "out" in keywords:
             raise GgmlNdError("the argument out is not supported")
         if dialect == "numpy":
-            if len(arguments) > computations.IN_NUMPY.get(name, -1) or not set(keywords) <= {
+            if len(arguments) > operation_names.IN_NUMPY.get(name, -1) or not set(keywords) <= {
                 "axis",
                 "keepdims",
                 "shift",
@@ -126,7 +128,7 @@ class Computing:
         return self.overwrite(values[0] if values else named["input"], result) if is_in_place else result
 
     def _settle_rank(self, function: str, role: str, value: Any) -> None:
-        names, value = computations.axis_names(function, role), known(value)
+        names, value = operation_names.axis_names(function, role), known(value)
         if names and isinstance(value, Unknown) and value.default is not None and self._tensors.unshaped(value):
             if role == "weight" and (function == "conv3d" or "transpose" in function):
                 example = ",".join([*names[:2], *"3" * (len(names) - 2)])
@@ -162,7 +164,7 @@ class Computing:
         for target in map(known, targets):
             if isinstance(target, TypeName) or (isinstance(target, Unknown) and target.name.endswith("dtype")):
                 kinds += filter(None, [self.kind(target)])
-            elif isinstance(target, str) and (name := computations.kind_named(target)):
+            elif isinstance(target, str) and (name := operation_names.kind_named(target)):
                 kinds.append(TypeName(name))
             elif self._tensors.is_tensor(target):
                 kinds.append(self.kind_of(target))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.frontends.source.computations import kind_named
+from ggml_nd.frontends.source.operation_names import kind_named
 from ggml_nd.frontends.source.unknowns import GivenShape
 from ggml_nd.frontends.source.values import TypeName
 from ggml_nd.patterns.sizes import NAME, parse_shape, parse_size, run_time_sizes

@@ -11,8 +11,8 @@ from typing import Any
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.source import calls
-from ggml_nd.frontends.source.computations import KINDS
 from ggml_nd.frontends.source.modules import imported_module
+from ggml_nd.frontends.source.operation_names import KINDS
 from ggml_nd.frontends.source.selection import Selection, bindings, in_scope, is_overload, lineage
 from ggml_nd.frontends.source.state import Scope, State
 from ggml_nd.frontends.source.statements import Statements

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ggml_nd.frontends.torch.arguments import Example, tensors_in
-from ggml_nd.frontends.torch.size_tests import BRANCHES
+from ggml_nd.frontends.torch.size_branches import BRANCHES
 
 # A larger constant is compared by size alone: it is a weight, and a wrong one shows in any result.
 _MOST_COMPARED = 4096

@@ -34,6 +34,7 @@ class Complex(NamedTuple):
 def handles(names: str, is_move: bool = False, takes_context: bool = False) -> Callable[[Handler], Handler]:
     def register(function: Handler) -> Handler:
         for name in names.split():
+            assert name not in HANDLERS, f"{name} has two handlers; drop one, or give its operation is_aten=False"
             HANDLERS[name] = function if takes_context else lambda _, *a, **k: function(*a, **k)
         MOVES.update(names.split() if is_move else ())
         return function
@@ -90,9 +91,10 @@ _MOVES: dict[str, Handler] = {
 for _names, _function in _MOVES.items():
     handles(_names, is_move=True)(_function)
 
-for _table in OPERATIONS.values():  # the handlers below replace those whose ATen op takes other arguments
-    for _name in (name for name, entry in _table.items() if entry.is_aten and name not in HANDLERS):
-        handles(_name)(_table[_name].function)
+# Where both tables have a name, as for `unfold`, the ATen op is the tensor's.
+_ENTRIES = [*OPERATIONS["functional"].items(), *OPERATIONS["tensor"].items()]
+for _name, _function in {name: x.function for name, x in _ENTRIES if x.is_aten and name not in MOVES}.items():
+    handles(_name)(_function)
 
 
 def _extreme(name: str) -> Handler:
@@ -169,8 +171,6 @@ _OTHERS: dict[str, Handler] = {
     "sgn": nd.sign,
     "__lshift__ bitwise_left_shift": lambda x, bits: x << bits,
     "__rshift__ bitwise_right_shift": lambda x, bits: x >> bits,
-    "hypot": lambda a, b: (a.square() + b.square()).sqrt(),
-    "exp2": lambda x: 2.0**x,
     "sum": lambda x, dim=None, keepdim=False: x.sum(dim=dim or None, keepdim=keepdim),
     "mean": lambda x, dim=None, keepdim=False: x.mean(dim=dim or None, keepdim=keepdim),
     "linalg_vector_norm": lambda x, ord=2, dim=None, keepdim=False: x.norm(ord, dim or None, keepdim),

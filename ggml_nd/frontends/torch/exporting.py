@@ -24,8 +24,8 @@ from ggml_nd.frontends.torch.conditionals import inline_conditionals
 from ggml_nd.frontends.torch.importer import Importer, handler_for
 from ggml_nd.frontends.torch.inputs import Declared
 from ggml_nd.frontends.torch.module_paths import numbers_of, source_line, with_helpers_in_traces
+from ggml_nd.frontends.torch.size_branches import BRANCHES, recorded_branches
 from ggml_nd.frontends.torch.size_guards import GuardTrial
-from ggml_nd.frontends.torch.size_tests import BRANCHES, recorded_branches
 from ggml_nd.frontends.torch.state import left_as_found, require_stateless
 from ggml_nd.runtime.program import Program
 from ggml_nd.runtime.program_graph import Origin, ProgramGraph

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import ggml_nd.tensor as nd
-from ggml_nd.calls.faults import MOST_EXPERT_ROWS
 from ggml_nd.compiler.ir import ops
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.aten import filled, handles
@@ -48,21 +47,3 @@ def _bucketize(x: Any, ends: Tensor, out_int32: bool = False, right: bool = Fals
 @handles("searchsorted")
 def _searchsorted(ends: Tensor, x: Any, right: bool = False, side: Any = None, sorter: Any = None, **_: Any) -> Tensor:
     return rank_among(ends if sorter is None else ends.gather(-1, sorter), x, right or side == "right")
-
-
-@handles("_grouped_mm transformers.grouped_mm_fallback", takes_context=True)
-def _experts(ctx: Context, x: Tensor, weights: Tensor, offs: Any = None, bias: Any = None, _: Any = None) -> Tensor:
-    """Multiplies each run of rows by its own matrix, as in a mixture of experts. `offs` holds the end of each run."""
-    if (x.ndim, weights.ndim) != (2, 3) or offs is None or bias is not None:
-        raise GgmlNdError("only rows in groups can be multiplied, each by one of a stack of matrices")
-    groups = rank_among(offs, ctx.arange(x.shape[0]), True).clamp(None, weights.shape[0] - 1)
-    pieces = (
-        zip(x.split(MOST_EXPERT_ROWS), groups.split(MOST_EXPERT_ROWS)) if isinstance(x.shape[0], int) else [(x, groups)]
-    )
-    matrices, width = weights.swapaxes(1, 2), weights.shape[2]
-    return nd.cat(
-        [
-            ctx.call("ggml_mul_mat_id", matrices, rows[:, None], ids[:, None], shape=(rows.shape[0], 1, width))[:, 0]
-            for rows, ids in pieces
-        ]
-    )

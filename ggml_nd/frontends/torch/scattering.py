@@ -1,4 +1,4 @@
-"""The ATen ops that write or sum at computed places, other than scatter itself."""
+"""The ATen ops that write or sum at computed indices, other than scatter itself."""
 
 from __future__ import annotations
 

@@ -34,7 +34,7 @@ def _from_the_end(example: Example, axes: Declared) -> Example:
 
 
 class GuardTrial:
-    """Runs a program where export's guards fail, to find those that it needs.
+    """Finds which of torch.export's guards are needed, by comparing with PyTorch at sizes that violate them.
 
     `program` has only the conditions that are certain. `export` exports the model again, with the given sizes open.
     """

@@ -49,7 +49,7 @@ class Candidates:
 
     @cached_property
     def plain(self) -> list[Size]:
-        """The first round of candidates: the sizes that the spec spells out, and their factors."""
+        """The sizes to try first as the meaning of an unknown name in the C: those in the spec, and their factors."""
         ends = [move.start + move.count for move in self._spec.moves() if isinstance(move, Slice)]
         sizes = [*self._shared.values(), *self._spec.sizes, *ends]
         sizes += [factor for size in sizes for factor in _factors(size)]

@@ -1,4 +1,4 @@
-"""PyTorch or NumPy lines as specs: one for each way through their branches."""
+"""PyTorch or NumPy lines as specs: one for each path through their branches."""
 
 from __future__ import annotations
 

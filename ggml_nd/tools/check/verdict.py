@@ -99,7 +99,7 @@ def check(question: CheckTask, other_ways: Sequence[Spec], backend: Backend) -> 
 
 
 def _with_any_shape(question: CheckTask, backend: Backend) -> Verdict:
-    """Checks one spec. Where that does not say how its input's axes are merged, the code may expect any of the ways."""
+    """Checks the code against one spec, and if that fails, against each merging of input axes that the spec allows."""
     verdict = _check(question, backend)
     numbers = {name: question.sizes[name] for name in question.of_spec}
     for spec in () if verdict.is_right else question.spec.with_merged_input():

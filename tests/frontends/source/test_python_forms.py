@@ -21,13 +21,17 @@ from ggml_nd.frontends.source.selection import from_pasted
 from ggml_nd.frontends.source.state import Task
 from ggml_nd.frontends.source.unknowns import GivenShape
 from ggml_nd.patterns.sizes import parse_shape
-from ggml_nd.shapes.questions import answer_at
+from ggml_nd.shapes.questions import rebuilt
 from ggml_nd.tools.oracles.oracle import source_positions
 from ggml_nd.tools.specs import from_spec
 
 torch = pytest.importorskip("torch")
 ROUNDS = int(os.environ.get("GGML_ND_FUZZ", "1"))
 GIVEN = {"k": 3, "ratio": 0.5}
+
+
+def answer_at(question, values):
+    return rebuilt(question, lambda condition: condition.substitute(values).truth())
 
 
 def in_python(text, shape=SHAPE, **given):

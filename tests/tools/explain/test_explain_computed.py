@@ -20,7 +20,7 @@ import ggml_nd as nd
 from ggml_nd.calls.builders import call
 from ggml_nd.compiler.ir.ops.elementwise import Affine
 from ggml_nd.compiler.lowering import join_calls
-from ggml_nd.frontends.source import computations
+from ggml_nd.frontends.source import operation_names
 from ggml_nd.runtime.abi import head
 
 torch = pytest.importorskip("torch")
@@ -229,8 +229,8 @@ def test_refusals_name_their_cause(cli, command, cause):
 
 
 def test_every_operation_of_the_tensor_is_read():
-    assert all(computations.roles_of("tensor", name) for name in nd.tensor.__all__ if name.islower())
-    assert all(computations.roles_of("functional", name) for name in nd.functional.__all__)
+    assert all(operation_names.roles_of("tensor", name) for name in nd.tensor.__all__ if name.islower())
+    assert all(operation_names.roles_of("functional", name) for name in nd.functional.__all__)
 
 
 @pytest.mark.parametrize("seed", range(2 * ROUNDS))

@@ -24,7 +24,10 @@ from ggml_nd.shapes.size import product
 
 @dataclass(frozen=True)
 class Guard(Op):
-    """By default a guard is only a hint to the analysis, and gives way to its last operand afterwards."""
+    """The base of the ops that check or repair values, and that range analysis removes where it can.
+
+    By default, one is only a hint to the analysis, and is replaced by its last operand afterwards.
+    """
 
     is_elementwise = True
 

@@ -16,7 +16,7 @@ from ggml_nd.shapes.dtypes import F32, FLOATS
 from ggml_nd.shapes.reals import Number, Real, as_number
 from ggml_nd.tensor.kinds import FLOAT
 from ggml_nd.tensor.logic import where
-from ggml_nd.tensor.operands import first_tensor, float_kind, floats, grown, promoted, result, tensors
+from ggml_nd.tensor.operands import first_tensor, float_kind, floats, grown, promoted, reals, result, tensors
 from ggml_nd.tensor.table import is_scalar, operation
 from ggml_nd.tensor.tensor import Tensor
 
@@ -32,7 +32,7 @@ def _single(item: Any) -> Number:
 
 def _quotient(x: Tensor, number: Number, is_reflected: bool) -> Value:
     if x._kind.is_whole or (isinstance(number, Real) and is_reflected):  # a true division, as 41 * (1 / 41) is below 1
-        return ops.binary("div", *(floats(x), ops.full(number))[:: -1 if is_reflected else 1])
+        return ops.binary("div", *(reals(x), ops.full(number))[:: -1 if is_reflected else 1])
     if isinstance(number, Real):
         return ops.affine(floats(x), 1 / number)
     if not is_reflected and 1e-37 < abs(number) < 1e37:
@@ -47,8 +47,9 @@ def _combined(name: str, input: Any, other: Any) -> Tensor:
     if kind.is_bool and name == "sub":
         raise GgmlNdError("bools cannot be subtracted; use ^ or ~")
     if not is_scalar(a) and not is_scalar(b):
-        is_plain = a._kind == b._kind and not kind.is_whole and a._kind.dtype in FLOATS
-        return grown(x, ops.binary(name, *((a._value, b._value) if is_plain else (floats(a), floats(b)))), kind)
+        is_plain = a._kind == b._kind and not a._kind.is_whole and a._kind.dtype in FLOATS
+        operands = (a._value, b._value) if is_plain else map(floats if kind.is_whole else reals, (a, b))
+        return grown(x, ops.binary(name, *operands), kind)
     is_reflected, number = is_scalar(a), _single(a if is_scalar(a) else b)
     if name == "div":
         return grown(x, _quotient(x, number, is_reflected), kind)

@@ -12,7 +12,7 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.dtypes import F32, FLOATS, I32, dtype_of
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.tensor.kinds import kind_named
-from ggml_nd.tensor.operands import CONVERT_FIRST, floats, promoted, result, tensor
+from ggml_nd.tensor.operands import CONVERT_FIRST, floats, promoted, reals, result, tensor
 from ggml_nd.tensor.table import operation
 from ggml_nd.tensor.tensor import Tensor
 
@@ -28,7 +28,8 @@ _NEAR_ZERO = 0.125  # up to here, a few terms of a power series are as exact as 
 
 def _function(name: str, how: str | Callable[[Value], Value], keeps_type: bool = False) -> Callable[[Tensor], Tensor]:
     def function(input: Tensor) -> Tensor:
-        value = ops.each(how, floats(tensor(input))) if isinstance(how, str) else how(floats(tensor(input)))
+        x = floats(tensor(input)) if keeps_type else reals(tensor(input))
+        value = ops.each(how, x) if isinstance(how, str) else how(x)
         if name == "neg" and input._kind.is_whole and input._kind.carrier.kind != "i":
             raise GgmlNdError("it has no sign")
         return result(input, value, promoted(input) if keeps_type else None)
@@ -162,7 +163,8 @@ def astype(x: Tensor, dtype: Any) -> Tensor:
     if wanted.is_bool:
         return result(x, floats(x), wanted) if own.is_bool else x != 0
     if not wanted.is_whole:
-        return x._made(ops.cast(ops.cast(value, F32), wanted.dtype), wanted.carrier)
+        is_computed = own.is_whole and own.dtype == F32
+        return x._made(ops.cast(reals(x) if is_computed else ops.cast(value, F32), wanted.dtype), wanted.carrier)
     # Integers do not pass through f32, which would round them.
     if own.is_whole and not (own.is_bool and wanted.carrier.itemsize < 4):
         return x._made(

@@ -144,6 +144,9 @@ def where(condition: Any, input: Any, other: Any) -> Tensor:
         return result(mask, ops.each("log", truth if a == 0 else _not(truth)), kind)
     if not (_is_finite(a) and _is_finite(b)):
         return result(mask, ops.where(truth, floats(a), floats(b)), kind)
+    for side, zero, number in ((truth, a, b), (_not(truth), b, a)):
+        if is_scalar(zero) and zero == 0 and isinstance(number, int | float) and number < 0:  # a product gives -0.0
+            return result(mask, ops.affine(side, -float(number), float(number)), kind)
     terms = [_part(side, item) for side, item in ((truth, a), (_not(truth), b)) if not (is_scalar(item) and item == 0)]
     return result(mask, ops.binary("add", *terms) if len(terms) == 2 else terms[0] if terms else _part(truth, 0), kind)
 

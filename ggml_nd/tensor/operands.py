@@ -17,6 +17,7 @@ from ggml_nd.shapes.size import Symbolic
 from ggml_nd.tensor.kinds import BOOL, FLOAT, LONG, Kind
 from ggml_nd.tensor.table import is_scalar, is_tensor
 from ggml_nd.tensor.tensor import Tensor
+from ggml_nd.traversal import postorder
 
 CONVERT_FIRST = "convert the array before you pass it"
 
@@ -70,6 +71,35 @@ def floats(item: Any) -> Value:
         raise GgmlNdError(f"ggml only moves {carrier}; {CONVERT_FIRST}")
     wide = ops.cast(value, F32)
     return ops.exact(wide) if carrier.itemsize >= 4 else wide
+
+
+def _zero_comes_from(x: Value) -> tuple[Value, ...]:
+    """The operands whose sign of zero can reach the value."""
+    match x.op:
+        case ops.Unary("abs" | "step") | ops.Cast():
+            return ()
+        case ops.Affine(_, bias) if bias != 0:
+            return ()
+    return x.inputs
+
+
+def _may_be_minus_zero(x: Value) -> bool:
+    """Whether f32 arithmetic may have left -0.0 where a computed integer is 0."""
+    for step in postorder([x], _zero_comes_from):
+        match step.op:
+            case ops.Unary("neg" | "trunc" | "ceil" | "floor") | ops.Binary("mul" | "div"):
+                return True
+            case ops.Affine(scale, 0.0) if not (isinstance(scale, float) and scale > 0):
+                return True
+    return False
+
+
+def reals(item: Any) -> Value:
+    """Like `floats`, for an operand that becomes a float. An integer 0 then has to be +0.0, or 1 / 0 would be negative."""
+    value = floats(item)
+    if is_scalar(item) or item._kind.is_bool or not item._kind.is_whole or not _may_be_minus_zero(value):
+        return value
+    return ops.affine(ops.affine(value, 1.0, 1.0), 1.0, -1.0)
 
 
 def indices(item: Tensor) -> Value:

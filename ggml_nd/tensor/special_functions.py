@@ -9,7 +9,7 @@ from ggml_nd.compiler.ir import ops
 from ggml_nd.tensor.elementwise import polynomial
 from ggml_nd.tensor.joins import ones_like
 from ggml_nd.tensor.logic import maximum, minimum, where
-from ggml_nd.tensor.operands import floats, result, tensor, tensors
+from ggml_nd.tensor.operands import floats, reals, result, tensor, tensors
 from ggml_nd.tensor.table import is_scalar, operation
 from ggml_nd.tensor.tensor import Tensor
 
@@ -26,6 +26,11 @@ _ERFC_TERMS = (
     1.00002368,
 )
 _ERFC_CONSTANT = -1.26551223
+_FAR = 2.0**64  # from here up, asinh and acosh are log(2x), but 2x could overflow
+
+
+def _log_beyond(x: Tensor) -> Tensor:
+    return (x / _FAR).clamp(min=1.0).log()
 
 
 @operation()
@@ -57,7 +62,7 @@ def hypot(input: Tensor, other: Any) -> Tensor:
 @operation()
 def atan2(input: Tensor, other: Any) -> Tensor:
     """Reduces the angle to the first octant, halves it twice, and takes the series of the arc tangent there."""
-    y, x = (result(input, floats(side)) for side in tensors(tensor(input), other))
+    y, x = (result(input, reals(side)) for side in tensors(tensor(input), other))
     high, low = maximum(y.abs(), x.abs()), minimum(y.abs(), x.abs())
     # Equal sides give 1 even if both are infinite, and 0 if both are 0.
     ratio = where(high == low, (high > 0).astype("f32"), low / high)
@@ -67,8 +72,9 @@ def atan2(input: Tensor, other: Any) -> Tensor:
     turn = 4 * ratio * (1 - square * (1 / 3 - square * (1 / 5 - square * (1 / 7 - square / 9))))
     turn = where(y.abs() > x.abs(), math.pi / 2 - turn, turn)
     found = copysign(where(signbit(x), math.pi - turn, turn), y)
-    estimate = ops.affine(ops.binary("add", *(ops.each("tanh", floats(side)) for side in (x, y))), math.pi)
-    return result(found, ops.with_range_of(estimate, floats(found)))
+    # The estimate is any angle, and is NaN where a side is.
+    estimate = ops.each("sin", ops.binary("add", *(ops.each("tanh", floats(side)) for side in (x, y))))
+    return result(found, ops.with_range_of(ops.affine(estimate, math.pi), floats(found)))
 
 
 @operation()
@@ -82,8 +88,10 @@ def erfc(input: Tensor) -> Tensor:
 @operation()
 def asinh(input: Tensor) -> Tensor:
     """Computes log(|x| + hypot(x, 1)) in a form that neither cancels near 0 nor overflows."""
-    size = input.abs()
-    return copysign((size + size / (1 / size + (1 + 1 / size.square()).sqrt())).log1p(), input)
+    size = input.astype("f32").abs()
+    near = size.clamp(max=_FAR)
+    found = (near + near / (1 / near + (1 + 1 / near.square()).sqrt())).log1p() + _log_beyond(size)
+    return result(input, floats(copysign(found, input)))
 
 
 @operation()
@@ -108,4 +116,6 @@ def atanh(input: Tensor) -> Tensor:
 
 @operation()
 def acosh(input: Tensor) -> Tensor:
-    return (input + (input - 1).sqrt() * (input + 1).sqrt()).log()
+    x = input.astype("f32")
+    near = x.clamp(max=_FAR)
+    return result(input, floats((near + (near - 1).sqrt() * (near + 1).sqrt()).log() + _log_beyond(x)))

@@ -325,3 +325,27 @@ def test_one_program_serves_four_threads(rows):
 
         with ThreadPoolExecutor(4) as threads:
             assert all(threads.map(is_right, range(400)))
+
+
+@pytest.mark.parametrize(
+    ("line", "values", "dtype"),
+    [
+        ("x.relu()", [1, -2], "f2"),
+        ("x.amax()", [-1, -2], "f2"),
+        ("x.atan().sqrt().relu()", [-0.3, 0.2], "f4"),
+        ("x.asinh()", [-40000, 0.001, 3], "f2"),
+        ("x.acosh()", [40000, 1, 0], "f2"),
+        ("x.asinh()", [-3e38, 1e20, math.inf], "f4"),
+        ("x.acosh()", [3e38, 1e20, math.inf], "f4"),
+        ("x.atan2(-x)", [0, 2], "i8"),
+        ("1 / -x", [0, 2], "i8"),
+        ("(x + 1) / (x * -3)", [0, 2], "i8"),
+        ("(-x).reciprocal()", [0, 2], "i8"),
+        ("1 / xp.where(x > 0, -1.0, 0.0)", [0, 2], "f4"),
+    ],
+)
+def test_edges_of_types(ctx, line, values, dtype):
+    x = np.array(values, dtype)
+    found, wanted = result_of(line, nd, F, x=ctx.tensor(x)).numpy(), result_of(line, torch, None, x=torch.tensor(x))
+    assert found.dtype == wanted.numpy().dtype
+    np.testing.assert_allclose(found, wanted, rtol=2e-3 if dtype == "f2" else 1e-6)

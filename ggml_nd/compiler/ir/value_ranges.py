@@ -36,7 +36,7 @@ def _of_constant(source: Source, dtype: DType) -> Interval:
         least, most = float(array.min()), float(array.max())
         return around([least, most]) if math.isfinite(least + most) else around(np.unique(array).tolist())
     # NumPy compares 16-bit floats slowly, and the extremes of their bits are those of their values too.
-    bits = np.array([array.view("u2").min(), array.view("u2").max(), array.view("i2").max() & 0xFFFF], "u2")
+    bits = np.array([array.view("u2").min(), array.view("u2").max(), int(array.view("i2").max()) & 0xFFFF], "u2")
     ends = around((bits.view("f2") if dtype == F16 else (bits.astype("u4") << 16).view("f4")).tolist())
     if not ends.is_finite:
         return ANYTHING if ends.nan else FINITE._replace(infinities=ends.infinities)

@@ -46,7 +46,7 @@ def test_random_plans():
 
 
 def test_random_plans_on_older_ggml():
-    run_python("import test_concat_copies as t; t.check_random_plans(40)", **conda_variables())
+    run_python(f"import runpy; runpy.run_path({__file__!r})['check_random_plans'](40)", **conda_variables())
 
 
 def test_the_cases_of_ports_verify_and_round_trip():

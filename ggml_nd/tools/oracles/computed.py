@@ -36,6 +36,7 @@ _MASKED = 1e3  # a magnitude above this is a mask's, and says nothing of roundin
 _ONLY_PICK = (
     *("cat", "concat", "concatenate", "stack", "roll", "flip", "pad", "unfold", "gather", "index_select"),
     *("take_along_dim", "embedding", "masked_fill", "where", "tril", "triu", "__getitem__", "__setitem__"),
+    *("sort", "topk", "scatter"),
 )
 
 

@@ -7,6 +7,7 @@ passed over, and are checked when `bound` makes the nodes again with numbers.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ggml_nd.calls import computing_ops, moving_ops  # noqa: F401 (they define the ops)
@@ -58,8 +59,15 @@ def reshape(x: Node, ne: Sequence[Size]) -> Node:
     return x if x.ne == tuple(ne) and x.nb == dense_nb(ne) else call("reshape", [x], tuple(ne))
 
 
+def noted(node: Node, note: str) -> Node:
+    return replace(node, note=note) if note else node
+
+
 def bound(outputs: Sequence[Node], values: Mapping[str, Size], made: dict[Node, Node]) -> list[Node]:
-    """The outputs, made again with `values` for their names. `made` maps old nodes to new ones, and is filled in."""
+    """The outputs, made again with `values` for their names, and with the calls of each helper in its place.
+
+    `made` maps old nodes to new ones, and is filled in.
+    """
 
     def resolve(argument: Any) -> Any:
         return resolved(argument, values)
@@ -72,6 +80,8 @@ def bound(outputs: Sequence[Node], values: Mapping[str, Size], made: dict[Node, 
             made[node] = sources[0]
         elif node.op == "choose" and isinstance(test := resolve(node.args[0]), int):
             made[node] = sources[0 if test < 0 else 1]
+        elif expansion := OPS[node.op].expansion if node.traits.is_helper else None:
+            made[node] = noted(expansion(*sources, *resolve(node.args)), node.note)
         elif not node.is_leaf:
             made[node] = call(node.op, sources, *resolve(node.args), note=node.note)
         elif node.is_known:

@@ -192,8 +192,53 @@ def _interpolate(op: str, x: Node, ne: Shape, _: Any) -> Result:
     return F32, ne
 
 
+@define("swiglu_split geglu_erf_split reglu_split", "tensor*2")
+def _gated(op: str, gate: Node, x: Node) -> Result:
+    refuse_if(any(map(differ, gate.ne, x.ne)), op, f"cannot gate ne = {list(x.ne)} with {list(gate.ne)}")
+    _need_dense_f32(op, gate)
+    return _map(op, x)
+
+
+@define("swiglu swiglu_swapped geglu_erf geglu_erf_swapped reglu reglu_swapped", "tensor")
+def _gated_halves(op: str, x: Node) -> Result:
+    _need_dense_f32(op, x)
+    refuse_if(uneven(x.ne[0], 2), op, "needs rows of an even length")
+    return F32, (x.ne[0] // 2, *x.ne[1:])
+
+
+@define("rope_ext", "tensor*3, int*3, float*6")
+def _rope(op: str, x: Node, positions: Node, factors: Node | None, n_dims: int, *_: Any) -> Result:
+    need_type(op, x, [F32])
+    need_rows(op, x)
+    need_type(op, positions, [I32])
+    need_contiguous(op, positions)
+    is_unfit = any(map(differ, positions.ne, (x.ne[2], 1, 1, 1))) or exceeds(n_dims, x.ne[0])
+    refuse_if(is_unfit or uneven(n_dims, 2) or uneven(x.ne[0], 2), op, f"cannot turn ne = {list(x.ne)}")
+    if factors is not None:
+        _need_dense_f32(op, factors)
+        refuse_if(exceeds(n_dims // 2, factors.ne[0]), op, "needs a factor for each pair")
+    return F32, x.ne
+
+
+@define("set_rows", "tensor*3")
+def _set_rows(op: str, table: Node, rows: Node, index: Node) -> Result:
+    """It overwrites the table, which therefore must have no other reader."""
+    for operand in (table, rows):
+        _need_dense_f32(op, operand)
+    need_type(op, index, [I32])
+    need_contiguous(op, index)
+    wanted = (table.ne[0], index.ne[0], *table.ne[2:], *table.ne[2:], 1)
+    refuse_if(any(map(differ, (*rows.ne, *index.ne[1:]), wanted)), op, f"cannot write ne = {list(rows.ne)}")
+    return F32, table.ne
+
+
 @define("flash_attn_ext", "tensor*4, float*3", nonempty=every_extent)
-def _flash_attention(op: str, q: Node, k: Node, v: Node, _mask: None, *_: Number) -> Result:
+def _flash_attention(op: str, q: Node, k: Node, v: Node, mask: Node | None, *_: Number) -> Result:
+    if mask is not None:
+        need_type(op, mask, [F16])
+        need_contiguous(op, mask)
+        is_unfit = any(map(differ, (k.ne[1], q.ne[1]), mask.ne)) or any(map(uneven, q.ne[2:], mask.ne[2:]))
+        refuse_if(is_unfit, op, f"cannot mask the queries of ne = {list(q.ne)} with {list(mask.ne)}")
     for operand in (q, k, v):
         need_type(op, operand, [F32])
         need_rows(op, operand)

@@ -24,6 +24,8 @@ class OpDefinition:
     traits: Traits
     # The extents that must be at least 1 for ggml to make a node. It skips a node whose result is empty.
     nonempty: Callable[[Node], Iterable[Size]]
+    # For a helper, which is no function of ggml's: makes its calls from its sources and arguments, and gives the last.
+    expansion: Callable[..., Node] | None = None
 
 
 OPS: dict[str, OpDefinition] = {}

@@ -33,6 +33,7 @@ class Routine:
     fields: Mapping[Node, str]  # the leaves that are weights
     outputs: tuple[RoutineTensor, ...]
     shapes: Mapping[Node, Shape]  # the N-d shape of some copies
+    labels: Mapping[Node, str]  # what the model's source calls some of the tensors
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -102,6 +103,7 @@ class Instance:
     routine: Routine
     weights: Mapping[Node, Weight]
     children: Mapping[int, Instance]
+    alias: str = ""  # if this is no module, but a part that was hoisted out of the one at `path`: what it is called
 
     def walk(self) -> list[Instance]:
         """This module and all that it contains, children first."""
@@ -152,7 +154,10 @@ def _edited_routine(routine: Routine, edits: Mapping[Node, Sequence[Edit]]) -> R
         for edit in edits.get(node, ()):
             made[node] = edit(made[node])
     outputs = tuple(port._replace(node=made[port.node]) for port in routine.outputs)
-    return replace(routine, outputs=outputs, shapes={made[x]: s for x, s in routine.shapes.items() if x in made})
+    shapes = {made[x]: shape for x, shape in routine.shapes.items() if x in made}
+    return replace(
+        routine, outputs=outputs, shapes=shapes, labels={made.get(x, x): s for x, s in routine.labels.items()}
+    )
 
 
 def edited(model: Model, edits: Mapping[Node, Sequence[Edit]]) -> Model:

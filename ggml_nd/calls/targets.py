@@ -51,10 +51,15 @@ class Target:
     has_conv_3d: bool = True
     # The head sizes of ggml_flash_attn_ext; None for all.
     flash_heads: frozenset[int] | None = None
+    # ggml_flash_attn_ext takes a mask that differs by head.
+    masks_by_head: bool = True
     # A product whose first operand's rows are no multiple of this many is up to 8 times as slow.
     product_tile: int = 1
     # ggml_gelu_erf calls erff for each element, and a polynomial in a dozen passes is twice as fast.
     has_slow_erf: bool = False
+
+    def has_flash_attention(self, key_size: object, value_size: object) -> bool:
+        return self.flash_heads is None or (key_size in self.flash_heads and key_size == value_size)
 
 
 _CUDA_HEADS = frozenset({40, 64, 72, 80, 96, 112, 128, 256})
@@ -71,6 +76,7 @@ CUDA = Target(
     image_limit=GRID_LIMIT,
     flash_heads=_CUDA_HEADS,
     flash_batch=GRID_LIMIT,
+    masks_by_head=False,  # not on 0.12.0
     sums_in_f16=True,
 )
 METAL = Target(
@@ -126,6 +132,7 @@ def _strictest(name: str, *targets: Target) -> Target:
         misfuses_norms=any(target.misfuses_norms for target in targets),
         has_conv_3d=all(target.has_conv_3d for target in targets),
         flash_heads=frozenset.intersection(*heads),
+        masks_by_head=all(target.masks_by_head for target in targets),
         product_tile=max(target.product_tile for target in targets),
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -163,19 +163,24 @@ class Printer:
         return self._c_function(statement)
 
     def _c_function(self, function: FunctionDefinition) -> list[str]:
-        head, parameters = f"{function.result_type} {function.name}", list(map(self._declaration, function.parameters))
         title = [line for text in comment_lines(function.remark) for line in self._comment("", text)]
         if function.body is None:
+            head, parameters = f"{function.result_type} {function.name}", map(self._declaration, function.parameters)
             return [*title, *self._line("", [head, "(", *_joined(parameters), ")", ";"])]
+        used, names = variables_in(function.body), (x.declarators[0].name for x in function.parameters)
+        unused = [Evaluation(called("GGML_UNUSED", Name(name))) for name in names if name not in used]
+        return [*title, self.opening(replace(function, body=[*unused, *function.body])), "}"]
+
+    def opening(self, function: FunctionDefinition) -> str:
+        """A function's head and statements in C, without the closing brace."""
+        head, parameters = f"{function.result_type} {function.name}", list(map(self._declaration, function.parameters))
         opening = ["".join([head, "(", *_joined(parameters), ") {"])]
         if self.wraps and len(opening[0]) > WIDTH:
             opening = [f"{head}(", *self._line(2 * INDENT, [*_joined(parameters), ") {"], hanging="")]
         elif len(opening[0]) > _HEAD_WIDTH:
             *rows, last = map(", ".join, packed(list(map("".join, parameters)), ", ", len))
             opening = [f"{head}(", *(f"{2 * INDENT}{row}," for row in rows), f"{2 * INDENT}{last}) {{"]
-        used, names = variables_in(function.body), (x.declarators[0].name for x in function.parameters)
-        unused = [Evaluation(called("GGML_UNUSED", Name(name))) for name in names if name not in used]
-        return [*title, *opening, *self._inner([*unused, *function.body], ""), "}"]
+        return "\n".join([*opening, *self._inner(function.body or [], "")])
 
     def _in_python(self, statement: Statement, margin: str) -> list[str]:
         """Only plans are printed as Python, and their one chain of calls needs few kinds of statement."""

@@ -51,7 +51,7 @@ def folded(
     readers: dict[Node, dict[Node, None]] = {}
     for node in (node for node in wanted if node in needs and node.count != 0):
         # A plain range or a fill is cheaper to compute than to store.
-        if needs[node] != 0 or (stores_tables and node.owner.op not in ("arange", "fill")):
+        if needs[node] != 0 or (stores_tables and node.owner.op not in ("arange", "scalar")):
             readers.setdefault(node.owner, {})[node] = None
     stored: dict[Node, Node] = {}
     for owner, views in readers.items():

@@ -8,6 +8,7 @@ from typing import Any
 from ggml_nd.calls.targets import Target
 from ggml_nd.compiler.ir.ops.elementwise import Cast
 from ggml_nd.compiler.ir.ops.leaves import Wrapped
+from ggml_nd.compiler.ir.scopes import within
 from ggml_nd.compiler.ir.value import Value, needed, rewritten
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Facts
@@ -47,4 +48,9 @@ def without_common_subexpressions(outputs: Sequence[Value]) -> list[Value]:
 
 def expanded(outputs: Sequence[Value], target: Target) -> list[Value]:
     """Replaces each op that the target has no calls for with its expansion."""
-    return rewritten(outputs, lambda _, value: value.op.expanded(value, target))
+
+    def change(_: Value, value: Value) -> Value:
+        with within(value.scope, value.serial):
+            return value.op.expanded(value, target)
+
+    return rewritten(outputs, change)

@@ -15,7 +15,8 @@ from ggml_nd.calls.model import Model, edited
 from ggml_nd.calls.node import Node, ggml_op, in_order
 from ggml_nd.shapes.dtypes import F16, F16_LARGEST, F32
 
-_PRODUCTS = ("mul_mat", "mul_mat_id", "flash_attn_ext", "conv_2d_direct", "conv_3d_direct")
+_ATTENTIONS = ("flash_attn_ext", "attention", "causal_attention")
+_PRODUCTS = (*_ATTENTIONS, "mul_mat", "mul_mat_id", "conv_2d_direct", "conv_3d_direct")
 _HEADROOM = 16  # for inputs that give larger activations than the example does
 _SCALED_PEAK = 256.0  # an operand is scaled to this, which leaves room in f16 both above and below
 
@@ -48,8 +49,8 @@ class _Scaling:
         ]
         if not self.is_attention:
             return _remade(product, sources)
-        mask, scale, *rest = product.args
-        return _remade(product, sources, mask, scale * 2.0 ** sum(self.exponents[:2]), *rest)
+        *no_mask, scale, max_bias, softcap = product.args
+        return _remade(product, sources, *no_mask, scale * 2.0 ** sum(self.exponents[:2]), max_bias, softcap)
 
     def _restored(self, result: Node) -> Node:
         exponent = self.exponents[2] if self.is_attention else sum(self.exponents)
@@ -87,7 +88,7 @@ def with_operands_in_range(model: Model, peaks: Mapping[Node, float]) -> Model:
 
     marked = {node.sources[0]: node for node in in_order(model.outputs) if node.mark}
     scalings = {
-        marked.get(node, node): _Scaling(tuple(map(exponent, node.sources)), node.op == "flash_attn_ext")
+        marked.get(node, node): _Scaling(tuple(map(exponent, node.sources)), node.op in _ATTENTIONS)
         for node in _products(model)
     }
     return edited(model, {node: [scaling] for node, scaling in scalings.items() if any(scaling.exponents)})

@@ -102,7 +102,8 @@ class _ModelLowerer:
             else:
                 node = left_as_view(space.gatherer, x) if is_view else space.gatherer.contiguous(x)
                 ports.append(RoutineTensor(node, value.shape, _own(value.shape)))
-        return self._finished(subgraph, inputs, ports, constants, space.gatherer.shapes)
+        labels = {x.node: value.label for value, x in lowerer.placed.items() if value.label and not x.node.is_leaf}
+        return self._finished(subgraph, inputs, ports, constants, space.gatherer.shapes, labels)
 
     def _call(
         self, space: Space, operands: Sequence[Placed], is_shared: bool, subgraph: Subgraph, child: int
@@ -124,7 +125,7 @@ class _ModelLowerer:
             if self.lowered_for(subgraph, plain).copies + (0 if is_shared else len(list(turned))) < callee.copies:
                 callee, orders = self.lowered_for(subgraph, plain), plain
         sources = (
-            space.dense(space.moved(x, Permute(order)), port.node.ne)
+            space.argument(space.dense(space.moved(x, Permute(order)), port.node.ne))
             for x, order, port in zip(operands, orders, callee.routine.inputs)
         )
         return routine_call(callee.routine, child, sources)
@@ -136,6 +137,7 @@ class _ModelLowerer:
         ports: list[RoutineTensor],
         constants: dict[Node, int],
         shapes: Any,
+        labels: dict[Node, str],
     ) -> _Lowered:
         nodes = [port.node for port in ports]
         self.conditions |= dict.fromkeys(block_conditions(in_order(nodes)))
@@ -153,7 +155,8 @@ class _ModelLowerer:
             fields[node] = fresh_name(unnamed if largest is None else subgraph.fields[constants[largest]], taken)
         outputs = tuple(port._replace(node=made[port.node]) for port in ports)
         shapes = {made[node]: shape for node, shape in shapes.items() if node in made}
-        routine = Routine(subgraph.kind, tuple(inputs), {node: fields[node] for node in order}, outputs, shapes)
+        labels = {made[node]: label for node, label in labels.items() if node in made}
+        routine = Routine(subgraph.kind, tuple(inputs), {node: fields[node] for node in order}, outputs, shapes, labels)
         return _Lowered(routine, recipes, constants)
 
     def instance(self, module: Module, routine: Routine) -> Instance:
@@ -171,7 +174,7 @@ class _ModelLowerer:
             weights[node] = self._weights[key]
         calls = (node for node in routine.nodes if isinstance(node, RoutineCall))
         children = {call.child: self.instance(module.children[call.child], call.routine) for call in calls}
-        return Instance(module.path, routine, weights, dict(sorted(children.items())))
+        return Instance(module.path, routine, weights, dict(sorted(children.items())), module.alias)
 
 
 def _preference(constant: Node) -> tuple[bool, int]:

@@ -6,7 +6,6 @@ A scope that only moves data, or has very few ops and no weights, is inlined.
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from ggml_nd.compiler.ir.ops.leaves import Constant, Input, Wrapped, leaves_in
-from ggml_nd.compiler.ir.scopes import Frame
+from ggml_nd.compiler.ir.origins import dependences
+from ggml_nd.compiler.ir.scopes import Frame, kind_of
 from ggml_nd.compiler.ir.value import Op, Source, Value, needed
 from ggml_nd.patterns.sizes import fresh_name
 from ggml_nd.shapes.dtypes import F32
@@ -57,6 +57,7 @@ class Module:
     subgraph: Subgraph
     sources: tuple[Source, ...]  # one for each of the subgraph's constants
     children: tuple[Module, ...]
+    alias: str  # what it is called, if it is only a part that was hoisted out of the module at `path`
 
     def subgraphs(self) -> list[Subgraph]:
         """Its own and those of all that it contains, each once, callees first."""
@@ -75,16 +76,13 @@ def _floating(values: Sequence[Value]) -> set[Value]:
     return found
 
 
-def _kind_of(frame: Frame) -> str:
-    """The scope's class. One that has none is named after its path, so that `blocks.3` is a "block"."""
-    last = re.sub(r"(\.\d+)+$", "", frame.path).rpartition(".")[2]
-    return frame.kind or (last.removesuffix("s") or last if frame.path[-1:].isdigit() else last)
-
-
-def _field(source: Source, path: str) -> str:
+def _field(source: Source, path: str, is_layer: bool) -> str:
+    """A layer calls a tied weight by the usual name. Any other module names another's weight with its owner."""
     name = source.name or "constant"
-    is_own = not path or name.startswith(f"{path}.")
-    return name.removeprefix(f"{path}.") if is_own else name.rpartition(".")[2]
+    if not path or name.startswith(f"{path}."):
+        return name.removeprefix(f"{path}.")
+    *_, owner, own = f".{name}".split(".")
+    return f"{owner}.{own}" if own == "weight" and owner and not owner.isdecimal() and not is_layer else own
 
 
 def _is_slight(values: Sequence[Value], frame: Frame) -> bool:
@@ -108,7 +106,7 @@ class _Outliner:
         places = {value: place for place, value in enumerate(self.owned)}
         self._last_use = {x: places[value] for value in self.owned for x in value.inputs}
         self._last_use |= dict.fromkeys(outputs, len(self.owned))
-        self._places = places
+        self._places, self._dependences = places, dependences(outputs)
         self._subgraphs: dict[tuple[Any, ...], Subgraph] = {}
 
     def _frame(self, value: Value, depth: int) -> Frame | None:
@@ -118,7 +116,9 @@ class _Outliner:
         inside, end = set(values), self._places[values[-1]]
         taken = {x: None for value in values for x in value.inputs if x not in inside and x not in self._floating}
         given = [value for value in values if self._last_use[value] > end]
-        return self.module(values, list(taken), given, frame, depth), list(taken), given
+        # The activation that the module works on comes first, and masks and positions last.
+        inputs = sorted(taken, key=lambda x: (-self._dependences[x], x.shape != given[-1].shape))
+        return self.module(values, inputs, given, frame, depth), inputs, given
 
     def module(
         self, values: list[Value], inputs: list[Value], outputs: Sequence[Value], frame: Frame, depth: int
@@ -126,10 +126,11 @@ class _Outliner:
         # A step is an op or a call, with the values that it takes and gives. Scopes with equal keys share a subgraph.
         steps: list[tuple[Any, Sequence[Value], Sequence[Value]]] = []
         numbers = {value: number for number, value in enumerate(inputs)}
-        key: list[Any] = [_kind_of(frame), *((x.shape, x.dtype) for x in inputs)]
+        key: list[Any] = [kind_of(frame), *((x.shape, x.dtype) for x in inputs)]
         constants: dict[Value, str] = {}
         children: list[Module] = []
         names: set[str] = set()
+        is_layer = all(len(value.scope) <= depth for value in values)
 
         def add(maker: Any, what: Any, taken: Sequence[Value], given: Sequence[Value]) -> None:
             steps.append((maker, taken, given))
@@ -138,7 +139,7 @@ class _Outliner:
 
         def add_value(value: Value) -> None:
             if isinstance(value.op, Constant):
-                constants[value] = fresh_name(_field(value.source, frame.path), names)
+                constants[value] = fresh_name(_field(value.source, frame.path, is_layer), names)
             add(value, (constants.get(value) or value.op.key, value.shape, value.dtype), value.inputs, [value])
 
         def add_floating(wanted: Sequence[Value]) -> None:
@@ -165,7 +166,8 @@ class _Outliner:
         key.append(tuple(numbers[value] for value in outputs))
         if (subgraph := self._subgraphs.get(tuple(key))) is None:
             subgraph = self._subgraphs[tuple(key)] = _subgraph(key[0], inputs, steps, constants, outputs)
-        return Module(frame.path, subgraph, tuple(value.source for value in constants), tuple(children))
+        sources = tuple(value.source for value in constants)
+        return Module(frame.path, subgraph, sources, tuple(children), frame.kind * frame.is_hoisted)
 
 
 def _subgraph(
@@ -185,7 +187,9 @@ def _subgraph(
             made[maker] = maker.remade(operands)
             continue
         call = Value(maker, operands, (), F32, given[0].facts)
-        made |= {x: Value(ModuleResult(place), [call], x.shape, x.dtype) for place, x in enumerate(given)}
+        for place, x in enumerate(given):
+            made[x] = Value(ModuleResult(place), [call], x.shape, x.dtype)
+            made[x].label = x.label
     parameters, results = (tuple(made[x] for x in values) for values in (inputs, outputs))
     return Subgraph(kind, parameters, tuple(constants), tuple(constants.values()), results)
 

@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from ggml_nd.calls.model import Model
-from ggml_nd.compiler import cleanups, dump
+from ggml_nd.compiler import cleanups, dump, hoisting
 from ggml_nd.compiler.constant_folding import with_constants_folded
 from ggml_nd.compiler.guard_settling import with_guards_settled
 from ggml_nd.compiler.ir.index_bounds import lookup_conditions
@@ -22,9 +22,11 @@ from ggml_nd.compiler.ir.ops.leaves import Wrapped, leaves_in
 from ggml_nd.compiler.ir.value import Value, facts_of
 from ggml_nd.compiler.model_lowering import lowered_modules
 from ggml_nd.compiler.outlining import Module, outlined
-from ggml_nd.compiler.rules import identities, norms, softmax
+from ggml_nd.compiler.rules import activations, attention, identities, masks, norms, rope, softmax
 from ggml_nd.compiler.rules.matching import RewriteRule
-from ggml_nd.compiler.workarounds import with_workarounds
+from ggml_nd.compiler.simplification import simplified
+from ggml_nd.compiler.spread_rows import with_spread_rows_marked
+from ggml_nd.compiler.workarounds import with_helpers_expanded, with_workarounds
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.options import Options
 from ggml_nd.shapes.conditions import Condition, Facts, not_implied
@@ -64,6 +66,11 @@ def _settle_guards(c: Compilation) -> None:
     c.finite_inputs = frozenset(place for place, x in enumerate(c.inputs) if x in trusted)
 
 
+def _simplify(c: Compilation) -> None:
+    c.outputs, demanded = simplified(c.outputs, [*c.facts.conditions, *c.demanded])
+    c.demanded += demanded
+
+
 def _outline(c: Compilation) -> None:
     c.root = outlined(c.inputs, c.outputs, c.options.is_flat)
 
@@ -79,8 +86,17 @@ def _work_around_faults(c: Compilation) -> None:
     c.model = with_workarounds(c.model, c.options)
 
 
+def _expand_helpers(c: Compilation) -> None:
+    assert c.model is not None
+    c.model = with_helpers_expanded(c.model, c.options)
+
+
 def _optimizes(c: Compilation) -> bool:
     return c.options.has_passes
+
+
+def _has_modules(c: Compilation) -> bool:
+    return c.options.has_passes and not c.options.is_flat
 
 
 def _folds(c: Compilation) -> bool:
@@ -98,7 +114,7 @@ def _rewriting(name: str, change: Pass, is_enabled: Callable[[Compilation], bool
 
 
 def _applying(rule: RewriteRule, is_enabled: Callable[[Compilation], bool] = _optimizes) -> PipelineStep:
-    return _rewriting(rule.build.__name__, rule, is_enabled)
+    return PipelineStep(rule.build.__name__, lambda c: c.rewrite(partial(rule, options=c.options)), is_enabled)
 
 
 STEPS = [
@@ -110,20 +126,37 @@ STEPS = [
     PipelineStep("index_bounds", lambda c: c.demanded.extend(lookup_conditions(c.outputs))),
     _applying(norms.batch_norm_into_conv, _folds),
     _applying(norms.batch_norm_statistics, _folds),
-    _applying(softmax.subnormal_weights, _folds),
-    _rewriting("constant_folding", with_constants_folded, lambda c: _folds(c) and bool(c.inputs)),
-    # On each subgraph, however many modules share it.
-    PipelineStep("outline", _outline),
+    _rewriting("blanks", hoisting.with_blanks, _has_modules),
+    _applying(identities.outer_product),
+    PipelineStep("simplify", _simplify, _optimizes),
     _applying(identities.identity),
-    _rewriting("common_subexpressions", cleanups.without_common_subexpressions, _optimizes),
     _applying(norms.rms_norm),
+    _rewriting("spread_rows", with_spread_rows_marked, lambda c: _has_modules(c) and c.options.is_port),
+    _applying(activations.tanh_gelu),
+    _applying(activations.silu),
+    _applying(activations.gated),
+    _applying(rope.rope_of_sums),
+    _applying(rope.rope_of_parts),
+    _applying(attention.written_attention),
+    _applying(attention.called_attention),
+    _applying(attention.grouped_product),
+    _applying(softmax.subnormal_weights, _folds),
     _applying(softmax.added_mask),
     _applying(softmax.filled_mask),
     _applying(softmax.scaled_scores),
+    _applying(softmax.empty_mask),
+    _applying(masks.diagonal_band),
+    _applying(softmax.mask_rows, _has_modules),
+    _rewriting("hoisting", hoisting.with_shared_values_hoisted, _has_modules),
+    _rewriting("constant_folding", with_constants_folded, lambda c: _folds(c) and bool(c.inputs)),
+    # On each subgraph, however many modules share it.
+    PipelineStep("outline", _outline),
+    _rewriting("common_subexpressions", cleanups.without_common_subexpressions, _optimizes),
     PipelineStep("expand", lambda c: c.rewrite(partial(cleanups.expanded, target=c.options.target))),
     # On ggml calls.
     PipelineStep("lower", _lower),
     PipelineStep("workarounds", _work_around_faults),
+    PipelineStep("helpers", _expand_helpers),
 ]
 
 

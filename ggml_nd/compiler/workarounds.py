@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ggml_nd.calls import marks
 from ggml_nd.calls.builders import call
+from ggml_nd.calls.helpers import HELPERS, expanded
 from ggml_nd.calls.marks import Mark
 from ggml_nd.calls.model import Edit, Model, edited
 from ggml_nd.calls.node import EXACT, Node, ggml_op, in_order
@@ -47,7 +48,9 @@ def _is_fused_wrongly(norm: Node, readers: Mapping[Node, Sequence[Node]], weight
     """
 
     def may_be_overwritten(operands: Sequence[Node]) -> bool:
-        return norm.op == "norm" and any(x.owner not in weights and _may_be_alike(x, norm) for x in operands)
+        return norm.op in ("norm", "safe_norm") and any(
+            x.owner not in weights and _may_be_alike(x, norm) for x in operands
+        )
 
     for step, factors in _next_steps(norm, readers):
         addends = [x for after, others in _next_steps(step, readers) if after.op == "add" for x in others]
@@ -56,12 +59,13 @@ def _is_fused_wrongly(norm: Node, readers: Mapping[Node, Sequence[Node]], weight
     return False
 
 
-def _broadcasts_at_some_sizes(node: Node, weights: Collection[Node]) -> bool:
+def _broadcasts_at_some_sizes(node: Node) -> bool:
     if not node.traits.may_be_in_place or len(node.sources) < 2:
         return False
     second = node.sources[1]
     is_view = second.op == "view" or second.ne != second.owner.ne  # printed code drops a reshape that changes nothing
-    return second.ne != node.ne and not is_view and second.owner not in weights and _may_be_alike(second, node)
+    # Beside an operand of known size, the result has to grow before it broadcasts, and the allocator then plans anew.
+    return second.ne != node.ne and not is_view and not second.is_known and _may_be_alike(second, node)
 
 
 def with_workarounds(model: Model, options: Options) -> Model:
@@ -74,15 +78,23 @@ def with_workarounds(model: Model, options: Options) -> Model:
         op = ggml_op(node)
         needs = {
             marks.F32_SUMS: target.sums_in_f16 and op in ("mul_mat", "mul_mat_id"),
-            marks.F32_ATTENTION: target.sums_in_f16 and op == "flash_attn_ext",
             marks.UNFUSED: target.misfuses_norms
-            and op in ("norm", "rms_norm")
+            and op in ("norm", "rms_norm", "safe_norm", "safe_rms_norm")
             and _is_fused_wrongly(node, readers, model.weights),
             # Only printed code needs these two. A run in Python allocates anew for each set of sizes, and tests whole
             # numbers itself.
-            marks.BROADCASTING: options.is_printed and _broadcasts_at_some_sizes(node, model.weights),
+            marks.BROADCASTING: options.is_printed and _broadcasts_at_some_sizes(node),
             marks.WHOLE_NUMBERS: options.is_printed and node.note == EXACT,
         }
         if wanted := [_Marking(mark) for mark, is_needed in needs.items() if is_needed]:
             edits[node] += wanted
     return edited(model, edits)
+
+
+def with_helpers_expanded(model: Model, options: Options) -> Model:
+    """A port keeps its helpers, to print each once. A run keeps those that wait for its sizes."""
+    if options.is_outlined_for_print:
+        return model
+    helpers = (node for node in in_order(model.outputs) if node.traits.is_helper)
+    ready = (x for x in helpers if not HELPERS[x.op].needs_sizes or all(y.is_known for y in (x, *x.sources)))
+    return edited(model, {node: [expanded] for node in ready})

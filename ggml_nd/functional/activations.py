@@ -20,7 +20,7 @@ from ggml_nd.tensor.operands import floats, result, tensor, tensors
 from ggml_nd.tensor.table import P, operation
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
-_GELU_FLAT = 10.0  # beyond this the gate is 0 or 1, and clamping there keeps the cube from overflowing
+
 _SOFTPLUS_THRESHOLD = 20.0  # ggml's fixed threshold, which is PyTorch's default too
 
 
@@ -97,10 +97,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
         return _each("gelu_erf", input)
     if approximate != "tanh":
         raise GgmlNdError(f'approximate must be "none" or "tanh", not {approximate!r}')
-    # ggml_gelu has the same formula, but the CPU looks its result up in a table of f16.
-    x, factor = floats(tensor(input)), math.sqrt(8 / math.pi)
-    slope = ops.affine(ops.clamp(ops.each("sqr", x), 0.0, _GELU_FLAT**2), 0.044715 * factor, factor)
-    return result(input, ops.binary("div", ops.each("silu", ops.binary("mul", slope, x)), slope))
+    return _each("gelu_tanh", input)
 
 
 def scaled_elu(input: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ggml_nd.compiler.ir import ops
+from ggml_nd.compiler.ir.diagonals import diagonals_of
 from ggml_nd.compiler.ir.value import Value, assume, is_fixed
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.functional.arguments import at_least
@@ -72,9 +73,14 @@ def _additive(mask: Tensor) -> tuple[Value, Value | None]:
     mask = mask.reshape(mask.shape or (1,))
     is_bool = mask._kind.is_bool
     is_open = (mask if is_bool else mask != -math.inf).any(-1, keepdim=True)
+    is_open._value.unmoved.label = "has_keys"
+    added = ops.hiding(floats(mask)) if is_bool else floats(mask)
+    band = diagonals_of(added, reads_constants=True)
+    if band and math.isfinite(band.inside) and (math.isfinite(band.outside) or band.meets_every_row(*mask.shape[-2:])):
+        return added, None
     if 0 in mask.shape or (is_fixed(is_open._value) and mask._space.evaluated(is_open._value).all()):
-        return ops.each("log", floats(mask)) if is_bool else floats(mask), None
-    return ops.each("log", floats(mask | ~is_open)) if is_bool else floats(mask.where(is_open, 0.0)), floats(is_open)
+        return added, None
+    return ops.hiding(floats(mask | ~is_open)) if is_bool else floats(mask.where(is_open, 0.0)), floats(is_open)
 
 
 @operation("apply attention to", roles="query key input")

@@ -72,6 +72,15 @@ class Options:
         return self.copy_target is CPU and parse_version(self.ggml) >= (1, 0)
 
     @property
+    def is_outlined_for_print(self) -> bool:
+        return self.is_printed and not self.is_flat
+
+    @property
+    def reads_constants(self) -> bool:
+        """Whether a rule may rely on a constant's values. A flat function takes its constants as parameters."""
+        return not self.is_flat
+
+    @property
     def tunes_stock_calls(self) -> bool:
         """Whether several calls may replace one that is slow. Our own kernels are fast on the plain form."""
         return self.has_passes and self.is_port and not self.native

@@ -26,6 +26,7 @@ class Origin(NamedTuple):
     conditions: tuple[Condition, ...] = ()  # under which its Python takes the branches that it took
     checkpoint: frozenset[str] | None = None  # the names of its weights
     example: Sequence[Array] | None = None  # its inputs, on which activations are measured
+    output_names: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

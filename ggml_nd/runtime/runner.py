@@ -82,7 +82,8 @@ class Runner:
         backend, count = self._space.backend, len(self._inputs)
         nodes = [*self.calls.inputs, *self.calls.outputs]
         made = {node: typed for node, (typed, _) in self._stored.items()}
-        nodes = bound(nodes, values, made) if values or made else nodes
+        has_helpers = any(node.traits.is_helper for node in self.calls.nodes)
+        nodes = bound(nodes, values, made) if values or made or has_helpers else nodes
         inputs: list[Array | DeviceTensor] = [
             room_for(node) if backend.device.is_cpu else DeviceTensor(backend, node) for node in nodes[:count]
         ]

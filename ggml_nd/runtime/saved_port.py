@@ -111,7 +111,8 @@ class Port:
         inputs = [(value.source.name or "x", value.shape) for value in graph.inputs]
         ranges = [_range_of(value.source.carrier) for value in graph.inputs]
         origin, target_name = graph.origin, self.options.target.name
-        about = Description(self.name, origin.kind, target_name, inputs, ranges, origin.numbers, options.native)
+        names = origin.output_names or [""] * len(graph.outputs)
+        about = Description(self.name, origin.kind, target_name, inputs, ranges, names, origin.numbers, options.native)
         self.files = PortFiles(self.model, self.weights, about)
 
     def _type_of(self, weight: Weight) -> DType:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ggml_nd.calls.builders import bound
 from ggml_nd.calls.model import Model, Weight
 from ggml_nd.calls.node import Node, in_order
 from ggml_nd.calls.targets import ANY, CPU, TARGETS, Target, target_named
@@ -110,7 +111,7 @@ class Workspace:
     def _computed(self, node: Node, memory: Mapping[Node, Array]) -> Array:
         if all(step.op in ("leaf", "reshape") for step in in_order([node])):
             return memory[node.owner]
-        return compute_once(self._host, [node], memory)[0]
+        return compute_once(self._host, bound([node], {}, {}), memory)[0]
 
     def uploaded(self, weight: Weight) -> DeviceTensor:
         """A constant that is read as it was given goes to the device once."""

@@ -139,9 +139,8 @@ def where(condition: Any, input: Any, other: Any) -> Tensor:
     if is_scalar(mask) or not (mask._kind.is_bool or mask._kind.carrier == np.uint8):
         raise GgmlNdError("the condition must be a tensor of bools, such as mask > 0")
     truth, kind = truth_of(mask), promoted(a, b)
-    # This is the usual attention mask, which log(0) and log(1) give.
     if is_scalar(a) and is_scalar(b) and {a, b} == {0, -math.inf}:
-        return result(mask, ops.each("log", truth if a == 0 else _not(truth)), kind)
+        return result(mask, ops.hiding(truth if a == 0 else _not(truth)), kind)
     if not (_is_finite(a) and _is_finite(b)):
         return result(mask, ops.where(truth, floats(a), floats(b)), kind)
     for side, zero, number in ((truth, a, b), (_not(truth), b, a)):
@@ -165,6 +164,9 @@ def masked_fill(input: Tensor, mask: Any, value: Any) -> Tensor:
 def _extreme(name: str, beats: Callable[[Any, Any], Value]) -> Callable[[Any, Any], Tensor]:
     def function(input: Any, other: Any) -> Tensor:
         a, b = tensors(input, other)
+        is_alike = not is_scalar(a) and not is_scalar(b) and (a.shape, a._carrier) == (b.shape, b._carrier)
+        if is_alike and a._carrier.kind == "i" and isinstance(fill := ops.fill_of(b._value), float):
+            b = int(fill)  # as in min(x, full_like(x, n)), which is a clamp
         if is_scalar(a) or is_scalar(b):
             x, limit = (b, a) if is_scalar(a) else (a, b)
             return clamp(x, limit) if name == "maximum" else clamp(x, None, limit)

@@ -7,10 +7,11 @@ from typing import Any
 
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Value, assume
+from ggml_nd.compiler.ir.views import repeated_axes
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.dtypes import EXACT_LIMIT, F32, FLOATS, I32
 from ggml_nd.shapes.movable import either, spread
-from ggml_nd.shapes.moves import Broadcast, Slice
+from ggml_nd.shapes.moves import Slice
 from ggml_nd.shapes.orders import checked_axes, checked_axis, replaced
 from ggml_nd.shapes.reals import as_number
 from ggml_nd.shapes.size import Size, as_int, as_size, product
@@ -87,21 +88,13 @@ def gather(input: Tensor, dim: int, index: Any) -> Tensor:
     if table.shape[axis] == 0:
         raise GgmlNdError("an index is out of range: its axis is empty")
     # Along axes on which the index is only broadcast, whole rows are fetched at once.
-    same = _expanded_axes(places._value) - {axis} if places.ndim else set()
+    same = {other for other in repeated_axes(places._value) - {axis} if places.shape[other] != 1}
     batch = [other for other in range(table.ndim) if other != axis and other not in same]
     order, count = [*batch, axis, *sorted(same)], product(index.shape[other] for other in batch)
     table, index = table.permute(order), index.permute(order)
     flat = index[(..., *[0] * len(same))].reshape(count, index.shape[len(batch)])
     rows = ops.take(table.reshape(count, *table.shape[len(batch) :]), flat, is_checked=True)
     return picked(x, rows.reshape(index.shape).movedim(range(len(order)), order).reshape(places.shape))
-
-
-def _expanded_axes(x: Value) -> set[int]:
-    source = x.inputs[0] if x.is_moved else x
-    is_expanded = source.ndim == x.ndim and any(isinstance(move, Broadcast) for move in x.moves)
-    if not is_expanded or not all(size in (1, wide) for size, wide in zip(source.shape, x.shape)):
-        return set()
-    return {axis for axis, size in enumerate(source.shape) if size == 1}
 
 
 @operation(is_aten=False)

@@ -95,7 +95,7 @@ def _may_be_minus_zero(x: Value) -> bool:
 
 
 def reals(item: Any) -> Value:
-    """Like `floats`, for an operand that becomes a float. An integer 0 then has to be +0.0, or 1 / 0 would be negative."""
+    """Like `floats`, for an operand that becomes a float. An integer 0 has to be +0.0, or 1 / 0 is negative."""
     value = floats(item)
     if is_scalar(item) or item._kind.is_bool or not item._kind.is_whole or not _may_be_minus_zero(value):
         return value

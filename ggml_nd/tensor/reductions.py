@@ -7,7 +7,9 @@ import math
 from typing import Any, NamedTuple
 
 from ggml_nd.compiler.ir import ops
+from ggml_nd.compiler.ir.origins import is_whole
 from ggml_nd.compiler.ir.value import Value
+from ggml_nd.compiler.ir.value_ranges import ValueRanges
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import exchange
 from ggml_nd.shapes.dtypes import F32
@@ -211,6 +213,11 @@ def _last(x: Tensor, axis: Any) -> tuple[Value, int]:
     return lines.swapaxes(axis, -1), checked_axis(axis, lines.shape)
 
 
+def _is_truth(x: Value) -> bool:
+    """Whether each element is 0 or 1, so that a running sum only counts."""
+    return is_whole(x) and (own := ValueRanges([x], {}, trusts_inputs=False)[x]).low >= 0 and own.high <= 1
+
+
 def _without_drift(terms: Value, sums: Value) -> Value:
     """Compensated summation, as PyTorch accumulates in f64 and ggml in f32.
 
@@ -230,8 +237,7 @@ def cumsum(input: Tensor, dim: Any = None, *, axis: Any = None, dtype: Any = Non
     x = x.flatten() if dim is None and axis is None else x
     lines, place = _last(x, either(axis, dim, 0))
     sums, count = ops.cumsum(lines), lines.shape[-1]
-    counts = x._kind.is_whole or ops.fill_of(lines) == 1.0
-    if not counts and not (isinstance(count, int) and count <= _LONGEST_PLAIN_SUM):
+    if not x._kind.is_whole and not (isinstance(count, int) and count <= _LONGEST_PLAIN_SUM) and not _is_truth(lines):
         sums = _without_drift(lines, sums)
     found = sums.swapaxes(place, -1).reshape(x.shape)
     return grown(x, found, LONG) if x._kind.is_whole else result(x, found)

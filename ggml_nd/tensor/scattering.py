@@ -1,7 +1,4 @@
-"""Writing or reducing at indices that the data gives.
-
-ggml has no scatter, so each slot of the result looks its value up.
-"""
+"""Writing or reducing at indices that the data gives."""
 
 from __future__ import annotations
 
@@ -11,16 +8,18 @@ from typing import Any
 
 from ggml_nd.compiler.ir import ops
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.shapes.dtypes import F32, I32
 from ggml_nd.shapes.movable import either
 from ggml_nd.shapes.orders import checked_axis, replaced
-from ggml_nd.shapes.size import Size
+from ggml_nd.shapes.reals import as_number
+from ggml_nd.shapes.size import Size, product
 from ggml_nd.tensor.arithmetic import add, mul
 from ggml_nd.tensor.indexing import assigned
 from ggml_nd.tensor.joins import concat
 from ggml_nd.tensor.kinds import LONG
 from ggml_nd.tensor.logic import maximum, minimum, where
-from ggml_nd.tensor.operands import result, tensor, tensors
-from ggml_nd.tensor.sorting import countable, order_of
+from ggml_nd.tensor.lookups import picked, require_countable, table_of
+from ggml_nd.tensor.operands import floats, indices, promoted, result, tensor, tensors
 from ggml_nd.tensor.table import is_scalar, operation
 from ggml_nd.tensor.tensor import Tensor
 
@@ -42,17 +41,17 @@ def hits_of(places: Tensor, size: Size) -> Tensor:
     return places.unsqueeze(-2).eq(_counting(places, size)[:, None])
 
 
-def last_writers(places: Tensor, size: Size) -> Tensor:
-    """For each slot, an index into the old values followed by the new: of its last writer, or else of itself.
-
-    Slots and indices are sorted together, so that each slot comes right after the indices that name it.
-    """
-    *batch, count = places.shape
-    slots = _counting(places, size).broadcast_to(*batch, size)
-    keys = concat([slots + 0.75, places + _counting(places, count) * 0.5 / (count + 1)], dim=-1)
-    order = order_of(countable(keys, 4 * size))
-    before = order.gather(-1, (order_of(order)[..., :size] - 1).clamp(0))
-    return where(before >= size, before, slots)
+def with_rows(old: Tensor, places: Tensor, new: Tensor) -> Tensor:
+    """Writes the rows (batch, m, ...) into (batch, n, ...), at the places (batch, m), which lie within n."""
+    if old._kind.dtype == F32 or not old._kind.is_whole:
+        return result(old, ops.with_rows(floats(old), floats(new), indices(places)), promoted(old))
+    # Integers may be too large for f32, so the rows' numbers are written, and the rows are then looked up.
+    (batch, count), size = places.shape, old.shape[1]
+    numbers = (ops.arange(size), ops.affine(ops.arange(count), 1.0, as_number(size)))
+    slots, writers = (x.broadcast_to((batch, *x.shape)) for x in numbers)
+    chosen = ops.with_rows(slots, writers, indices(places))
+    table = table_of(concat([old, new], dim=1))
+    return picked(old, ops.take(table, ops.cast(require_countable(chosen, size + count), I32)))
 
 
 def _scattered(
@@ -78,10 +77,9 @@ def _scattered(
 
 
 def _overwritten(old: Tensor, places: Tensor, values: Any) -> Tensor:
-    writers = last_writers(places, old.shape[-1])
-    if is_scalar(values):
-        return old.masked_fill(writers >= old.shape[-1], values)
-    return concat([old, values], dim=-1).gather(-1, writers)
+    new, batch = old.new_full(places.shape, values) if is_scalar(values) else values, product(old.shape[:-1])
+    table, index, rows = (x.reshape(batch, x.shape[-1]) for x in (old, places, new))
+    return with_rows(table, index, rows).reshape(old.shape)
 
 
 @operation(roles=_ROLES)

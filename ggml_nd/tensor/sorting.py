@@ -31,26 +31,35 @@ def countable(keys: Tensor, count: Size) -> Tensor:
     return keys._made(require_countable(keys._value, count), keys._carrier)
 
 
-@operation("sort")
-def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = False) -> Extremes:
-    """NaN counts as the largest value. Unless the sort is `stable`, equal values come in any order."""
+def _first(input: Tensor, dim: int, descending: bool, stable: bool, kept: Any = None) -> Extremes:
+    """The sorted elements and their indices, or the first `kept` of them."""
     lines = tensor(input).reshape(input.shape or (1,)).swapaxes(dim, -1)
     rows, count = result(lines, floats(lines), FLOAT), lines.shape[-1]
     if 0 in rows.shape:
-        return Extremes(input.clone(), input.new_zeros(input.shape, dtype="i64"))
+        found = input if kept is None else input.narrow(dim, 0, kept)
+        return Extremes(found.clone(), found.new_zeros(found.shape, dtype="i64"))
     # ggml's order is undefined with NaN, so infinity stands for it. Halving the other keys makes room below that.
     ranked = where(rows.isnan(), math.inf, (rows / 2).clamp(max=_ABOVE_HALVES))
     keys = result(rows, ops.unless_nan(floats(rows), floats(rows), floats(ranked)))
-    order = order_of(keys, flag(descending, "descending"))
-    values = lines.gather(-1, order)
+    order = order_of(keys, descending)
     if stable:  # a second sort orders by the run of equal values, and within that by the original place
         keys = keys.gather(-1, order)
         runs = (keys != keys.roll(1, -1)).cumsum(-1).astype("f32")
         order = order.gather(-1, order_of(countable(runs * count + order, count * (count + 1))))
-    return Extremes(*(part.swapaxes(dim, -1).reshape(input.shape) for part in (values, order.astype("i64"))))
+    order = order if kept is None else order.narrow(-1, 0, kept)
+    values = lines.gather(-1, order)
+    if descending and 0 not in values.shape and isinstance(floats(rows).op, ops.Softmax):
+        values = values._made(ops.likeliest(values._value, count), values._carrier)
+    parts = (part.swapaxes(dim, -1) for part in (values, order.astype("i64")))
+    return Extremes(*(part if input.ndim or kept == 0 else part.reshape(()) for part in parts))
+
+
+@operation("sort")
+def sort(input: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = False) -> Extremes:
+    """NaN counts as the largest value. Unless the sort is `stable`, equal values come in any order."""
+    return _first(input, dim, flag(descending, "descending"), bool(stable))
 
 
 @operation()
 def topk(input: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Extremes:
-    found = sort(input, dim, largest)
-    return Extremes(*(part.narrow(dim, 0, k) for part in found)) if input.ndim or k != 1 else found
+    return _first(input, dim, flag(largest, "largest"), False, k)

@@ -6,17 +6,19 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from ggml_nd.calls.arguments import used_dims
+from ggml_nd.calls.helpers import HELPERS
 from ggml_nd.calls.model import Instance
-from ggml_nd.calls.node import dense_nb
+from ggml_nd.calls.node import Node, dense_nb
 from ggml_nd.codegen.model import numbers
 from ggml_nd.codegen.model.declarations import declare_tensors
 from ggml_nd.codegen.model.numbers import EXTENTS, TURN, Hole, Readable
 from ggml_nd.codegen.model.readable_numbers import Hints, extent_terms, hint_terms
+from ggml_nd.codegen.model.sizes import size_name
 from ggml_nd.codegen.model.statements import (
     CURRENT,
     FACTOR,
@@ -32,6 +34,7 @@ from ggml_nd.codegen.model.variants import StepBlock, Variant, sample, tidied
 from ggml_nd.codegen.names import comment_lines, numbered
 from ggml_nd.codegen.tree import (
     CTX,
+    TENSOR,
     Assignment,
     Comment,
     Compound,
@@ -43,6 +46,7 @@ from ggml_nd.codegen.tree import (
     Return,
     Statement,
     called,
+    declared,
     declared_array,
     extent,
     functions_in,
@@ -57,6 +61,7 @@ from ggml_nd.shapes.expressions import (
     FloorQuotient,
     Grouped,
     Infix,
+    Initializer,
     Looseness,
     Member,
     Name,
@@ -65,28 +70,39 @@ from ggml_nd.shapes.expressions import (
     Token,
     TreeNode,
 )
-from ggml_nd.shapes.size import Symbolic, names_in
+from ggml_nd.shapes.size import Symbolic
 
 # The cost of reading each kind of number. The cheapest exact expression is printed, unless it costs more than the
 # budget. The number then becomes a member of the struct, or a parameter if it depends on open sizes.
 _FIRST_INPUT, _OPERAND, _OTHER_INPUT, _HINT, _WEIGHT, _EARLIER, _GUARDED_EARLIER = 1.0, 1.05, 1.06, 1.08, 1.1, 2.3, 3.0
 _BUDGET, _OPEN_BUDGET, _LOOP_BUDGET, _ROOT_BUDGET = 3.9, 6.0, 2.0, 1.2
+MOST_PARAMETERS = 10
+PARAMETER_ARRAYS = ("tensors", "sizes", "results")
 _GROUPING = {FACTOR: Looseness.PRODUCT, "stride": Looseness.QUOTIENT}
-_RESULT_EXTENTS = {"im2col": ("n_window", "out_w", "out_h", "n_images")}
+_RESULT_EXTENTS = dict.fromkeys(("planar_windows", "windows", "pool"), ("n_window", "width", "height", "n_images"))
 
 
 @dataclass(eq=False)
 class FunctionHead:
     name: str
     inputs: list[str]
-    sizes: list[Readable]  # the open sizes that its caller passes
+    results: list[str]  # pointers, if it gives more than one
+    sizes: list[Readable] = field(default_factory=list)  # the open sizes that its caller passes
+
+    @property
+    def arrays(self) -> list[str]:
+        """For the inputs, the sizes and the results: the array that holds them, if they are too many to list."""
+        counts, packed = [len(self.inputs), len(self.sizes), len(self.results)], set[int]()
+        while 2 + sum(counts) > MOST_PARAMETERS:
+            packed.add(kind := counts.index(max(counts)))
+            counts[kind] = 1
+        return [name * (kind in packed) for kind, name in enumerate(PARAMETER_ARRAYS)]
 
 
 def _flag_name(statements: Sequence[Statement], steps: Iterable[ModuleStatement]) -> str:
     """A name for the member that says whether a module runs these statements, after the first child or op in them."""
-    functions = (
-        re.sub(r"^ggml_|(_\dd|_ext)$", "", name) for name in functions_in(statements) if name.startswith("ggml_")
-    )
+    called = (name for name in functions_in(statements) if name.startswith("ggml_") or name in HELPERS)
+    functions = (re.sub(r"^ggml_|(_\dd|_ext)$", "", name) for name in called)
     words = [*(step.call.child.name for step in steps if step.call), *(word for word in functions if word != "reshape")]
     word = [*words, "reshape"][0]
     return "is_reordered" if word == "cont" else f"has_{word}"
@@ -105,7 +121,7 @@ class Body:
 
     def __init__(self, variant: Variant, heads: Mapping[Variant, FunctionHead], hints: Hints, taken: set[str]) -> None:
         self._variant, self._heads, self._own, self._hints = variant, heads, heads[variant], hints
-        self.taken = taken | {"ctx", "m", "i", CURRENT, *self._own.inputs}
+        self.taken = taken | {"ctx", "m", "i", CURRENT, *self._own.inputs, *self._own.results}
         self._variables = {CURRENT: CURRENT} | {input_name(place): name for place, name in enumerate(self._own.inputs)}
         self.holes: list[Hole] = []
         self._certain: set[Hole] = set()  # the holes that are evaluated for every module
@@ -149,7 +165,8 @@ class Body:
         found: list[Statement] = []
         for makers, run in itertools.groupby(self._variant.blocks, lambda block: frozenset(block.ranges)):
             blocks, count, is_plain, self._makers = list(run), len(self.holes), makers == everyone, len(makers)
-            inner, is_rest = list(self._stretches(blocks, is_plain)), bool(before) and makers == everyone - before
+            inner = self._extents_after_branch(blocks[0]) if is_plain and found and isinstance(found[-1], If) else []
+            inner, is_rest = [*inner, *self._stretches(blocks, is_plain)], bool(before) and makers == everyone - before
             if is_plain:
                 self._certain.update(self.holes[count:])
                 found += inner
@@ -187,12 +204,25 @@ class Body:
                 yield self._statement(step, None)
                 yield from self._captures(step, is_plain)
 
+    def _extents_after_branch(self, block: StepBlock) -> list[Statement]:
+        """Lets later statements read the extents that `cur` has once an `if` is over."""
+        uses = {
+            x: next((use for use in s.uses if use.variable == CURRENT), None) for (x, _), s in block.steps[0].items()
+        }
+        nodes = {x: use.node for x, use in uses.items() if use}
+        is_readable = len(nodes) == len(uses) and not block.is_loop
+        return [self._saving(Name(CURRENT), nodes, True)] if is_readable else []
+
     def _captures(self, step: Mapping[Any, ModuleStatement], is_plain: bool) -> Iterator[Statement]:
-        """A statement that starts empty, and saves an extent of the step's result whenever a later one claims it."""
         statement = next(iter(step.values()))
         if statement.node is None or statement.only_moves or (not statement.uses and statement.call):
             return
-        variable, roles = self._variable(statement.targets[0]), _RESULT_EXTENTS.get(statement.node.op, EXTENTS)
+        nodes = {key: s.node for key, s in step.items() if s.node}
+        yield self._saving(self._variable(statement.targets[0]), nodes, is_plain)
+
+    def _saving(self, variable: Expression, nodes: Mapping[Any, Node], is_plain: bool) -> Statement:
+        """A statement that starts empty, and saves an extent of the variable whenever a later one claims it."""
+        roles = _RESULT_EXTENTS.get(next(iter(nodes.values())).op, EXTENTS)
         constants, assignments = Declaration("const int64_t", []), Compound([], has_braces=False)
 
         def claim(dim: int) -> Expression:
@@ -205,10 +235,10 @@ class Body:
             return Name(name)
 
         for dim in range(4):
-            values = {key: s.node.ne[dim] for key, s in step.items() if s.node}
+            values = {key: node.ne[dim] for key, node in nodes.items()}
             cost = _EARLIER if is_plain else _GUARDED_EARLIER
             self._earlier.append(Readable(None, values, cost, partial(claim, dim), False, dim))
-        yield constants if is_plain else assignments
+        return constants if is_plain else assignments
 
     def _loop(self, block: StepBlock) -> list[Statement]:
         tables: list[Statement] = []
@@ -262,6 +292,7 @@ class Body:
             return self._stride(slots, partial(number, own, node.role)) if node.stride_of else number(own, node.role)
 
         targets = [self._variable(target) for target in statement.targets]
+        arrays: list[Statement] = []
         if statement.call:
             calls, callee = {key: s.call for key, s in step.items() if s.call}, self._heads[statement.call.function]
             sizes = [
@@ -270,15 +301,33 @@ class Body:
             ]
             module = Prefix("&", self._member(calls, is_in_loop=tables is not None))
             results = [Prefix("&", target) for target in targets if len(targets) > 1]
-            value = called(callee.name, CTX, module, *substituted(statement.call.operands, filled_in), *sizes, *results)
+            kinds = [
+                (TENSOR, substituted(statement.call.operands, filled_in)),
+                ("int64_t", sizes),
+                (f"{TENSOR}*", results),
+            ]
+            passed: list[Expression] = []
+            for (c_type, items), array in zip(kinds, callee.arrays):
+                name = array and numbered(f"{callee.name}_{array}", set(self.taken))
+                arrays += [declared(f"{c_type} const", name, Initializer(tuple(items)), length="")] if array else []
+                passed += [Name(name)] if array else items
+            value = called(callee.name, CTX, module, *passed)
         else:
             value = substituted(statement.value, filled_in)
         is_shared = len({s.remark for s in step.values()}) == 1
         remark = "".join(f"{'' if is_shared else 'such as '}{text}" for text in comment_lines(statement.remark)[:1])
-        target = targets[0] if len(targets) == 1 else statement.destination
+        target = targets[0] if len(targets) == 1 else self._destination(statement.result)
         line = Assignment(target, value, remark) if target else (Evaluation if targets else Return)(value, remark)
-        arrays = [Declaration(f"const {c_type}", [substituted(x, filled_in)]) for c_type, x in statement.arrays]
+        arrays += [Declaration(f"const {c_type}", [substituted(x, filled_in)]) for c_type, x in statement.arrays]
         return Compound([*arrays, line]) if arrays else line
+
+    def _destination(self, place: int | None) -> Expression | None:
+        """Where a result of the function goes, unless it is returned."""
+        if place is None or (self._own.name and not self._own.results):
+            return None
+        return (
+            Prefix("*", Name(self._own.results[place])) if self._own.name else Subscript(Name("outputs"), Token(place))
+        )
 
     def _operand(self, uses: Mapping[Any, Use], number: Callable[..., Expression], may_use_inputs: bool) -> Expression:
         """The variable, reshaped if any module needs that: like one of the inputs if possible, or else to numbers."""
@@ -333,8 +382,7 @@ class Body:
                 hole.expression, hole.is_stable = spelled(*hole.values.values()), True
                 continue
             if is_open:
-                names = names_in(hole.values.values())
-                hole.expression = Name(numbered(names[0] if len(names) == 1 else hole.role, self.taken))
+                hole.expression = Name(numbered(size_name(list(hole.values.values())) or hole.role, self.taken))
                 self._own.sizes.append(Readable(hole.expression, hole.values))
             else:
                 hole.expression = self._setting(hole.role, hole.values)

@@ -3,54 +3,36 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from ggml_nd.calls.marks import MARKS, WHOLE_NUMBERS, WHOLE_NUMBERS_DEMAND, Mark
+from ggml_nd.calls.marks import WHOLE_NUMBERS, WHOLE_NUMBERS_DEMAND
 from ggml_nd.calls.model import Model
 from ggml_nd.calls.node import in_order
-from ggml_nd.codegen.model.functions import BINDING_HELPERS, BUILDING_HELPERS, Description, Functions, shapes_text
+from ggml_nd.codegen.model.functions import Description, Functions, shapes_text
+from ggml_nd.codegen.model.helper_functions import BINDING, BUILDING, CHECKING, plumbing_texts
 from ggml_nd.codegen.model.main_program import Tolerances, main_program
-from ggml_nd.codegen.model.statements import CURRENT
 from ggml_nd.codegen.model.structs import Struct
 from ggml_nd.codegen.model.template_files import PRINTER, filled
 from ggml_nd.codegen.model.weights import CHANGED, Weights, joined
 from ggml_nd.codegen.names import comment_lines
 from ggml_nd.codegen.printer import INDENT, width_of
 from ggml_nd.codegen.tree import (
-    CTX_PARAMETER,
     TENSOR,
     Comment,
     Declaration,
     Declarator,
-    FunctionDefinition,
-    Return,
     StructDefinition,
     declared,
     functions_in,
     quoted,
     walk,
 )
-from ggml_nd.codegen.workarounds import CUDA_REMARK, copied_for_cuda, is_misread_by_cuda, mark_statements
+from ggml_nd.codegen.workarounds import CUDA_REMARK, copied_for_cuda, is_misread_by_cuda
 from ggml_nd.shapes.expressions import Initializer, Name, Token
-from ggml_nd.traversal import postorder
 
 FORMAT_VERSION = 1
 _STRUCT_WIDTH = 100
 _FROM_MATH_H = {"sqrt", "pow", Token("INFINITY"), Token("NAN")}
-
-
-def _mark_function(mark: Mark) -> FunctionDefinition:
-    parameters = [*[CTX_PARAMETER] * mark.takes_context, declared(TENSOR, CURRENT)]
-    body = [*mark_statements(mark, Name(CURRENT)), Return(Name(CURRENT))]
-    return FunctionDefinition(f"static {TENSOR}", mark.name, parameters, body, mark.reason)
-
-
-def _helper_texts(helpers: Mapping[str, str], used: Iterable[str], values: Mapping[str, object]) -> list[str]:
-    """The text of each helper that is used, directly or by another."""
-    wanted = postorder((name for name in used if name in helpers), lambda name: helpers[name].split())
-    marks = {mark.name: PRINTER.text([_mark_function(mark)]) for mark in MARKS}
-    return [marks.get(name) or filled(f"helpers/{name.lower()}.c", values) for name in helpers if name in wanted]
 
 
 def _source(p: Functions) -> str:
@@ -75,10 +57,15 @@ def _source(p: Functions) -> str:
         [
             f'#include "{p.name}.h"\n' + '#include "ggml_nd.h"\n' * needs_kernels,
             "".join(f"#include <{header}>\n" for header in headers),
-            *_helper_texts(BUILDING_HELPERS, functions, values),
-            *(PRINTER.text([function]) for function in building),
+            *plumbing_texts(BUILDING, functions, values),
+            *p.helpers.texts(),
+            *["//\n// modules\n//\n"] * bool(p.definitions),
+            *(PRINTER.text([function]) for function in p.definitions),
+            "//\n// the model\n//\n",
+            *plumbing_texts(CHECKING, functions, values),
+            *(PRINTER.text([function]) for function in p.public_functions()),
             "//\n// weights\n//\n",
-            *_helper_texts(BINDING_HELPERS, for_binding, values),
+            *plumbing_texts(BINDING, for_binding, values),
             *(PRINTER.text([function]) for function in binding),
         ]
     )
@@ -121,8 +108,8 @@ def _header(p: Functions, identity: str) -> str:
         title.append(f"As main.c tests, {WHOLE_NUMBERS_DEMAND}.")
     title += [f"  inputs[{place}]  {text}{_demand(p, place)}" for place, text in enumerate(p.input_texts)]
     title += [
-        f"  outputs[{place}] {port.node.dtype.name} {shapes_text([port], p.plain)}"
-        for place, port in enumerate(routine.outputs)
+        f"  outputs[{place}] {name and f'{name}: '}{port.node.dtype.name} {shapes_text([port], p.plain)}"
+        for place, (name, port) in enumerate(zip(about.output_names, routine.outputs))
     ]
     values = {
         "title": PRINTER.text(Comment(line) for text in title for line in comment_lines(text)).rstrip(),
@@ -142,12 +129,14 @@ def _header(p: Functions, identity: str) -> str:
 
 
 def _graph_size(p: Functions) -> int:
-    """An upper bound: each call, a reshape for each operand, the inputs' copies, and the leaves."""
+    """An upper bound: each call, a reshape for each operand, the helpers' calls, the inputs' copies and the leaves."""
     steps = (step for variant in p.variants for block in variant.blocks for step in block.steps)
     statements = [statement for step in steps for statement in step.values()]
     count = sum(name.startswith("ggml_") for name in functions_in(statement.value for statement in statements))
     count += sum(len(statement.uses) for statement in statements)
-    count += sum(node.mark.takes_context for node in in_order(p.model.outputs) if node.mark)
+    nodes = in_order(p.model.outputs)
+    count += sum(node.mark.takes_context for node in nodes if node.mark)
+    count += sum(node.traits.most_tensors for node in nodes if node.traits.is_helper)
     routine = p.model.root.routine
     return (count + len(p.model.weights) + 4 * len(routine.inputs) + len(routine.outputs)) // 256 * 256 + 256
 

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ggml_nd.calls.marks import MARKS
-from ggml_nd.calls.model import Model, RoutineTensor
+from ggml_nd.calls.model import Instance, Model, RoutineTensor
 from ggml_nd.calls.node import in_order
 from ggml_nd.codegen.model import numbers
 from ggml_nd.codegen.model.binding import BINDER, Binding
-from ggml_nd.codegen.model.bodies import Body, FunctionHead
+from ggml_nd.codegen.model.bodies import PARAMETER_ARRAYS, Body, FunctionHead
+from ggml_nd.codegen.model.helper_functions import BINDING, BUILDING, CHECKING, HelperFunctions
 from ggml_nd.codegen.model.readable_numbers import Hints
 from ggml_nd.codegen.model.sizes import ERROR, INPUTS, OpenSizes
-from ggml_nd.codegen.model.statements import CURRENT, MODULE, input_name
+from ggml_nd.codegen.model.statements import CURRENT, MODULE
 from ggml_nd.codegen.model.structs import Struct, Structs, snake_case
-from ggml_nd.codegen.model.tensor_names import input_role
+from ggml_nd.codegen.model.tensor_names import parameter_names, result_names
 from ggml_nd.codegen.model.variants import Variant, sample, variants_of
 from ggml_nd.codegen.model.weights import Weights
 from ggml_nd.codegen.names import identifier, is_free_function_name, numbered
@@ -26,6 +27,7 @@ from ggml_nd.codegen.tree import (
     Assertion,
     Comment,
     Declaration,
+    Declarator,
     Evaluation,
     FunctionDefinition,
     Return,
@@ -39,19 +41,10 @@ from ggml_nd.shapes.conditions import Facts
 from ggml_nd.shapes.expressions import Expression, Initializer, Member, Name, Prefix, Subscript, Token
 from ggml_nd.shapes.size import Shape, Size, Symbolic, sole_atom, terms_of
 
-# The helper functions in the order in which they are printed, each with the others that it needs.
-BUILDING_HELPERS = {
-    **dict.fromkeys(("named", "dense", *(mark.name for mark in MARKS), "unmet"), ""),
-    **{"REQUIRE": "unmet", "has_type": ""},
-}
-BINDING_HELPERS = {
-    **{"binder": "", "child": "binder", "item": "child", "root": "binder", "stored_name": "", "untied": ""},
-    "weight": "child stored_name",
-}
 _PUBLIC = ("bind", "fits", "check", "build", "get_tensor")
-_RESERVED = {*BUILDING_HELPERS, *BINDING_HELPERS, "ANY_TYPE", "inputs", "outputs", "model", "get", "user", "shape"}
-_RESERVED |= {"axes", "which", "b", "sqrt", "error", "listed_sizes"}
-_RESERVED |= {"pow", "ctx", "m", "i", CURRENT, *(f"out_{place}" for place in range(256))}
+_RESERVED = {*BUILDING, *CHECKING, *BINDING, "ANY_TYPE", "inputs", "outputs", "model", "get", "user", "shape"}
+_RESERVED |= {*PARAMETER_ARRAYS, "axes", "which", "b", "sqrt", "error", "listed_sizes"}
+_RESERVED |= {"pow", "ctx", "m", "i", CURRENT}
 
 
 @dataclass(frozen=True)
@@ -62,6 +55,7 @@ class Description:
     inputs: Sequence[tuple[str, Shape]]
     # For each input, the limits of its type in PyTorch, if that is narrower than i32.
     ranges: Sequence[tuple[int, int] | None]
+    output_names: Sequence[str]  # empty for one that has none
     hints: Hints
     is_native: bool
 
@@ -72,7 +66,27 @@ def shapes_text(ports: Sequence[RoutineTensor], plain: Facts) -> str:
         order = " channels last" if list(port.order) == [0, *own[2:], 1] else f" in the order {port.order}"
         return f"{tuple(map(plain.simplify, port.shape))}{order * (list(port.order) != own)}"
 
-    return ", ".join([*map(one, ports[:2]), *["..."] * (len(ports) > 2)]) or "nothing"
+    return ", ".join([*map(one, ports[:1]), *["..."] * (len(ports) > 1)]) or "nothing"
+
+
+def _places(instance: Instance) -> list[str]:
+    return [snake_case(part) for part in instance.path.split(".") if not part.isdecimal()]
+
+
+def _distinction(variant: Variant, others: Sequence[Variant]) -> list[str]:
+    """The words that tell a class's functions apart: where in the model this one is used, or else a step of its own.
+
+    The function that most modules use goes without, unless a place describes it.
+    """
+    own = [word for word in _places(variant.instances[0]) if all(word in _places(x) for x in variant.instances)]
+    elsewhere = [set(_places(x)) for other in others for x in other.instances]
+    for count in (1, 2) if others else ():
+        for words in itertools.combinations(own[::-1], count):
+            if not any(places.issuperset(words) for places in elsewhere):
+                return [word for word in words[::-1] if word != variant.struct.name]
+    if all(len(other.instances) <= len(variant.instances) for other in others):
+        return []
+    return [op for op in _ops_of(variant) if not any(op in _ops_of(other) for other in others)][-1:]
 
 
 def _ops_of(variant: Variant) -> list[str]:
@@ -84,11 +98,10 @@ class Functions:
     def __init__(self, model: Model, weights: Weights, about: Description) -> None:
         self.model, self.weights, self.about, self.name = model, weights, about, about.name
         self.structs = Structs(model.root, weights)
-        self.variants = variants_of(model.root, self.structs)
-        self._taken = _RESERVED | {
-            about.name,
-            *(f"{about.name}_{word}" for word in _PUBLIC),
-        }
+        self.helpers = HelperFunctions(in_order(model.outputs))
+        self.variants = variants_of(model.root, self.structs, self.helpers)
+        self._reserved = _RESERVED | set(self.helpers.names)
+        self._taken = self._reserved | {about.name, *(f"{about.name}_{word}" for word in _PUBLIC)}
         # These rewrites make comments say `h` again, where the lowering has spelled it `(h // 2) * 2`.
         named = (c for c in model.conditions if c.relation == "==" and not isinstance(c.right, int))
         pairs = (pair for c in named for pair in ((c.left, c.right), (c.right, c.left)))
@@ -103,34 +116,28 @@ class Functions:
 
     def _free(self, name: str) -> str:
         name = identifier(name, set())
-        return numbered(name if is_free_function_name(name) and name not in _RESERVED else f"build_{name}", self._taken)
+        is_free = is_free_function_name(name) and name not in self._reserved
+        return numbered(name if is_free else f"build_{name}", self._taken)
 
     def _named_functions(self) -> dict[Variant, FunctionHead]:
-        """Names each struct and function.
-
-        A function's parameter gets the name of the variable that its first caller passes.
-        """
+        """Names each struct and function, and the functions' parameters."""
         kinds = set(_PUBLIC)
         for struct in self.structs.ordered[:-1]:
             struct.name = numbered(snake_case(struct.kind).removeprefix(f"{self.name}_") or "module", kinds)
         names = []
-        for variant in self.variants[:-1]:  # a class's second function is named after a step that only it makes
+        for variant in self.variants[:-1]:
             others = [other for other in self.variants if other.struct is variant.struct and other is not variant]
-            marks = [op for op in _ops_of(variant) if others and not any(op in _ops_of(other) for other in others)]
-            names.append(self._free("_".join([variant.struct.name, *marks[-1:]])))
+            names.append(self._free("_".join([variant.struct.name, *_distinction(variant, others)])))
         self._binders = {struct: self._free(f"bind_{struct.name}") for struct in self.structs.ordered[:-1]}
-        inputs, found = {self.variants[-1]: [name for name, _ in self.about.inputs]}, {}
-        for variant, name in zip(reversed(self.variants), ["", *reversed(names)]):
-            taken = set(self._taken)
-            found[variant] = own = FunctionHead(name, [numbered(word, taken) for word in inputs[variant]], [])
-            known = {input_name(place): word for place, word in enumerate(own.inputs)} | {CURRENT: "x"}
-            for statement in (sample(step) for block in variant.blocks for step in block.steps):
-                if statement.call:
-                    words = [
-                        known.get(v, v) if isinstance(v := use.variable, str) else v.name for use in statement.uses
-                    ]
-                    words = [input_role(statement.call.instance, at) or word for at, word in enumerate(words)]
-                    inputs.setdefault(statement.call.function, ["x"] if len(words) == 1 else words)
+        given = [name for name, _ in self.about.inputs]
+        inputs = parameter_names(self.model.root, given, [variant.instances for variant in self.variants[:-1]])
+        found = {}
+        for variant, name, words in zip(self.variants, [*names, ""], [*inputs, given]):
+            taken, results = set(self._taken), result_names(variant.instances[0]) if name else []
+            parameters = [
+                [numbered(word, taken) for word in own] for own in (words, results if len(results) > 1 else [])
+            ]
+            found[variant] = FunctionHead(name, parameters[0], parameters[1])
         return found
 
     def c_type(self, struct: Struct) -> str:
@@ -143,9 +150,15 @@ class Functions:
         self._divisors += [size for hole in body.holes for size in hole.divisors]
         statements, count = body.statements(), variant.arity[1]
         parameters = [CTX_PARAMETER, declared(f"const {self.c_type(variant.struct)} *", MODULE.name)]
-        parameters += [declared(TENSOR, name) for name in own.inputs]
-        parameters += [declared("int64_t", term.read().text()) for term in own.sizes]
-        parameters += [declared(f"{TENSOR}*", f"out_{place}") for place in range(count) if count > 1]
+        kinds = [(TENSOR, own.inputs), ("int64_t", [x.read().text() for x in own.sizes]), (f"{TENSOR}*", own.results)]
+        unpacked: list[Statement] = []
+        for (c_type, names), array in zip(kinds, own.arrays):
+            parameters += (
+                [declared(f"{c_type} const", array, length="")] if array else [declared(c_type, x) for x in names]
+            )
+            items = [Declarator(name, Subscript(Name(array), Token(at))) for at, name in enumerate(names) if array]
+            unpacked += [Declaration(c_type, [item]) for item in items if item.name in variables_in(statements)]
+        statements = [*unpacked, *statements]
         taken, given = (shapes_text(ports, self.plain) for ports in (first.routine.inputs, first.routine.outputs))
         remark = f"{variant.struct.kind}: {taken} -> {given}"
         remark += f", as in {first.path}" * (len({x.routine for x in variant.instances}) > 1)

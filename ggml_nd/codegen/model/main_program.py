@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ggml_nd.calls.faults import FAULTS, GGML_OPS, Fault
+from ggml_nd.calls.helpers import ggml_calls
 from ggml_nd.calls.marks import WHOLE_NUMBERS_NAME
 from ggml_nd.calls.node import in_order
 from ggml_nd.codegen.model.functions import Functions
@@ -69,7 +70,7 @@ def _fault_test(fault: Fault) -> Statement:
 
 def _faults(p: Functions) -> list[Statement]:
     """A test for each fault that this model can meet on its target."""
-    nodes = in_order(p.model.outputs)
+    nodes = ggml_calls(in_order(p.model.outputs))
     possible = (fault for fault in FAULTS if p.about.target in ("any", fault.backend.lower()))
     return [_fault_test(fault) for fault in possible if any(map(fault.may_meet, nodes))]
 

@@ -22,9 +22,19 @@ from ggml_nd.codegen.tree import (
 from ggml_nd.shapes.conditions import Condition, sides_of
 from ggml_nd.shapes.expressions import Expression, Name, Prefix, Subscript, Token, chained
 from ggml_nd.shapes.plain_conditions import plainest
-from ggml_nd.shapes.size import Quotient, Shape, Size, atoms_in, names_in, symbol
+from ggml_nd.shapes.size import Quotient, Shape, Size, atoms_in, names_in, sole_atom, symbol
 
 INPUTS, ERROR = Name("inputs"), Name("error")
+
+
+def size_name(values: Sequence[Size]) -> str:
+    """What to call a size that has these values: `h` for that open size, `h_4` for a quarter of it, else nothing."""
+    match sole_atom(values[0]) if len(set(values)) == 1 else None:
+        case str(name):
+            return name
+        case Quotient(numerator, denominator):
+            return "_".join([*names_in([numerator]), *re.findall(r"\w+", str(denominator))])
+    return ""
 
 
 class OpenSizes:
@@ -42,10 +52,7 @@ class OpenSizes:
         names = tuple(names_in([*given, *used, *sides_of(conditions)]))
         calls = CallList(inputs, (), tuple(shapes), names, conditions)
         quotients = [atom for atom in atoms_in([*used, *sides_of(conditions)]) if isinstance(atom, Quotient)]
-        labels: dict[Size, str] = {
-            symbol(atom): "_".join([*names_in([atom.numerator]), *re.findall(r"\w+", str(atom.denominator))])
-            for atom in quotients
-        }
+        labels: dict[Size, str] = {symbol(atom): size_name([symbol(atom)]) for atom in quotients}
         self._prelude = prelude_of(
             calls, [Subscript(INPUTS, Token(place)) for place in range(len(inputs))], labels, taken, tested=used
         )

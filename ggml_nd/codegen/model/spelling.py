@@ -8,11 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-from ggml_nd.calls.arguments import ArrayArgument
+from ggml_nd.calls.arguments import ArrayArgument, Named, spell
+from ggml_nd.calls.helpers import HELPERS
 from ggml_nd.calls.model import Instance, RoutineCall, RoutineResult
 from ggml_nd.calls.node import CHECKED_INDEX, EXACT, Node, in_order
 from ggml_nd.codegen.call_expressions import NumberSpeller, call_expression
+from ggml_nd.codegen.model.helper_functions import HelperFunctions
 from ggml_nd.codegen.model.numbers import EXTENTS
+from ggml_nd.codegen.model.roles import names_operands
 from ggml_nd.codegen.model.statements import FACTOR, MODULE, ChildCall, ModuleStatement, NumberSlot, Use
 from ggml_nd.codegen.model.structs import Structs
 from ggml_nd.codegen.names import identifier
@@ -20,12 +23,11 @@ from ggml_nd.codegen.tree import CTX, Declarator, called
 from ggml_nd.shapes.expressions import (
     Conversion,
     Expression,
+    FunctionCall,
     Grouped,
     Initializer,
     Member,
     Name,
-    Prefix,
-    Subscript,
     Token,
 )
 from ggml_nd.shapes.size import Size, is_known, numbers
@@ -35,7 +37,7 @@ _WINDOW = "stride_w stride_h padding_w padding_h dilation_w dilation_h"
 _ROLES = {
     **dict.fromkeys(("im2col", "conv_2d_direct", "conv_2d_dw_direct"), _WINDOW),
     **dict.fromkeys(("norm", "rms_norm", "l2_norm"), "eps"),
-    **dict.fromkeys(("scale", "scale_bias", "soft_max_ext", "flash_attn_ext"), "scale offset"),
+    **dict.fromkeys(("scale", "scale_bias", "soft_max_ext"), "scale offset"),
     **dict.fromkeys(("view", "repeat", "interpolate", "reshape"), " ".join(EXTENTS)),
     "pool_2d": "kernel_w kernel_h stride_w stride_h padding_w padding_h",
     "pad_ext": "padding",
@@ -47,12 +49,17 @@ _WITH_FIXED_INTEGERS = ("permute", "concat", "nd_permute")  # modules that diffe
 Spelled: TypeAlias = tuple[ModuleStatement, list[Node | None]]  # a statement, and the nodes that it defines
 
 
+def _helper_roles(node: Node) -> list[str]:
+    pairs = zip(HELPERS[node.op].parameters[len(node.sources) :], spell(node)[1])
+    return [name for name, argument in pairs if argument is not None and not isinstance(argument, Named)] or ["n"]
+
+
 class _SlotSpeller(NumberSpeller):
     """Spells each number as a slot, which is filled in when all modules that share the statement are known."""
 
     def __init__(self, node: Node, operands: Sequence[Expression], arrays: list[tuple[str, Declarator]]) -> None:
         self._node, self._operands, self._arrays = node, operands, arrays
-        *first, last = _ROLES.get(node.op, "n").split()
+        *first, last = _helper_roles(node) if node.traits.is_helper else _ROLES.get(node.op, "n").split()
         self._roles = itertools.chain(first, itertools.repeat(last))
 
     def size(self, size: Any) -> Expression:
@@ -95,9 +102,9 @@ def _takes_only_variables(reader: Node) -> bool:
 def _reads_well_nested(reader: Node, source: Node) -> bool:
     """Whether the call that makes `source` is short enough to stand inside the one that reads it."""
     match source.op, reader.op:
-        case ("permute", "reshape") | ("arange", "mark"):
+        case ("permute", "reshape") | ("arange" | "scalar", "mark"):
             return _is_always_marked(reader)
-        case ("permute" | "arange", _) | ("view", "cont"):
+        case ("permute" | "arange" | "scalar", _) | ("view", "cont"):
             return not _takes_only_variables(reader)
     return _is_always_marked(reader)
 
@@ -105,8 +112,10 @@ def _reads_well_nested(reader: Node, source: Node) -> bool:
 class ModuleSpelling:
     """Decides which calls are nested in others, and gives a statement for each of the rest."""
 
-    def __init__(self, instance: Instance, structs: Structs, functions: Mapping[Instance, Any]) -> None:
-        self._instance, self._structs, self._functions = instance, structs, functions
+    def __init__(
+        self, instance: Instance, structs: Structs, helpers: HelperFunctions, functions: Mapping[Instance, Any]
+    ) -> None:
+        self._instance, self._structs, self._helpers, self._functions = instance, structs, helpers, functions
         routine = instance.routine
         outputs = [port.node for port in routine.outputs]
         self.order = in_order([*routine.calls, *outputs])
@@ -117,6 +126,7 @@ class ModuleSpelling:
         self._inline |= {
             source for reader, source in readings if uses[source] == 1 and _reads_well_nested(reader, source)
         }
+        self._inline -= {source for reader, source in readings if names_operands(reader) and source.op == "reshape"}
         for source in (source for reader, source in readings if _takes_only_variables(reader)):
             self._inline -= set(source.sources) if source in self._inline else set()
 
@@ -134,7 +144,12 @@ class ModuleSpelling:
                 return called(node.args[0].name, *[CTX] * node.args[0].takes_context, *sources)
             case "arange", _:  # with integers, which can be read from extents
                 return called("ggml_arange", CTX, *map(NumberSlot, node.args, ("first", "end")), 1)
-        return call_expression(node, sources, _SlotSpeller(node, sources, arrays))
+        found = call_expression(node, sources, _SlotSpeller(node, sources, arrays))
+        return (
+            self._helpers.without_constants(found)
+            if node.traits.is_helper and isinstance(found, FunctionCall)
+            else found
+        )
 
     def statements(self) -> Iterator[Spelled]:
         results = {(node.sources[0], node.place): node for node in self.order if isinstance(node, RoutineResult)}
@@ -153,8 +168,6 @@ class ModuleSpelling:
         outputs, is_root = self._instance.routine.outputs, not self._instance.routine.kind
         for place, output in enumerate(outputs):
             value = self._operand(output.node)
-            if not output.node.owner.is_leaf and not is_root and place == 0:
+            if not output.node.owner.is_leaf and not is_root and place == 0 and not self._instance.alias:
                 value = called("named", value, Member(MODULE, "name"))
-            pointed = Prefix("*", Name(f"out_{place}")) if len(outputs) > 1 else None
-            destination = Subscript(Name("outputs"), Token(place)) if is_root else pointed
-            yield ModuleStatement((), value, destination=destination), []
+            yield ModuleStatement((), value, result=place), []

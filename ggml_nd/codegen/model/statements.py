@@ -70,12 +70,12 @@ class ModuleStatement:
     node: Node | None = None  # the tensor that it makes
     arrays: tuple[tuple[str, Declarator], ...] = ()  # that the call takes, each with the C type of its items
     remark: str = ""
-    destination: Expression | None = None  # of a result that is not returned
+    result: int | None = None  # which of the function's results it gives
     frees_current: bool = False  # whether it copies `cur` to a variable, and nothing reads `cur` afterwards
 
     @cached_property
     def key(self) -> tuple[Any, ...]:
-        return self.targets, self.destination, substituted((self.value, self.arrays), _structure)
+        return self.targets, self.result, substituted((self.value, self.arrays), _structure)
 
     @cached_property
     def slots(self) -> list[Use | NumberSlot]:

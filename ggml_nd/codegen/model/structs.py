@@ -116,7 +116,7 @@ class Structs:
             repeats[label] += 1
             if key not in struct.children:
                 words = "_".join(filter(None, (label.before, label.after)))
-                name = f"layer_{words}" if words[:1].isdigit() else words or "layers"
+                name = items[0].alias or (f"layer_{words}" if words[:1].isdigit() else words or "layers")
                 struct.children[key] = Child(numbered(name, struct.taken), label, key[1])
             struct.children[key].items[parent] = items
             self.slots |= {item: (struct.children[key], index) for index, item in enumerate(items)}
@@ -137,9 +137,8 @@ class Structs:
                 found[same[0]] = (label._replace(first=0, is_repeated=True), same)
                 continue
             found[child] = (label, [child])
-            if not label.is_absolute and (
-                match := re.fullmatch(r"(?:(.*?)\.)??(0|[1-9][0-9]*)(?:\.(.*))?", label.before)
-            ):
+            match = re.fullmatch(r"(?:(.*?)\.)??(0|[1-9][0-9]*)(?:\.(.*))?", label.before)
+            if match and not label.is_absolute and not child.alias:
                 lists[match[1] or "", match[3] or ""].setdefault(int(match[2]), child)
         for (before, after), items in lists.items():
             marked = [((place - at, self.of[items[place]]), place) for at, place in enumerate(sorted(items))]

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from ggml_nd.calls.model import Instance
 from ggml_nd.calls.node import Node
+from ggml_nd.codegen.model.roles import names_operands
 from ggml_nd.codegen.model.spelling import ModuleSpelling, Spelled
 from ggml_nd.codegen.model.statements import CURRENT, ModuleStatement, Use, input_name
-from ggml_nd.codegen.model.structs import Child, Structs
+from ggml_nd.codegen.model.structs import Child
 from ggml_nd.codegen.model.tensor_names import preferred_names
 
 
@@ -27,8 +27,8 @@ def _carried(spelled: Sequence[Spelled]) -> dict[tuple[Child, int], int]:
     return found
 
 
-def statements_of(instance: Instance, structs: Structs, functions: Mapping[Instance, Any]) -> list[ModuleStatement]:
-    spelled = list(ModuleSpelling(instance, structs, functions).statements())
+def statements_of(instance: Instance, spelling: ModuleSpelling) -> list[ModuleStatement]:
+    spelled = list(spelling.statements())
     carried, preferred = _carried(spelled), preferred_names(instance, spelled)
     mains: list[Node | None] = []  # for each statement, the node that it reads from `cur`
     named: set[Node] = set()
@@ -36,6 +36,8 @@ def statements_of(instance: Instance, structs: Structs, functions: Mapping[Insta
     for statement, made in spelled:
         read = [use.node for use in statement.uses if not use.variable]
         main = None if len(made) > 1 else held if held in read else next(iter(read), None)
+        if statement.node and not statement.call and names_operands(statement.node):
+            main = None
         if len(made) == 1 and statement.call and (statement.call.child, 0) in carried:
             use = statement.uses[min(carried[statement.call.child, 0], len(statement.uses) - 1)]
             main = None if use.variable else use.node

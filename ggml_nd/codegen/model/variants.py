@@ -13,6 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ggml_nd.calls.model import Instance
 from ggml_nd.calls.node import leaf
+from ggml_nd.codegen.model.helper_functions import HelperFunctions
+from ggml_nd.codegen.model.roles import input_role, names_operands
+from ggml_nd.codegen.model.spelling import ModuleSpelling
 from ggml_nd.codegen.model.statements import CURRENT, ModuleStatement, Use
 from ggml_nd.codegen.model.structs import Struct, Structs, WeightMember
 from ggml_nd.codegen.model.variables import statements_of
@@ -114,18 +117,20 @@ def _aligned(
     everyone, made = frozenset([*variant.instances, instance]), set(own)
     makers = [frozenset([*block.ranges, *[instance] * (block in made)]) for block in merged]
     guards = {frozenset([some, everyone - some]) for some in makers if some != everyone}
-    is_readable = len(guards) <= _MOST_GUARDS and makers.count(everyone) > _LEAST_SHARED * len(makers)
+    is_readable = len(guards) <= _MOST_GUARDS and makers.count(everyone) >= _LEAST_SHARED * len(makers)
     return (merged, own) if is_readable else None
 
 
-def variants_of(root: Instance, structs: Structs) -> list[Variant]:
+def variants_of(root: Instance, structs: Structs, helpers: HelperFunctions) -> list[Variant]:
     """The functions of the whole model, callees before their callers."""
     functions: dict[Instance, Variant] = {}
-    known = defaultdict[tuple[Struct, tuple[int, int]], list[Variant]](list)
+    known = defaultdict[tuple[Any, ...], list[Variant]](list)
     for instance in root.walk():
-        items = _rolled(statements_of(instance, structs, functions))
-        kind = (structs.of[instance], (len(instance.routine.inputs), len(instance.routine.outputs)))
-        keys, fresh = tuple(item.key for item in items), Variant(*kind)
+        items = _rolled(statements_of(instance, ModuleSpelling(instance, structs, helpers, functions)))
+        arity = len(instance.routine.inputs), len(instance.routine.outputs)
+        # A parameter that is a mask for one module and an activation for another would have no true name.
+        kind = (structs.of[instance], arity, *(input_role(instance, place) for place in range(1, arity[0])))
+        keys, fresh = tuple(item.key for item in items), Variant(structs.of[instance], arity)
         for variant in [*sorted(known[kind], key=lambda variant: keys not in variant.alignments), fresh]:
             if (found := _aligned(variant, instance, items)) is not None:
                 break
@@ -181,8 +186,8 @@ def tidied(steps: Sequence[Step]) -> list[Step]:
         elif last and last.targets == (CURRENT,) and all(s.frees_current for s in step.values()):
             found[-1] = {key: replace(s, targets=now.targets) for key, s in found[-1].items()}
             continue
-        found += _with_own_reshape(step)
-    return found
+        found.append(step)
+    return [part for step in found for part in _with_own_reshape(step)]
 
 
 def _is_copy(step: Step) -> bool:
@@ -194,7 +199,8 @@ def _with_own_reshape(step: Step) -> list[Step]:
     statement = sample(step)
     variables = [use.variable for use in statement.uses if not isinstance(use.variable, WeightMember)]
     main = CURRENT if CURRENT in variables else next(iter(variables), None)
-    if statement.only_moves or not _ends_current(statement) or variables.count(main) != 1:  # type: ignore[arg-type]
+    is_named = statement.node is not None and not statement.call and names_operands(statement.node)
+    if is_named or statement.only_moves or not _ends_current(statement) or variables.count(main) != 1:  # type: ignore[arg-type]
         return [step]
     uses = {key: next(use for use in s.uses if use.variable == main) for key, s in step.items()}
     if not any(use.is_reshaped for use in uses.values()):

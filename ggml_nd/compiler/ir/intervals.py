@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 ORDINARY_LIMIT = 1e8  # an input from here up counts as infinite, since a few products could take it there
+HIDING = 10 * ORDINARY_LIMIT  # a score that is lower by this much has no weight in a softmax
 HUGE = 1e30  # a number from here up, such as a mask's fill, absorbs any ordinary one that is added to it
 MOST_ELEMENTS = 2**31
 LARGEST = float(np.finfo(np.float32).max)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,15 +16,16 @@ class Frame(NamedTuple):
     path: str  # from the model's root
     kind: str  # the module's class, if it is known
     entry: int  # tells two calls of one module apart
+    is_hoisted: bool = False  # whether it holds only a part of the module at `path`, and `kind` names that part
 
 
 _scope: ContextVar[tuple[Frame, ...]] = ContextVar("scope", default=())
-_fixed_serial: ContextVar[int] = ContextVar("serial", default=0)
+_fixed_serial: ContextVar[float] = ContextVar("serial", default=0)
 _serials = itertools.count(1)
 
 
 @contextmanager
-def within(scope: tuple[Frame, ...], serial: int = 0) -> Iterator[None]:
+def within(scope: tuple[Frame, ...], serial: float = 0) -> Iterator[None]:
     """Values made in the block get this scope. With `serial`, they also take that place in the order of creation."""
     tokens = _scope.set(scope), _fixed_serial.set(serial)
     try:
@@ -33,7 +35,7 @@ def within(scope: tuple[Frame, ...], serial: int = 0) -> Iterator[None]:
         _fixed_serial.reset(tokens[1])
 
 
-def next_position() -> tuple[tuple[Frame, ...], int]:
+def next_position() -> tuple[tuple[Frame, ...], float]:
     """The scope and the serial number of a value that is made now."""
     return _scope.get(), _fixed_serial.get() or next(_serials)
 
@@ -45,3 +47,9 @@ def entered(name: str, kind: str = "") -> tuple[Frame, ...]:
     items = [end for end in range(1, len(parts)) if parts[end - 1].isdecimal() and not kind]
     on_the_way = (Frame(prefix + ".".join(parts[:end]), "", 0) for end in items)
     return (*scope, *on_the_way, Frame(prefix + name, kind, next(_serials)))
+
+
+def kind_of(frame: Frame) -> str:
+    """The scope's class. One that has none is named after its path, so that `blocks.3` is a "block"."""
+    last = re.sub(r"(\.\d+)+$", "", frame.path).rpartition(".")[2]
+    return frame.kind or (last.removesuffix("s") or last if frame.path[-1:].isdigit() else last)

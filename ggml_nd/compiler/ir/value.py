@@ -149,7 +149,7 @@ class Moved(Op):
 class Value(Movable):
     """The immutable result of an op. `facts` holds the conditions on open sizes of all that it was computed from."""
 
-    __slots__ = ("_shape", "dtype", "facts", "inputs", "is_constant", "op", "scope", "serial")
+    __slots__ = ("_shape", "dtype", "facts", "inputs", "is_constant", "label", "op", "scope", "serial")
 
     def __init__(
         self, op: Op, inputs: Sequence[Value], shape: Sequence[Size], dtype: DType = F32, facts: Facts | None = None
@@ -158,6 +158,7 @@ class Value(Movable):
         self.facts: Facts = facts_of(inputs) if facts is None else facts
         self._shape = tuple(map(self.facts.simplify, shape))
         self.scope, self.serial = next_position()
+        self.label = ""  # the variable that the model's source assigns it to
         # A constant value is the same in every run with the same sizes.
         self.is_constant: bool = not op.is_run_time and all(x.is_constant for x in inputs)
 
@@ -214,7 +215,7 @@ class Value(Movable):
             return self
         fields = {name: getattr(self, name) for name in ("op", "shape", "dtype", "facts")}
         result = Value(inputs=inputs, **(fields | changes))
-        result.scope, result.serial = self.scope, self.serial
+        result.scope, result.serial, result.label = self.scope, self.serial, self.label
         return result
 
 

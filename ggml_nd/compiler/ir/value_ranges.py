@@ -14,12 +14,13 @@ import numpy as np
 from ggml_nd.compiler.ir.intervals import ANYTHING, FINITE, MOST_ELEMENTS, UNIT, ZERO, Interval, applied, around, union
 from ggml_nd.compiler.ir.ops.elementwise import Binary
 from ggml_nd.compiler.ir.ops.leaves import Arange, Constant
-from ggml_nd.compiler.ir.value import Leaf, Source, Value, needed
+from ggml_nd.compiler.ir.value import Leaf, Source, Value
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import BF16, F16, F32, DType
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Atom, Choice, Quotient, Signed, Symbolic, exact_divide, product, sole_atom, terms_of
+from ggml_nd.traversal import postorder
 
 _OPERATORS = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "**": np.power}
 _MOST_STEPS = 12  # how far back from a softmax the first column is followed
@@ -75,17 +76,27 @@ def _keeps_first_column(moved: Value) -> bool:
 
 
 class ValueRanges:
-    """The interval of each value. With `trusts_inputs`, inputs are taken to be finite, which the caller has to test."""
+    """The interval of each value. With `trusts_inputs`, inputs are taken to be finite, which the caller has to test.
 
-    def __init__(self, outputs: Sequence[Value], limits: dict[Atom, float], trusts_inputs: bool) -> None:
-        self._limits, self._trusts_inputs = limits, trusts_inputs
+    With `hides_constants`, a constant is only known to be finite or not, as the result must hold for other weights too.
+    """
+
+    def __init__(
+        self, outputs: Sequence[Value], limits: dict[Atom, float], trusts_inputs: bool, hides_constants: bool = False
+    ) -> None:
+        self._limits, self._trusts_inputs, self._hides_constants = limits, trusts_inputs, hides_constants
         self._found: dict[Value, Interval] = {}
-        for value in needed(outputs):
-            operands = [self._found[x] for x in value.inputs]
-            is_leaf = isinstance(value.op, Leaf)
-            self._found[value] = self._of_leaf(value) if is_leaf else value.op.interval(value, operands, self)
+        self._add(outputs)
+
+    def _add(self, outputs: Sequence[Value]) -> None:
+        for value in postorder(outputs, lambda value: () if value in self._found else value.inputs):
+            if value not in self._found:
+                operands, is_leaf = [self._found[x] for x in value.inputs], isinstance(value.op, Leaf)
+                self._found[value] = self._of_leaf(value) if is_leaf else value.op.interval(value, operands, self)
 
     def __getitem__(self, value: Value) -> Interval:
+        if value not in self._found:
+            self._add([value])
         return self._found[value]
 
     def _of_atom(self, atom: Atom) -> Interval:
@@ -114,7 +125,8 @@ class ValueRanges:
         if value.is_constant:
             if source not in _of_sources:
                 _of_sources[source] = _of_constant(source, value.dtype)
-            return _of_sources[source]
+            found = _of_sources[source]
+            return (FINITE if found.is_finite else ANYTHING) if self._hides_constants else found
         if value.dtype.numpy and kind in "biu":
             return UNIT if kind == "b" else around([np.iinfo(source.carrier).min, np.iinfo(source.carrier).max])
         return FINITE if self._trusts_inputs or value.dtype.quantized else ANYTHING

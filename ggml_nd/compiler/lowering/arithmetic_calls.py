@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ggml_nd.calls.builders import call
 from ggml_nd.calls.node import Node
-from ggml_nd.compiler.lowering.space import Space
+from ggml_nd.compiler.lowering.space import Space, unordered
 from ggml_nd.planner.gather import tiling_pairs
 from ggml_nd.planner.placed import Placed, is_dense, is_run, memory_order
 from ggml_nd.shapes.collapse import Factor
@@ -15,9 +15,6 @@ from ggml_nd.shapes.layout import Layout, regroup
 from ggml_nd.shapes.moves import Permute, Reshape
 from ggml_nd.shapes.orders import GGML_DIMS, shape_of
 from ggml_nd.shapes.size import Size, product
-
-# A minimax fit of logit(ndtr(x)) / x in x^2, highest power first, up to where the sigmoid is 0 or 1 in f32.
-_GELU_SLOPE, _GELU_REACH = (2.22526424e-06, -6.09344114e-05, -2.50952324e-04, 7.29398614e-02, 1.59565515), 5.3
 
 
 def _repeats(tensor: Placed) -> bool:
@@ -68,18 +65,19 @@ def cast(space: Space, x: Placed, dtype: DType) -> Placed:
     return map_elements(space, x, lambda node: call("cast", [node], dtype))
 
 
-def polynomial_gelu(x: Node) -> Node:
-    """GELU as x * sigmoid(x * q) for a polynomial q of x^2.
-
-    It is computed as silu(x * q) / q, which takes fewer passes.
-    """
-    square = call(
-        "clamp", [call("sqr", [x], note="ggml_gelu_erf to within 4e-6, and twice as fast")], 0.0, _GELU_REACH**2
-    )
-    q = call("scale_bias", [square], *_GELU_SLOPE[:2])
-    for coefficient in _GELU_SLOPE[2:]:
-        q = call("scale_bias", [call("mul", [q, square])], 1.0, coefficient)
-    return call("div", [call("silu", [call("mul", [x, q])]), q])
+def gated(space: Space, name: str, gate: Placed, x: Placed) -> Placed:
+    """Where the two are the halves of each row of one tensor, ggml reads them from there."""
+    width = x.shape[-1]
+    if gate.node is x.node and gate.layout.axes == x.layout.axes and x.layout.axes[-1] == (Factor(width, 1),):
+        for first, second, suffix in ((gate, x, ""), (x, gate, "_swapped")):
+            both = Placed(x.node, Layout((*x.layout.axes[:-1], (Factor(2 * width, 1),)), first.layout.offset), x.count)
+            if second.layout.offset - first.layout.offset == width and is_run(both.layout.factors):
+                node = call(name + suffix, [space.dense(both, space.natural_ne(both, 2 * width))])
+                return Placed.whole(node, x.shape)
+    order, shape = space.axis_order(gate), x.shape
+    gate, x = (space.moved(part, Permute(order)) for part in (gate, x))
+    ne = space.natural_ne(gate)
+    return unordered(call(f"{name}_split", [space.dense(gate, ne), space.dense(x, ne)]), shape, order)
 
 
 def binary(space: Space, op: str, a: Placed, b: Placed) -> Placed:

@@ -9,18 +9,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ggml_nd.calls.arguments import Named
-from ggml_nd.calls.builders import call, reshape
+from ggml_nd.calls.builders import call
 from ggml_nd.calls.definitions import exceeds
-from ggml_nd.calls.node import Node
 from ggml_nd.compiler.lowering.arithmetic_calls import binary, cast
-from ggml_nd.compiler.lowering.join_calls import with_zeros
 from ggml_nd.compiler.lowering.product_calls import matmul
 from ggml_nd.compiler.lowering.row_calls import POOLS
 from ggml_nd.compiler.lowering.space import Space, unordered
-from ggml_nd.planner.placed import Placed
+from ggml_nd.planner.placed import Placed, is_run
 from ggml_nd.shapes.collapse import Factor
-from ggml_nd.shapes.conditions import Condition
-from ggml_nd.shapes.dtypes import EXACT_LIMIT, F32, I32
+from ggml_nd.shapes.dtypes import EXACT_LIMIT, F32
 from ggml_nd.shapes.moves import Broadcast, Permute, Reshape, Slice
 from ggml_nd.shapes.orders import inverse, replaced, stored_ne
 from ggml_nd.shapes.size import Shape, Size, product
@@ -61,26 +58,28 @@ def conv(space: Space, form: ConvForm, shape: Shape, x: Placed, weight: Placed, 
         shape[-1], space.target.image_limit
     )
     is_large = is_large or exceeds(product(weight.shape[2:]), space.target.im2col_taps)
+    is_gathered = is_free and groups == 1 and exceeds(channels + 1, _SHORTEST_PIXEL)
+    is_gathered = is_gathered and not exceeds(_pixels(x) + 1, EXACT_LIMIT)
     if len(windows) == 3:
         operands = [space.dense(cast(space, weight, F32)), space.dense(x)]
         result = Placed.whole(call("conv_3d_direct", operands, _numbers(windows), channels, *shape[:2]), shape)
     elif groups == channels != 1:
         result = _depthwise(space, x, cast(space, weight, F32), windows, shape)
+    elif is_gathered and space.options.is_outlined_for_print and _is_pointwise(space, x, windows):
+        result = _gathered(space, x, weight, windows, shape)  # so that it prints as the other convolutions do
     elif all(w.padding == 0 and (w.kernel == 1 or (w.kernel == w.stride and w.dilation == 1)) for w in windows):
         result = _patches(space, x, weight, windows, shape, groups, is_pixelwise)
     elif groups == 1 and (is_lean or is_large):
         operands = [space.dense(cast(space, weight, F32)), space.dense(x)]
         result = Placed.whole(call("conv_2d_direct", operands, _numbers(windows)), shape)
-    elif (
-        is_free and groups == 1 and exceeds(channels + 1, _SHORTEST_PIXEL) and not exceeds(_pixels(x) + 1, EXACT_LIMIT)
-    ):
-        result = _product(space, _gathered(space, x, windows), space.moved(weight, Permute(_CHANNELS_LAST)), shape, 1)
+    elif is_gathered:
+        result = _gathered(space, x, weight, windows, shape)
     else:
-        if space.options.is_flat or not space.options.is_printed:
+        if space.options.is_outlined_for_print:
+            node = call("planar_windows", [space.dense(x)], *weight.shape[:1:-1], *_numbers(windows))
+        else:
             template = space.dense(weight, (*weight.shape[:1:-1], channels, shape[1] // groups))
-        else:  # a port's weight may be quantized, and Vulkan's ggml_im2col aborts on such a template
-            template = _template((*weight.shape[:1:-1], channels, 1))
-        node = call("im2col", [template, space.dense(x)], _numbers(windows), True, F32)
+            node = call("im2col", [template, space.dense(x)], _numbers(windows), True, F32)
         result = _product(space, Placed.whole(node, [node.count]), weight, shape, groups)
     if bias is None:
         return result
@@ -88,9 +87,10 @@ def conv(space: Space, form: ConvForm, shape: Shape, x: Placed, weight: Placed, 
     return binary(space, "add", result, offsets)
 
 
-def _template(ne: Shape) -> Node:
-    """A stand-in for the kernel operand of ggml_im2col, which reads only that operand's shape."""
-    return reshape(call("arange", [], 0, product(ne), 1), ne)
+def _is_pointwise(space: Space, x: Placed, windows: Sequence[Window]) -> bool:
+    """Whether each window is one pixel, of an image that lies with its channels last."""
+    is_single = all((window.kernel, window.padding) == (1, 0) for window in windows)
+    return is_single and is_run(space.moved(x, Permute(_CHANNELS_LAST)).layout.factors)
 
 
 def _pixels(x: Placed) -> Size:
@@ -125,22 +125,13 @@ def _patches(
     return _product(space, columns, weight, shape, groups)
 
 
-def _gathered(space: Space, x: Placed, windows: Sequence[Window]) -> Placed:
-    """The columns of a convolution with the channels innermost.
-
-    ggml_im2col runs on an image of pixel numbers, and ggml_get_rows then fetches each whole pixel by its number.
-    """
-    (batch, channels, height, width), (tall, wide) = x.shape, (window.kernel for window in windows)
-    count, first = _pixels(x), int(any(window.padding != 0 for window in windows))
-    space.conditions[Condition(count + 1, "<=", EXACT_LIMIT)] = None
-    pixels: Node = space.dense(space.moved(x, Permute(_CHANNELS_LAST)), (channels, count, 1, 1))
-    if first:
-        pixels = with_zeros(space, pixels, (0, 0, 1, 0, 0, 0, 0, 0), note="pixel 0 is the padding")
-    numbered = reshape(call("arange", [], first, count + first, 1), (width, height, 1, batch))
-    template = _template((wide, tall, 1, 1))
-    places = call("im2col", [template, numbered], _numbers(windows), True, F32, note="the pixels under each window")
-    node = call("get_rows", [pixels, reshape(call("cast", [places], I32), (places.count, 1, 1, 1))])
-    return Placed.whole(node, [node.count])
+def _gathered(space: Space, x: Placed, weight: Placed, windows: Sequence[Window], shape: Shape) -> Placed:
+    """A convolution whose columns are whole pixels, with the channels innermost."""
+    if any(window[:3] != (1, 1, 0) for window in windows):
+        space.require_at_most(_pixels(x) + 1, EXACT_LIMIT)
+    image, kernel = (space.moved(part, Permute(_CHANNELS_LAST)) for part in (x, weight))
+    node = call("windows", [space.dense(image)], *weight.shape[:1:-1], *_numbers(windows))
+    return _product(space, Placed.whole(node, [node.count]), kernel, shape, 1)
 
 
 def _depthwise(space: Space, x: Placed, weight: Placed, windows: Sequence[Window], shape: Shape) -> Placed:
@@ -164,6 +155,11 @@ def pool(space: Space, x: Placed, name: str, windows: Sequence[Window], shape: S
     Each other axis takes a call of its own, as max and mean are separable.
     """
     rank, order = len(shape), space.axis_order(x)
+    if rank == 4 and len(windows) == 2 and order == _CHANNELS_LAST and all(w.kernel != 1 for w in windows):
+        numbers = (*(window.kernel for window in reversed(windows)), *_numbers(windows)[:4])
+        return unordered(
+            call("pool", [space.dense(space.moved(x, Permute(order)))], POOLS[name], *numbers), shape, order
+        )
     pending = {axis: w for axis, w in enumerate(windows, rank - len(windows)) if w[:3] != (1, 1, 0)}
     while pending:
         sizes = [x.shape[axis] for axis in order]

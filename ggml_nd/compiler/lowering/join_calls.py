@@ -80,25 +80,25 @@ def _pad(space: Space, x: Placed, amounts: Sequence[tuple[Size, Size]]) -> Place
 
 
 def single() -> Node:
-    """A tensor of one element, as the operand that ggml_fill takes its shape from."""
+    """A tensor of one element."""
     return call("arange", [], 0, 1, 1)
 
 
-def with_zeros(space: Space, x: Node, widths: Shape, note: str = "") -> Node:
+def with_zeros(space: Space, x: Node, widths: Shape) -> Node:
     """Pads with ggml_pad_ext.
 
     Where the target cannot run that, or x may be empty, blocks of zeros are joined on instead.
     """
-    padded, limit = call("pad_ext", [x], widths, note=note), space.target.image_limit
+    padded, limit = call("pad_ext", [x], widths), space.target.image_limit
     is_within = limit == UNLIMITED or all(exceeds(limit + 1, n) for n in (padded.ne[1], product(padded.ne[2:])))
     is_within = is_within and not any(map(is_clamped, x.ne))
     if is_within and (space.target.pads_in_front or all(width == 0 for width in widths[::2])):
         return padded
-    zero = call("fill", [single()], 0.0)
+    zero = call("scalar", [], 0.0)
     for place, width in ((place, width) for place, width in enumerate(widths) if width != 0):
         dim, is_after = divmod(place, 2)
         zeros = call("repeat", [zero], replaced(x.ne, dim, width))
-        x = call("concat", [x, zeros] if is_after else [zeros, x], dim, note=note)
+        x = call("concat", [x, zeros] if is_after else [zeros, x], dim)
     return x
 
 
@@ -127,16 +127,27 @@ def _rolled(space: Space, x: Placed, shift: Size, axis: int) -> Placed:
     return concat(space, [_part(space, x, axis, size - tail, tail), _part(space, x, axis, 0, size - tail)], axis)
 
 
+def _dense_index(space: Space, index: Placed) -> Node:
+    """GPUs cannot repeat i32, so the index is repeated before its conversion."""
+    if index.node.op == "cast" and any(factor.stride == 0 for factor in index.layout.factors):
+        return call("cast", [space.dense(Placed(index.node.sources[0], index.layout, index.count))], I32)
+    return space.dense(index)
+
+
 def take(space: Space, table: Placed, index: Placed, is_checked: bool) -> Placed:
     """Looks rows up with ggml_get_rows. The axes within a row keep their order in memory."""
     order = (0, 1, *outermost_first(table, range(2, len(table.shape))))
     rows = space.rows(space.moved(table, Permute(order)), (*table.shape[:2], product(table.shape[2:])))
-    # GPUs cannot repeat i32, so the index is repeated before its conversion.
-    if index.node.op == "cast" and any(factor.stride == 0 for factor in index.layout.factors):
-        wide = space.dense(Placed(index.node.sources[0], index.layout, index.count))
-        index = Placed.whole(call("cast", [wide], I32), index.shape)
-    node = call("get_rows", [rows, space.dense(index)], note=CHECKED_INDEX if is_checked else "")
+    node = call("get_rows", [rows, _dense_index(space, index)], note=CHECKED_INDEX if is_checked else "")
     return unordered(node, (*index.shape, *table.shape[2:]), order)
+
+
+def with_rows(space: Space, table: Placed, rows: Placed, index: Placed) -> Placed:
+    """The axes within a row keep the order that they have in the table's memory."""
+    order = (0, 1, *outermost_first(table, range(2, len(table.shape))))
+    parts = (space.moved(x, Permute(order)) for x in (table, rows))
+    operands = [space.dense(x, (product(x.shape[2:]), x.shape[1], x.shape[0], 1)) for x in parts]
+    return unordered(call("with_rows", [*operands, _dense_index(space, index)]), table.shape, order)
 
 
 def sliced_backwards(space: Space, x: Placed, move: Slice) -> Placed:

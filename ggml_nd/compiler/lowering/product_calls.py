@@ -1,4 +1,4 @@
-"""Matrix products with any number of batch axes, and attention."""
+"""Matrix products with any number of batch axes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Permute, Reshape, Slice
 from ggml_nd.shapes.orders import shape_of
-from ggml_nd.shapes.reals import Number
 from ggml_nd.shapes.size import Size, exact_divide, product
 from ggml_nd.shapes.typical import typical
 
@@ -84,7 +83,7 @@ def _operands(space: Space, operands: tuple[Placed, Placed], shared: int) -> lis
     return [view or space.dense(space.moved(x, Reshape(shape)), shape[::-1]) for x, shape, view in best]
 
 
-def _halves(axis: int, size: Size) -> tuple[Slice, Slice]:
+def halves_of(axis: int, size: Size) -> tuple[Slice, Slice]:
     return Slice(axis, 0, size // 2, 1), Slice(axis, size // 2, size - size // 2, 1)
 
 
@@ -95,7 +94,7 @@ def mul_mat(space: Space, a: Node, b: Node) -> Node:
     for dim, sides, limit in ((3, (0, 1), outer), (2, (0, 1), outer), (1, (0,), most_rows), (1, (1,), most_rows)):
         if exceeds(nodes[sides[0]].ne[dim], limit):
             halves = []
-            for cut in _halves(3 - dim, nodes[sides[0]].ne[dim]):
+            for cut in halves_of(3 - dim, nodes[sides[0]].ne[dim]):
                 parts = [space.dense(space.moved(_whole(x), cut)) if n in sides else x for n, x in enumerate(nodes)]
                 halves.append(_whole(mul_mat(space, *parts)))
             return space.dense(concat(space, halves, 3 if sides == (0,) else 3 - dim))
@@ -127,25 +126,3 @@ def _in_whole_tiles(space: Space, a: Node, b: Node) -> Node | None:
 
 def _whole(node: Node) -> Placed:
     return Placed.whole(node, shape_of(node.ne))
-
-
-def flash_attention(space: Space, q: Placed, k: Placed, v: Placed, scale: Number) -> Placed:
-    """Makes the ggml_flash_attn_ext.
-
-    Queries or heads that are too many for the target are split in halves, recursively.
-    """
-    rank, target = len(q.shape), space.target
-    wide = [axis for axis in range(rank - 2) if k.shape[axis] != 1 and isinstance(k.shape[axis], int)]
-    if exceeds(q.shape[-2], target.flash_queries):
-        halves = [flash_attention(space, space.moved(q, cut), k, v, scale) for cut in _halves(rank - 2, q.shape[-2])]
-        return concat(space, halves, rank - 2)
-    if exceeds(product(q.shape[:-2]), target.flash_batch) and wide:
-        axis, shared = wide[0], k.shape[wide[0]]
-        group, halves = q.shape[axis] // shared, []  # a group is the query heads that share one key head
-        for cut in _halves(axis, shared):
-            queries = space.moved(q, Slice(axis, cut.start * group, cut.count * group, 1))
-            halves.append(flash_attention(space, queries, space.moved(k, cut), space.moved(v, cut), scale))
-        return concat(space, halves, axis)
-    operands = [space.rows(x, (product(x.shape[:-3]), *x.shape[-3:])) for x in (q, k, v)]
-    node = call("flash_attn_ext", operands, None, scale, 0.0, 0.0)
-    return unordered(node, (*q.shape[:-1], v.shape[-1]), (*range(rank - 3), rank - 2, rank - 3, rank - 1))

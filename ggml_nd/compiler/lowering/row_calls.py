@@ -43,29 +43,23 @@ def cumsum(space: Space, x: Placed) -> Placed:
     return _map_rows(space, x, lambda node: call("cumsum", [_launchable(space, node)]))
 
 
-def norm(space: Space, x: Placed, name: str, eps: float) -> Placed:
+def norm(space: Space, x: Placed, name: str, eps: float, is_spread: bool) -> Placed:
     def op(node: Node) -> Node:
         if any(exceeds(size, space.target.outer_limit) for size in node.ne[2:]):
             node = _launchable(space, node)
         if space.target.drops_from_norms and name in ("norm", "rms_norm") and _is_misread_by_metal(node):
             centred = call("sub", [node, call("mean", [node])]) if name == "norm" else node
-            return _spelled_rms_norm(centred, eps, f"before 0.20, Metal's ggml_{name} is wrong for such rows")
+            return call("spelled_rms_norm", [centred], eps)
         if name == "rms_norm":
             return _rms_norm(space, node, eps)
-        if name == "norm" and space.target.cancels_in_norm:
-            node = call("sub", [node, call("mean", [node])], note="or CUDA and Vulkan give NaN on a constant row")
-        return call(name, [node], eps)
+        needs_centring = name == "norm" and space.target.cancels_in_norm and not is_spread
+        return call("safe_norm" if needs_centring else name, [node], eps)
 
     return _map_rows(space, x, op)
 
 
 def _is_misread_by_metal(x: Node) -> bool:
     return any(all(test.truth() for test in fault.when(x.ne, x.ne)) for fault in METAL_NORM_FAULTS)
-
-
-def _spelled_rms_norm(x: Node, eps: Number, note: str = "") -> Node:
-    root = call("sqrt", [call("scale_bias", [call("mean", [call("sqr", [x])])], 1.0, eps)])
-    return call("div", [x, root], note=note)
 
 
 def _rms_norm(space: Space, x: Node, eps: Number) -> Node:
@@ -77,11 +71,7 @@ def _rms_norm(space: Space, x: Node, eps: Number) -> Node:
         part = next(part for part in range(min(limit, count), 0, -1) if count % part == 0)
         if count // part <= limit:
             return call("rms_norm", [reshape(x, (x.ne[0], part, count // part, 1))], eps)
-    plain = _spelled_rms_norm(x, eps)
-    if any(isinstance(size, int) for size in doubtful):
-        return plain
-    note = f"Vulkan's ggml_rms_norm ends at {limit} rows"
-    return call("choose", [call("rms_norm", [x], eps), plain], product(doubtful) - limit - 1, note=note)
+    return call("safe_rms_norm", [x], eps)
 
 
 def softmax(space: Space, x: Placed, scale: Number, mask: Placed | None) -> Placed:

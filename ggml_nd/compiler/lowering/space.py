@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from ggml_nd.calls import arithmetic_helpers, attention_helpers, image_helpers  # noqa: F401 (they define ops)
 from ggml_nd.calls.builders import call, reshape
+from ggml_nd.calls.definitions import exceeds
 from ggml_nd.calls.node import Node
 from ggml_nd.calls.targets import Target
+from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.gather import Gatherer
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.placed import Placed, is_run
@@ -54,6 +57,12 @@ class Space:
         self.copying_call = partial(_copying_call, options.target)
         self.gatherer = Gatherer(options, self.copying_call)
         self._aligned: dict[tuple[Any, ...], Node] = {}
+        self._arguments: dict[tuple[Any, ...], Node] = {}
+
+    def require_at_most(self, size: Size, limit: int) -> None:
+        if exceeds(size, limit):
+            raise GgmlNdError(f"ggml counts in f32, which is exact here up to {limit:,}, not {size:,}")
+        self.conditions[Condition(size, "<=", limit)] = None
 
     def moved(self, x: Placed, *moves: Move) -> Placed:
         return self.gatherer.moved(x, moves)
@@ -65,6 +74,10 @@ class Space:
             return node
         key = (x.node, x.layout.offset, node.count)
         return reshape(self._aligned.setdefault(key, call("cont", [node])), node.ne)
+
+    def argument(self, node: Node) -> Node:
+        """The first of equal reshapes, so that what all layers get is reshaped once, before their loop."""
+        return self._arguments.setdefault((node.sources, node.ne), node) if node.op == "reshape" else node
 
     def natural_ne(self, x: Placed, row: Size | None = None) -> Shape:
         """Extents for x as an operand. Its node's own are preferred, as they need no reshape. `row` fixes ne[0]."""
@@ -80,9 +93,10 @@ class Space:
         """
         return self.view(x, shape) or self.dense(x, stored_ne(shape))
 
-    def view(self, x: Placed, shape: Shape) -> Node | None:
+    def view(self, x: Placed, shape: Shape, takes_gaps: bool = False) -> Node | None:
+        """`takes_gaps` is for a reader that takes gaps between rows on every backend."""
         regrouped = x.moved(Reshape(shape))
-        is_safe = self.target.reads_strided_rows or is_run(x.layout.factors)
+        is_safe = takes_gaps or self.target.reads_strided_rows or is_run(x.layout.factors)
         if regrouped is None or not is_safe or not self._is_aligned(x):
             return None
         if any(len(axis) > 1 for axis in regrouped.layout.axes):

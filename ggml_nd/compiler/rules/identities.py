@@ -1,4 +1,4 @@
-"""Rules that drop an op which changes nothing."""
+"""Rules that drop an op, or a part of one, that changes nothing."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from ggml_nd.compiler.rules.matching import (
     op,
     rule,
 )
+from ggml_nd.shapes.dtypes import F32
 
 x, ones = Capture("x"), Capture("ones", lambda value: ops.fill_of(value) == 1.0)
 
@@ -17,3 +18,16 @@ x, ones = Capture("x"), Capture("ones", lambda value: ops.fill_of(value) == 1.0)
 def identity(x: Value) -> Value:
     """Models multiply by 1 where they have a scale and do not use it."""
     return x
+
+
+def negated(truth: Value) -> Value:
+    """1 - truth, without negating twice."""
+    return truth.inputs[0] if truth.op == ops.Affine(-1.0, 1.0) else ops.affine(truth, -1.0, 1.0)
+
+
+@rule(
+    op(ops.Matmul, Capture("a", lambda a: a.shape[-1] == 1 and a.dtype == F32), Capture("b", lambda b: b.dtype == F32))
+)
+def outer_product(a: Value, b: Value) -> Value:
+    """A product over one term sums nothing. A GPU would round its operands, which are often positions, to f16."""
+    return ops.binary("mul", a, b.mT)

@@ -13,12 +13,13 @@ from ggml_nd.calls.definitions import OPS
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.scopes import within
 from ggml_nd.compiler.ir.value import Op, Value, reader_counts, rewritten
+from ggml_nd.compiler.ir.views import Moves, behind_moves, layout_after
+from ggml_nd.planner.options import Options
 from ggml_nd.shapes.layout import Layout
-from ggml_nd.shapes.moves import Broadcast, Move, Reshape
+from ggml_nd.shapes.moves import Broadcast, Reshape
 from ggml_nd.shapes.orders import replaced
 
 Captured: TypeAlias = dict[str, Any]
-Moves: TypeAlias = tuple[Move, ...]
 
 
 class GraphPattern:
@@ -47,15 +48,8 @@ class GraphPattern:
         return in_any_order(ops.Binary, moved(self), moved(other), name="add")
 
 
-def _behind_moves(value: Value, moves: Moves = ()) -> tuple[Value, Moves]:
-    """The value before its moves, and all the moves that lead from there."""
-    while value.is_moved:
-        value, moves = value.inputs[0], (*value.moves, *moves)
-    return value, moves
-
-
 def _is_same(a: Any, b: Any) -> bool:
-    return bool(_behind_moves(a) == _behind_moves(b) if isinstance(a, Value) else a == b)
+    return bool(behind_moves(a) == behind_moves(b) if isinstance(a, Value) else a == b)
 
 
 @dataclass(frozen=True)
@@ -129,7 +123,7 @@ class _ThroughMoves(GraphPattern):
     inner: GraphPattern
 
     def matches(self, value: Value, moves: Moves, found: Captured) -> Iterator[Captured]:
-        return self.inner.matches(*_behind_moves(value, moves), found)
+        return self.inner.matches(*behind_moves(value, moves), found)
 
 
 def moved(pattern: GraphPattern) -> GraphPattern:
@@ -144,11 +138,7 @@ class RowsOf(GraphPattern):
     inner: GraphPattern
 
     def matches(self, value: Value, moves: Moves, found: Captured) -> Iterator[Captured]:
-        while value.is_moved and all(isinstance(move, Reshape) for move in value.moves):
-            if value.inputs[0].shape[-1:] != value.shape[-1:]:
-                break
-            value = value.inputs[0]
-        return self.inner.matches(value, moves, found)
+        return self.inner.matches(behind_reshapes(value, 1), moves, found)
 
 
 @dataclass(frozen=True)
@@ -159,10 +149,7 @@ class _MeanAlong(GraphPattern):
     def matches(self, value: Value, moves: Moves, found: Captured) -> Iterator[Captured]:
         match value.op:
             case ops.Reduce("mean", [axis]):
-                layout: Layout | None = Layout.dense(value.shape)
-                for move in moves:
-                    layout = layout and layout.moved(move)
-                (x,) = value.inputs
+                (x,), layout = value.inputs, layout_after(Layout.dense(value.shape), moves)
                 if layout == Layout.dense(replaced(x.shape, axis, 1)).moved(Broadcast(x.shape)):
                     for more in self.axis.bind(axis, found):
                         yield from self.operand.matches(x, (), more)
@@ -174,7 +161,7 @@ def mean(operand: GraphPattern, axis: Attribute) -> GraphPattern:
 
 
 def unary(name: str, operand: GraphPattern) -> GraphPattern:
-    assert name in OPS or name in ("rsqrt", "reciprocal"), f"there is no unary op {name}"
+    assert name in OPS or name == "rsqrt", f"there is no unary op {name}"
     return op(ops.Unary, moved(operand), name=name)
 
 
@@ -197,30 +184,41 @@ class RewriteRule:
     def _parameters(self) -> set[str]:
         return set(inspect.signature(self.build).parameters)
 
-    def __call__(self, outputs: Sequence[Value]) -> list[Value]:
+    def __call__(self, outputs: Sequence[Value], options: Options) -> list[Value]:
         """Applies the rule to each value once, operands first."""
         old_readers, readers = reader_counts(outputs) if "readers" in self._parameters else Counter(), Counter[Value]()
 
         def change(old: Value, value: Value) -> Value:
-            new = self._replacement(value, readers) or value
+            new = self._replacement(value, readers, options) or value
             readers[new] += old_readers[old]
             return new
 
         return rewritten(outputs, change)
 
-    def _replacement(self, value: Value, readers: Mapping[Value, int]) -> Value | None:
+    def _replacement(self, value: Value, readers: Mapping[Value, int], options: Options) -> Value | None:
         with within(value.scope, value.serial):  # matching makes values too, when it captures one behind moves
-            for found in self.pattern.matches(value, (), {"value": value, "readers": readers}):
+            for found in self.pattern.matches(value, (), {"value": value, "readers": readers, "options": options}):
                 if new := self.build(**{name: item for name, item in found.items() if name in self._parameters}):
                     assert _may_replace(new, value), f"the rule {self.build.__name__} made {new} of {value}"
+                    new.label = new.label or value.label * (new.serial == value.serial)
                     return new
         return None
+
+
+def behind_reshapes(value: Value, kept: int) -> Value:
+    """The value behind any reshapes that leave its last `kept` axes alone."""
+    while value.is_moved and all(isinstance(move, Reshape) for move in value.moves):
+        if value.inputs[0].shape[-kept:] != value.shape[-kept:]:
+            break
+        value = value.inputs[0]
+    return value
 
 
 def rule(pattern: GraphPattern) -> Callable[[Callable[..., Value | None]], RewriteRule]:
     """Makes a rule of a function that gives the replacement of a match, or None to leave it alone.
 
-    The function's parameters name the captures that it wants. It may also ask for `value`, which is the match, and for
-    `readers`, which counts the readers of each operand. New values take the scope of the one that they replace.
+    The function's parameters name the captures that it wants. It may also ask for `value`, which is the match, for
+    `readers`, which counts the readers of each operand, and for `options`. New values take the scope of the one that
+    they replace.
     """
     return partial(RewriteRule, pattern)

@@ -31,6 +31,11 @@ class Complex(NamedTuple):
     imag: Any
 
 
+def name_of(op: Any) -> str:
+    """An op's name without its overload, such as `aten.add`."""
+    return str(getattr(op, "overloadpacket", None) or getattr(op, "__name__", op))
+
+
 def handles(names: str, is_move: bool = False, takes_context: bool = False) -> Callable[[Handler], Handler]:
     def register(function: Handler) -> Handler:
         for name in names.split():

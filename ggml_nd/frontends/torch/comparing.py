@@ -87,6 +87,7 @@ def first_difference(
     with torch.no_grad():
         interpreter.run(*example.placeholders_of(exported))
     nodes = [node for node, value in values.items() if isinstance(value, Tensor) and not value._value.is_constant]
+    nodes = [node for node in nodes if node not in importer.reordered]
     outputs = [values[node]._output for node in nodes]
     model = lowered(program._graph.inputs, [output.value for output in outputs], options)
     found = Runner(program._space, program._graph.inputs, outputs, model)(program._graph.fitted(example.tensors), None)

@@ -6,12 +6,9 @@ import string
 from typing import Any
 
 import ggml_nd.tensor as nd
-from ggml_nd.calls.faults import MOST_EXPERT_ROWS
-from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.aten import handles
-from ggml_nd.frontends.torch.ordering import rank_among
 from ggml_nd.shapes.size import Size
-from ggml_nd.tensor import Context, Tensor
+from ggml_nd.tensor import Tensor
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -82,21 +79,3 @@ def _trilinear(*arguments: Any) -> Tensor:
         for axes in (*missing, summed)
     ]
     return nd.einsum(f"{','.join(terms[:3])}->{terms[3]}", *operands)
-
-
-@handles("_grouped_mm transformers.grouped_mm_fallback", takes_context=True)
-def _experts(ctx: Context, x: Tensor, weights: Tensor, offs: Any = None, bias: Any = None, _: Any = None) -> Tensor:
-    """Multiplies each run of rows by its own matrix, as in a mixture of experts. `offs` holds the end of each run."""
-    if (x.ndim, weights.ndim) != (2, 3) or offs is None or bias is not None:
-        raise GgmlNdError("only rows in groups can be multiplied, each by one of a stack of matrices")
-    groups = rank_among(offs, ctx.arange(x.shape[0]), True).clamp(None, weights.shape[0] - 1)
-    pieces = (
-        zip(x.split(MOST_EXPERT_ROWS), groups.split(MOST_EXPERT_ROWS)) if isinstance(x.shape[0], int) else [(x, groups)]
-    )
-    matrices, width = weights.swapaxes(1, 2), weights.shape[2]
-    return nd.cat(
-        [
-            ctx.call("ggml_mul_mat_id", matrices, rows[:, None], ids[:, None], shape=(rows.shape[0], 1, width))[:, 0]
-            for rows, ids in pieces
-        ]
-    )

@@ -9,7 +9,6 @@ import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -23,7 +22,7 @@ from ggml_nd.frontends.torch.comparing import error_of, is_rounding
 from ggml_nd.frontends.torch.conditionals import inline_conditionals
 from ggml_nd.frontends.torch.importer import Importer, handler_for
 from ggml_nd.frontends.torch.inputs import Declared
-from ggml_nd.frontends.torch.module_paths import numbers_of, source_line, with_helpers_in_traces
+from ggml_nd.frontends.torch.module_paths import is_pytorchs, numbers_of, source_line, with_helpers_in_traces
 from ggml_nd.frontends.torch.size_branches import BRANCHES, recorded_branches
 from ggml_nd.frontends.torch.size_guards import GuardTrial
 from ggml_nd.frontends.torch.state import left_as_found, require_stateless
@@ -60,7 +59,7 @@ def _tracing() -> Iterator[None]:
         lines = [line for line in str(error).splitlines() if line.strip()][:_MOST_LINES]
         if isinstance(error, GuardOnDataDependentSymNode):
             lines = ["a tensor's values steer the model's Python, or give a size, and a graph cannot follow that"]
-        frames = [x for x in traceback.extract_tb(error.__traceback__)[2:] if "torch" not in Path(x.filename).parts]
+        frames = [x for x in traceback.extract_tb(error.__traceback__)[2:] if not is_pytorchs(x.filename)]
         lines += [f"at {x.filename}:{x.lineno}: {x.line}" for x in frames if x.line][-1:]
         raise GgmlNdError("\n  ".join([f"torch.export failed with {type(error).__name__}:", *lines])) from error
 
@@ -179,7 +178,8 @@ def imported(
     arrays = example and list(map(as_numpy, example.tensors))
 
     def program(guards: Iterable[Condition]) -> Program:
-        origin = Origin(kind, numbers, (*importer.scalars.conditions, *guards), frozenset(exported.state_dict), arrays)
+        conditions = (*importer.scalars.conditions, *guards)
+        origin = Origin(kind, numbers, conditions, frozenset(exported.state_dict), arrays, importer.output_names)
         return Program(ProgramGraph(ctx._space, inputs, outputs, origin), exported.call_spec.out_spec.is_leaf())
 
     if example is None or not importer.scalars.example:

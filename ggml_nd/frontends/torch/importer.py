@@ -5,6 +5,7 @@ What depends on neither the inputs nor the weights is left to PyTorch to compute
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 import ggml_nd.tensor as nd
 from ggml_nd.compiler.ir import ops
-from ggml_nd.compiler.ir.scopes import within
+from ggml_nd.compiler.ir.scopes import Frame, next_position, within
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch import (
     composed,  # noqa: F401 (three register handlers)
@@ -24,17 +25,20 @@ from ggml_nd.frontends.torch import (
 )
 from ggml_nd.frontends.torch.affine_indices import Ramp, Ramps
 from ggml_nd.frontends.torch.as_strided import as_strided
-from ggml_nd.frontends.torch.aten import HANDLERS, MOVES, Complex, Handler, filled, squeezed_axes
+from ggml_nd.frontends.torch.aten import HANDLERS, MOVES, Complex, Handler, filled, name_of, squeezed_axes
 from ggml_nd.frontends.torch.complex import on_complex
 from ggml_nd.frontends.torch.constants import HALVES
+from ggml_nd.frontends.torch.experts import Shortcut, shortcuts_of
 from ggml_nd.frontends.torch.inputs import Declared, input_shapes
-from ggml_nd.frontends.torch.module_paths import scope_of, source_line, variable_of
+from ggml_nd.frontends.torch.module_paths import scope_of, source_line
 from ggml_nd.frontends.torch.refusals import Refusals
 from ggml_nd.frontends.torch.size_arithmetic import SizeArithmetic
+from ggml_nd.frontends.torch.variables import output_names, variables_of
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.reals import Real
-from ggml_nd.shapes.size import Size, Symbolic, is_known
+from ggml_nd.shapes.size import Size, Symbolic, is_clamped, is_known
+from ggml_nd.shapes.typical import typical
 from ggml_nd.tensor import Context, Tensor
 from ggml_nd.tensor.kinds import LONG
 from ggml_nd.tensor.operands import floats, result
@@ -69,12 +73,8 @@ _TAKE_ARRAYS = ("index", "_unsafe_index", "index_put")
 _NO_NUMBER = -(2.0**20)
 _NARROW = (torch.uint8, torch.int8, torch.int16)
 _MOST_STEPS = 8
+_ACTIVATIONS = ("x", "hidden_states", "output", "out")  # names that say nothing of a table
 _FAILED = object()  # stands for the result of a refused op whose shape is unknown too
-
-
-def name_of(op: Any) -> str:
-    """An op's name without its overload, such as `aten.add`."""
-    return str(getattr(op, "overloadpacket", None) or getattr(op, "__name__", op))
 
 
 def handler_for(op: Any, supplied: Mapping[str, Handler]) -> Handler | None:
@@ -153,13 +153,20 @@ class Importer:
         self._static: set[Any] = set()
         self._names: dict[Any, str] = {}
         self._tables: dict[Any, Any] = {}
+        self._variables: dict[Any, str] = {}
+        self._positions: dict[Any, tuple[tuple[Frame, ...], float]] = {}  # for the values that are made only when read
+        self._shortcuts: dict[Any, Shortcut] = {}
+        self.reordered: set[Any] = set()  # the nodes whose values cannot be compared with PyTorch's
         self.used_weights: list[str] = []
+        self.output_names: list[str] = []
 
     def outputs(self) -> list[Tensor]:
         *nodes, last = self.exported.graph.nodes
         specs = self.exported.graph_signature.output_specs
         results = [item for item, spec in zip(last.args[0], specs) if spec.kind.name == "USER_OUTPUT"]
-        results = [x for x in results if isinstance(x, torch.fx.Node) and isinstance(x.meta["val"], torch.Tensor)]
+        are_tensors = [isinstance(x, torch.fx.Node) and isinstance(x.meta["val"], torch.Tensor) for x in results]
+        results = list(itertools.compress(results, are_tensors))
+        self.output_names = list(itertools.compress(output_names(self.exported), are_tensors))
         wanted = set(results) | {node for node in nodes if name_of(node.target) == "aten._assert_scalar"}
         for node in reversed(nodes):
             wanted.update(node.all_input_nodes if node in wanted else ())
@@ -167,13 +174,23 @@ class Importer:
             _refuse_write(item, spec)
         self._read_placeholders(nodes)
         self.used_weights = [name for node, name in self._names.items() if node in wanted]
-        for node in (node for node in nodes if node in wanted and node.op != "placeholder"):
+        steps = [node for node in nodes if node in wanted and node.op != "placeholder"]
+        self._variables = variables_of(steps)
+        self._shortcuts, self.reordered = shortcuts_of([*steps, last])
+        for node in steps:
             with within(scope_of(node)):
-                self.values[node] = self._attempted(node)
+                self._positions[node] = next_position()
+                self.values[node] = self._labelled(node, self._attempted(node))
         self._refusals.raise_any()
         found = [self._lazy(node) for node in results]
         if not found or any(isinstance(x, Complex) for x in found):
             raise GgmlNdError("the model must return at least one tensor, and no complex one")
+        return found
+
+    def _labelled(self, node: Any, found: Any) -> Any:
+        """An op that changes nothing gives its operand's value, whose first name stays."""
+        if isinstance(found, Tensor) and found._value.serial >= self._positions[node][1]:
+            found._value.label = self._variables.get(node, "")
         return found
 
     def _read_placeholders(self, nodes: list[Any]) -> None:
@@ -231,6 +248,8 @@ class Importer:
 
     def _result(self, node: Any, given: list[Any]) -> Any:
         op, name = node.target, name_of(node.target).removeprefix("aten.")
+        if shortcut := self._shortcuts.get(node):
+            return shortcut.function(*map(self._lazy, shortcut.sources))
         if node in self._static and not any(isinstance(x, Tensor | Complex | Ramp) for x in given):
             return self._computed(node)
         arguments, keywords = map_arg((node.args, node.kwargs), self.values.__getitem__)
@@ -342,10 +361,9 @@ class Importer:
         """
         value = self.values[node]
         if isinstance(value, Ramp) and node not in self._tables:
-            with within(scope_of(node)):
-                self._tables[node] = Tensor(
-                    self._ctx._space, value.value(), constants.carrier_of(node.meta["val"].dtype)
-                )
+            with within(*self._positions[node]):
+                carrier = constants.carrier_of(node.meta["val"].dtype)
+                self._tables[node] = self._labelled(node, Tensor(self._ctx._space, value.value(), carrier))
         if not isinstance(value, torch.Tensor | Ramp):
             return value
         if node not in self._tables:
@@ -353,7 +371,8 @@ class Importer:
             name = self._names.get(node) or ".".join([*(frame.path for frame in scope[-1:]), self._table_name(node)])
             # A table must not have a weight's name, or a converter would put the checkpoint's data in its place.
             is_misleading = node not in self._names and name in self.exported.state_dict
-            self._tables[node] = constants.table(self._ctx, value, f"{name}_table" if is_misleading else name)
+            with within(*self._positions.get(node, next_position())):
+                self._tables[node] = constants.table(self._ctx, value, f"{name}_table" if is_misleading else name)
         return self._tables[node]
 
     def _table_name(self, node: Any) -> str:
@@ -362,7 +381,8 @@ class Importer:
             if name_of(origin.target) in ("aten.sin", "aten.cos"):
                 return name_of(origin.target).removeprefix("aten.")
             (origin,) = origin.all_input_nodes
-        return self._names.get(origin, variable_of(node)).rpartition(".")[2]
+        variable = self._variables.get(node, "table")
+        return self._names.get(origin, "table" if variable in _ACTIVATIONS else variable).rpartition(".")[2]
 
     def _conformed_type(self, x: Tensor, dtype: Any) -> Tensor:
         carrier = constants.carrier_of(dtype)
@@ -393,8 +413,11 @@ class Importer:
             return found
         # Export knows a size such as min(n, 1) to be 1, and it has to broadcast as one.
         for axis, size in enumerate(expected.shape):
-            if (isinstance(size, int) or size.node.expr.is_number) and shape[axis] == 1 != found.shape[axis]:
-                found = found.narrow(axis, 0, 1)
+            if shape[axis] == 1 != (ours := found.shape[axis]):
+                is_known_one = isinstance(size, int) or size.node.expr.is_number
+                if not is_known_one and is_clamped(ours) and typical(ours) == 1:  # as in x[max(0, 1 - n) :]
+                    self.scalars.conditions[Condition(ours, "==", 1)], is_known_one = None, True
+                found = found.narrow(axis, 0, 1) if is_known_one else found
         return self._conformed_type(found, expected.dtype)
 
     def _stand_in(self, expected: Any) -> Any:

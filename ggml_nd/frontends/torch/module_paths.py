@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
 import traceback
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -13,6 +13,11 @@ import torch
 from ggml_nd.compiler.ir.scopes import Frame
 
 _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
+
+
+def is_pytorchs(file: str) -> bool:
+    """Whether the file is PyTorch's own, or code that it generated."""
+    return file.startswith((os.path.join(os.path.dirname(torch.__file__), ""), "<eval_with_key>"))
 
 
 def _stack(node: Any) -> list[tuple[str, str, str]]:
@@ -43,7 +48,7 @@ def with_helpers_in_traces() -> Any:
 
     def frames(_: Any, stack: Any) -> Any:
         first = next((at for at, frame in enumerate(stack) if frame.name == "forward"), len(stack))
-        kept = [x for x in stack[first:] if x.name == "forward" or "torch" not in Path(x.filename).parts]
+        kept = [x for x in stack[first:] if x.name == "forward" or not is_pytorchs(x.filename)]
         return traceback.StackSummary.from_list(kept)
 
     return mock.patch.object(torch.fx.proxy.TracerBase, "_filter_traceback_frames", frames)
@@ -52,14 +57,8 @@ def with_helpers_in_traces() -> Any:
 def source_line(node: Any) -> tuple[str, str]:
     """The place and the text of the innermost line that is not PyTorch's own."""
     frames = re.findall(r'File "(.*)", line (\d+), in .*\n\s*(.*)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not re.search(r"[/\\]torch[/\\]|^<eval_with_key>", frame[0])] or frames
+    own = [frame for frame in frames if not is_pytorchs(frame[0])] or frames
     return (f"{own[-1][0]}:{own[-1][1]}", own[-1][2]) if own else ("", "")
-
-
-def variable_of(node: Any) -> str:
-    """The name that the model's line gives its result."""
-    match = re.match(r"(?:self\.)?([A-Za-z]\w+)\s*=[^=]", source_line(node)[1])
-    return match[1] if match and match[1] not in ("hidden_states", "output", "out") else "table"
 
 
 def numbers_of(model: Any) -> dict[str, dict[str, float]]:

@@ -14,7 +14,7 @@ from ggml_nd.frontends.torch.ordering import rank_among
 from ggml_nd.shapes.size import is_known, product
 from ggml_nd.tensor import Context, Tensor
 from ggml_nd.tensor.indexing import assigned
-from ggml_nd.tensor.scattering import checked_places, hits_of, last_writers
+from ggml_nd.tensor.scattering import checked_places, hits_of, with_rows
 
 _SUM_BAGS, _MEAN_BAGS, _MAX_BAGS = range(3)
 
@@ -80,7 +80,7 @@ def _put(ctx: Context, x: Tensor, places: Sequence[Any], values: Tensor, accumul
         hits = hits_of(flat.flatten(), old.shape[0])
         found = old + nd.where(hits.reshape(*hits.shape, *[1] * len(rest)), new, 0).sum(1)
     else:
-        found = nd.cat([old, new]).index_select(0, last_writers(flat.flatten(), old.shape[0]))
+        found = with_rows(old[None], flat.reshape(1, -1), new[None]) if 0 not in flat.shape else old
     return found.reshape(moved.shape).movedim(range(len(axes)), axes)
 
 

@@ -17,6 +17,7 @@ import torch
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.arguments import Example, example_of
 from ggml_nd.frontends.torch.aten import Handler
+from ggml_nd.frontends.torch.module_paths import is_pytorchs
 
 
 class ModelSource(NamedTuple):
@@ -37,7 +38,7 @@ def blaming(what: str) -> Iterator[None]:
     except (GgmlNdError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "/torch/" not in frame.filename]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_pytorchs(frame.filename)]
         text = "\n  ".join(str(error).strip().splitlines()[:4])
         place = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if len(frames) > 2 else ""
         raise GgmlNdError(f"{what} failed with {type(error).__name__}: {text}{place}") from error

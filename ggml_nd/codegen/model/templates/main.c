@@ -286,6 +286,9 @@ static bool relies_on_numbers(const struct ggml_tensor * node) {
     if (node->op == GGML_OP_UNARY) {
         return ggml_get_unary_op(node) == GGML_UNARY_OP_RELU || ggml_get_unary_op(node) == GGML_UNARY_OP_HARDSIGMOID;
     }
+    if (node->op == GGML_OP_GLU) {
+        return ggml_get_glu_op(node) == GGML_GLU_OP_REGLU;
+    }
     return node->op == GGML_OP_LEAKY_RELU || node->op == GGML_OP_CLAMP || node->op == GGML_OP_POOL_2D ||
            node->op == GGML_OP_ARGSORT || node->op == GGML_OP_SOFT_MAX || node->op == GGML_OP_CUMSUM;
 }
@@ -315,10 +318,14 @@ static void test_operand(const struct main_watch * watch) {
 // among them, as ggml aborts or reads astray on a bad one. `minds_nan` adds those that an input that is not finite could
 // make wrong. The list ends with an empty item.
 static struct main_watch * watches_for(struct ggml_cgraph * graph, bool minds_nan) {
-    struct main_watch * watches = (struct main_watch *) allocate((2 * ggml_graph_n_nodes(graph) + 1) * sizeof(*watches));
+    struct main_watch * watches = (struct main_watch *) allocate((3 * ggml_graph_n_nodes(graph) + 1) * sizeof(*watches));
     for (int i = 0, count = 0; i < ggml_graph_n_nodes(graph); i++) {
         const struct ggml_tensor * node = ggml_graph_node(graph, i);
         const int place = node->op == GGML_OP_GET_ROWS ? 1 : node->op == GGML_OP_MUL_MAT_ID ? 2 : 0;
+        for (int j = 0; minds_nan && node->op == GGML_OP_FLASH_ATTN_EXT && node->src[3] && j < 3; j++) {
+            const struct main_watch watch = { node->src[j], node, -FLT_MAX, FLT_MAX }; // it skips what is hidden
+            watches[count++] = watch;
+        }
         if (ggml_is_empty(node) || !(place || (minds_nan && relies_on_numbers(node)))) {
             continue;
         }

@@ -29,6 +29,7 @@ from ggml_nd.compiler.ir.ops.leaves import Arange, as_whole
 from ggml_nd.compiler.ir.value import Ends, Op, RangeAnalysis, Site, Value, assume, needed
 from ggml_nd.compiler.lowering import arithmetic_calls
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.planner.options import Options
 from ggml_nd.planner.placed import Placed
 from ggml_nd.shapes.conditions import Assumptions
 from ggml_nd.shapes.dtypes import BF16, F16, F16_LARGEST, F32, DType
@@ -38,7 +39,7 @@ from ggml_nd.shapes.size import Shape, Size, is_nonnegative
 from ggml_nd.shapes.typical import typical
 
 INTEGER_ENDS = (-(2.0**63), 2.0**63)
-_GATED = ("gelu", "gelu_erf", "gelu_quick", "silu", "hardswish")  # x * gate(x), for a gate from 0 to 1
+_GATED = ("gelu", "gelu_erf", "gelu_quick", "gelu_tanh", "silu", "hardswish")  # x * gate(x), for a gate from 0 to 1
 _DEEPEST_DIP = -0.5  # no gated activation goes below this
 _STEEPEST = 100.0  # the exponential of this is past f32's range, and within that of f64
 _SIGNIFICANT_BITS = {F16: 11, BF16: 8}
@@ -77,7 +78,7 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Unary(Elementwise):
-    name: str  # of ggml's function without `ggml_`, or "rsqrt" or "reciprocal"
+    name: str  # of ggml's function without `ggml_`, or "rsqrt", "reciprocal" or "gelu_tanh"
 
     def interval(self, value: Value, operands: Sequence[Interval], analysis: RangeAnalysis) -> Interval:
         (x,) = operands
@@ -100,20 +101,34 @@ class Unary(Elementwise):
     def calls(self, site: Site, x: Node) -> Node:
         target = site.space.target
         match self.name:
-            case "rsqrt" | "reciprocal":
-                divisor = call("sqrt", [x]) if self.name == "rsqrt" else x
-                return call("div", [call("fill", [divisor], 1.0), divisor])
+            case "rsqrt":
+                return call("reciprocal", [call("sqrt", [x])])
             case "step" if target.steps_at_zero:
-                return call("relu", [call("sgn", [x])], note="Vulkan's ggml_step may give 1 at 0")
+                return call("safe_step", [x])
             case "expm1" if not target.has_expm1:
                 return call("scale_bias", [call("exp", [x])], 1.0, -1.0)
-            case "gelu_erf" if target.has_slow_erf and site.space.options.tunes_stock_calls and typical(x.count) > _FEW:
-                return arithmetic_calls.polynomial_gelu(x)
+            case "gelu_erf" if prefers_polynomial_gelu(site.space.options, x.count):
+                return call("fast_gelu_erf", [x])
         return call(self.name, [x])
 
 
 def each(name: str, x: Value) -> Value:
     return Value(Unary(name), [x], x.shape)
+
+
+def prefers_polynomial_gelu(options: Options, count: Size) -> bool:
+    return options.target.has_slow_erf and options.tunes_stock_calls and typical(count) > _FEW
+
+
+@dataclass(frozen=True)
+class Gated(Op):
+    """An activation of the first operand, times the second."""
+
+    name: str  # swiglu, geglu_erf or reglu
+    is_elementwise = has_own_memory = True
+
+    def lowered(self, site: Site) -> Placed:
+        return arithmetic_calls.gated(site.space, self.name, *site.operands)
 
 
 @dataclass(frozen=True)
@@ -153,9 +168,8 @@ class Clamp(Elementwise):
 
     def calls(self, site: Site, x: Node) -> Node:
         (operand,) = site.value.inputs
-        if not operand.op.has_own_memory or site.readers[operand] > 1:
-            x = call("dup", [x], note="ggml_clamp overwrites its input through ggml 0.21")
-        return call("clamp", [x], self.least, self.most)
+        is_shared = not operand.op.has_own_memory or site.readers[operand] > 1
+        return call("safe_clamp" if is_shared else "clamp", [x], self.least, self.most)
 
 
 def clamp(x: Value, least: Number, most: Number) -> Value:

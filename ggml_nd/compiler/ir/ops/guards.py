@@ -9,17 +9,14 @@ from dataclasses import dataclass, replace
 
 from ggml_nd.calls.builders import call
 from ggml_nd.calls.node import EXACT
-from ggml_nd.calls.targets import Target
-from ggml_nd.compiler.ir.intervals import HUGE, ZERO, Interval, Nan, union
-from ggml_nd.compiler.ir.ops.elementwise import INTEGER_ENDS, affine, binary, broadcast, cast, clamp, each
-from ggml_nd.compiler.ir.ops.joins import concat, take
+from ggml_nd.compiler.ir.intervals import HIDING, HUGE, ZERO, Interval, Nan, union
+from ggml_nd.compiler.ir.ops.elementwise import INTEGER_ENDS, affine, binary, broadcast, clamp, each
 from ggml_nd.compiler.ir.ops.leaves import fill_of
 from ggml_nd.compiler.ir.value import Ends, Op, RangeAnalysis, Site, Value
 from ggml_nd.compiler.lowering import arithmetic_calls
 from ggml_nd.planner.placed import Placed
-from ggml_nd.shapes.dtypes import EXACT_LIMIT, I32
-from ggml_nd.shapes.moves import Permute, Reshape
-from ggml_nd.shapes.size import product
+from ggml_nd.shapes.dtypes import EXACT_LIMIT
+from ggml_nd.shapes.size import Size
 
 
 @dataclass(frozen=True)
@@ -101,6 +98,20 @@ def with_range_of(estimate: Value, x: Value) -> Value:
 
 
 @dataclass(frozen=True)
+class Likeliest(Guard):
+    """Tells range analysis that each row holds the largest of `count` probabilities, and so has a sum above 0."""
+
+    count: Size
+
+    def interval(self, value: Value, operands: Sequence[Interval], analysis: RangeAnalysis) -> Interval:
+        return operands[0]
+
+
+def likeliest(x: Value, count: Size) -> Value:
+    return Value(Likeliest(count), [x], x.shape, x.dtype)
+
+
+@dataclass(frozen=True)
 class UnlessNan(Guard):
     """A plain and a careful form of one result. The plain one is right unless the first operand holds NaN."""
 
@@ -134,8 +145,8 @@ def keeping_nan(plain: Value) -> Value:
 
 
 def hiding_fill(value: Value) -> float | None:
-    """The number in a fill that is low enough to hide a score from a softmax."""
-    return number if isinstance(number := fill_of(value), float) and number <= -HUGE else None
+    """The number in a fill that is low enough to hide any ordinary score from a softmax."""
+    return number if isinstance(number := fill_of(value), float) and number <= -HIDING else None
 
 
 @dataclass(frozen=True)
@@ -161,11 +172,8 @@ class Where(Guard):
     def settled(self, value: Value, is_needed: bool) -> Value:
         return value.remade(value.inputs, op=Where(must_choose=True)) if is_needed else value
 
-    def expanded(self, value: Value, target: Target) -> Value:
-        # Arithmetic would turn an infinity that is not chosen into NaN, so each element is looked up.
-        (condition, a, b), count = value.inputs, product(value.shape)
-        pairs = concat([x.moved(Reshape((1, count))) for x in (b, a)], 0).moved(Permute((1, 0)))
-        return take(pairs, cast(condition, I32).moved(Reshape((count, 1)))).moved(Reshape(condition.shape))
+    def lowered(self, site: Site) -> Placed:
+        return Placed.whole(call("where", list(map(site.space.dense, site.operands))), site.value.shape)
 
 
 def _beside_finite_fill(chosen: Value) -> list[Value]:

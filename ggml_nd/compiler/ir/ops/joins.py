@@ -98,3 +98,19 @@ def take(table: Value, index: Value, is_checked: bool = False) -> Value:
     """The rows of a table (batch, n, ...) that an i32 index (batch, m) names. The table is float, i32 or quantized."""
     dtype = F32 if table.dtype.quantized else table.dtype
     return Value(Take(is_checked), [table, index], (*index.shape, *table.shape[2:]), dtype)
+
+
+@dataclass(frozen=True)
+class WithRows(Op):
+    has_own_memory = True
+
+    def interval(self, value: Value, operands: Sequence[Interval], analysis: RangeAnalysis) -> Interval:
+        return union(*operands[:2])
+
+    def lowered(self, site: Site) -> Placed:
+        return join_calls.with_rows(site.space, *site.operands)
+
+
+def with_rows(table: Value, rows: Value, index: Value) -> Value:
+    """The table (batch, n, ...) with the rows (batch, m, ...) at an i32 index (batch, m), which must lie within it."""
+    return Value(WithRows(), [table, rows, index], table.shape)

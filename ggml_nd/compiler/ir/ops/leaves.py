@@ -10,7 +10,6 @@ from ggml_nd.calls.cuda_copies import careful_copy
 from ggml_nd.calls.node import Node, leaf
 from ggml_nd.compiler.ir.intervals import Interval, around
 from ggml_nd.compiler.ir.value import Ends, Leaf, Op, RangeAnalysis, Site, Value, needed
-from ggml_nd.compiler.lowering import join_calls
 from ggml_nd.compiler.lowering.space import Space
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.placed import Placed
@@ -105,11 +104,24 @@ class Full(Op):
         return None if (size := as_whole(self.number)) is None else (size, size)
 
     def lowered(self, site: Site) -> Placed:
-        return Placed.whole(call("fill", [join_calls.single()], self.number), ())
+        return Placed.whole(call("scalar", [], self.number), ())
 
 
 def full(number: Number, shape: Sequence[Size] = ()) -> Value:
     return Value(Full(number), (), (), F32, NO_FACTS).broadcast_to(tuple(shape))
+
+
+@dataclass(frozen=True)
+class Blank(Op):
+    """A fill that a module gets in place of an activation. It hides the number, so that the module prints as usual."""
+
+    is_foldable = False
+
+    def interval(self, value: Value, operands: Sequence[Interval], analysis: RangeAnalysis) -> Interval:
+        return operands[0]
+
+    def lowered(self, site: Site) -> Placed:
+        return site.space.gatherer.materialized(site.operands[0])
 
 
 def fill_of(value: Value) -> Number | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ggml_nd.compiler.ir.intervals import FINITE, UNIT, Interval, Nan, nan_after_subtracting, nan_among, summed, union
 from ggml_nd.compiler.ir.ops.elementwise import affine, binary, broadcast
-from ggml_nd.compiler.ir.ops.guards import nan_marks, unless_nan
+from ggml_nd.compiler.ir.ops.guards import Likeliest, nan_marks, unless_nan
 from ggml_nd.compiler.ir.value import Ends, Op, RangeAnalysis, Site, Value, assume
 from ggml_nd.compiler.lowering import row_calls
 from ggml_nd.errors import GgmlNdError
@@ -23,6 +23,7 @@ class Normalize(Op):
 
     name: str  # norm, rms_norm or l2_norm
     eps: float
+    is_spread: bool = False  # whether the rows are known to vary, so that their mean does not drown their variance
 
     has_own_memory = True
 
@@ -30,7 +31,7 @@ class Normalize(Op):
         return FINITE.with_nan(nan_after_subtracting(operands) if self.eps > 0 else Nan.POSSIBLE)
 
     def lowered(self, site: Site) -> Placed:
-        return row_calls.norm(site.space, site.operands[0], self.name, self.eps)
+        return row_calls.norm(site.space, site.operands[0], self.name, self.eps, self.is_spread)
 
 
 def normalize(name: str, x: Value, eps: float) -> Value:
@@ -88,6 +89,9 @@ class Reduce(Op):
     has_own_memory = True
 
     def interval(self, value: Value, operands: Sequence[Interval], analysis: RangeAnalysis) -> Interval:
+        (x,) = value.inputs
+        if isinstance(x.op, Likeliest) and (self.name, self.axes) == ("sum_rows", (x.ndim - 1,)):
+            return operands[0]._replace(low=0.5 / analysis.of_number(x.op.count).high, high=2.0)
         if self.name == "sum_rows":
             return summed(operands[0], analysis.of_number(product(value.inputs[0].shape[axis] for axis in self.axes)))
         return operands[0] if self.name == "max" else summed(operands[0], UNIT)

@@ -45,6 +45,12 @@ def where(condition: Node, a: Node, b: Node) -> Node:
     return reshape(rows, a.ne)
 
 
+@helper("tensor x, float value", needs="safe_step where", most_tensors=14)
+def finite_or(x: Node, value: Number) -> Node:
+    is_finite = safe_step(call("scale_bias", [call("abs", [call("sub", [x, x])])], 1.0, 1.0))
+    return where(is_finite, x, call("fill", [x], value))
+
+
 @helper("tensor table, tensor rows, tensor places", most_tensors=2)
 def with_rows(table: Node, rows: Node, places: Node) -> Node:
     return call("set_rows", [call("dup", [table]), rows, places])

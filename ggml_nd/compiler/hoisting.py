@@ -104,9 +104,13 @@ def _new_scopes(part: Sequence[Value], outer: Scope, staying: set[Frame]) -> dic
 
 
 def with_shared_values_hoisted(outputs: Sequence[Value]) -> list[Value]:
-    outputs, targets = _merged(outputs)
+    outputs, targets = _merged(_moved_out(outputs, _converted_arguments(needed(outputs))))
+    return _moved_out(outputs, targets | _passed_on(needed(outputs), dependences(outputs)))
+
+
+def _moved_out(outputs: Sequence[Value], targets: dict[Value, Scope]) -> list[Value]:
+    """Moves each of these values to its outer scope, with all that it needs from the module that it leaves."""
     values = needed(outputs)
-    targets = _converted_arguments(values) | targets | _passed_on(values, dependences(outputs))
     parts = defaultdict[Scope, dict[Value, None]](dict)  # by the module that they leave
     moving: set[Value] = set()
     for value, outer in sorted(targets.items(), key=lambda item: len(item[1])):

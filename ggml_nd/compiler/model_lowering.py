@@ -102,7 +102,8 @@ class _ModelLowerer:
             else:
                 node = left_as_view(space.gatherer, x) if is_view else space.gatherer.contiguous(x)
                 ports.append(RoutineTensor(node, value.shape, _own(value.shape)))
-        labels = {x.node: value.label for value, x in lowerer.placed.items() if value.label and not x.node.is_leaf}
+        whole = ((value, x.node) for value, x in lowerer.placed.items() if product(value.shape) == x.node.count)
+        labels = {node: value.label for value, node in whole if value.label and not node.is_leaf}
         return self._finished(subgraph, inputs, ports, constants, space.gatherer.shapes, labels)
 
     def _call(

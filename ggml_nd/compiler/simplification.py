@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ggml_nd.compiler.ir import ops
+from ggml_nd.compiler.ir.diagonals import diagonals_of
 from ggml_nd.compiler.ir.intervals import Interval
 from ggml_nd.compiler.ir.origins import Dependence, dependences, is_whole
+from ggml_nd.compiler.ir.progressions import constant_gap
 from ggml_nd.compiler.ir.scopes import within
 from ggml_nd.compiler.ir.value import Value, needed, rewritten
 from ggml_nd.compiler.ir.value_ranges import ValueRanges, size_limits
@@ -15,8 +17,6 @@ from ggml_nd.compiler.ir.views import repeated_axes, unexpanded
 from ggml_nd.compiler.rules.identities import negated
 from ggml_nd.shapes.conditions import Condition, nonzero
 from ggml_nd.shapes.dtypes import F32
-
-_SMALL = 1 << 16  # so that a position plus this is still exact
 
 
 class Simplified(NamedTuple):
@@ -52,6 +52,14 @@ def _chosen(truth: Value, a: Value, b: Value) -> Value:
     return ops.binary("add", _weighted(truth, a), _weighted(negated(truth), b))
 
 
+def _sums_rows_of_band(total: Value) -> bool:
+    """Whether each of these sums is positive, since it is that of a row of a causal or sliding mask."""
+    if not isinstance(total.op, ops.Reduce) or total.op != ops.Reduce("sum_rows", (total.inputs[0].ndim - 1,)):
+        return False
+    band = diagonals_of(total.inputs[0], reads_constants=False)
+    return bool(band and band.inside > 0 <= band.outside and band.meets_every_row(*total.inputs[0].shape[-2:]))
+
+
 def _simpler(value: Value, ranges: ValueRanges) -> Value | None:
     if (number := _number(ranges[value])) is not None:
         return ops.full(number, value.shape)
@@ -59,18 +67,22 @@ def _simpler(value: Value, ranges: ValueRanges) -> Value | None:
     match value.op:
         case ops.Binary("sub") if x is value.inputs[1] and own.is_finite:
             return ops.full(0.0, value.shape)
+        case ops.Binary("sub") if (gap := constant_gap(*value.inputs)) is not None:
+            return ops.full(float(gap), value.shape)
         case ops.Binary(name):
             for place, operand in enumerate(value.inputs):
                 if isinstance(fill := ops.fill_of(operand), float):
                     return _with_number(name, value.inputs[1 - place], fill, is_first=place == 0)
+        case ops.Unary("step") if _sums_rows_of_band(x.unmoved):
+            return ops.full(1.0, value.shape)
         case ops.Unary("step") if own.is_finite and own.low >= 0 and own.high <= 1 and is_whole(x):
             return x
         case ops.Cumsum() if ops.fill_of(x) == 1:
             return ops.affine(ops.arange(value.shape[-1]), 1.0, 1.0)
         case ops.Unary("trunc" | "floor" | "ceil") if is_whole(x):
             return x
-        case ops.Affine(1.0, float(bias)) if x.op == ops.Affine(1.0, -bias) and x.inputs[0].unmoved.op == ops.Arange():
-            return x.inputs[0] if is_whole(value) and abs(bias) < _SMALL else None
+        case ops.Affine(1.0) if value.ndim and constant_gap(value, positions := ops.arange(value.shape[-1])) == 0:
+            return positions
         case ops.Unary("abs") if own.is_finite and own.low >= 0:
             return x
         case ops.Clamp(float(least), float(most)) if own.is_finite and least <= own.low and own.high <= most:

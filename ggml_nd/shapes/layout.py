@@ -62,6 +62,8 @@ class Layout:
             case Reshape():
                 axes = regroup(self.factors, shape)
                 return None if axes is None else Layout.of(axes, self.offset)
+            case Slice(step=int(step)) if step < 0:  # ggml has no negative strides
+                return None
             case Slice(axis):
                 if (cut := _slice(self.axes[axis], move.start, move.count, move.step)) is None:
                     return None

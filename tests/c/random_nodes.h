@@ -219,6 +219,14 @@ static void fill(tensor * x, bool with_any_bits) {
 
 // What a random fill lacks: rows whose sum depends on its order, and places that a mask hides.
 static void add_extremes(const tensor * node) {
+    const tensor * mask = node->op == GGML_OP_FLASH_ATTN_EXT ? node->src[3] : NULL;
+    const int64_t start = mask ? below((int) mask->ne[0]) : 0, width = below(2) ? 1 + below(50) : 2000;
+    for (int64_t i = 0; mask && i < ggml_nelements(mask); i++) {  // a band, which leaves some rows without a key
+        const int64_t diagonal = i % mask->ne[0] - i/mask->ne[0] % mask->ne[1] + 3;
+        if (diagonal > start || diagonal <= start - width) {
+            ((ggml_fp16_t *) mask->data)[i] = ggml_fp32_to_fp16(-INFINITY);
+        }
+    }
     const tensor * x = node->op == GGML_OP_NORM ? node->src[0] : node->op == GGML_OP_SOFT_MAX ? node->src[1] : NULL;
     for (int64_t i = 0; x && i < x->ne[1]; i += 2) {
         float * row = (float *) (void *) ((char *) x->data + (size_t) i*x->nb[1]);

@@ -43,7 +43,9 @@ static tensor * make_attention(void) {
     ne[2] = shared;
     tensor * k = strided(type, ne, 1);
     ne[0] = 1 + below(is_long ? 4 : 70);
-    return ggml_flash_attn_ext(ctx, q, k, strided(type, ne, 1), NULL, 0.25f, 0, 0);
+    tensor * v = strided(type, ne, 1);
+    tensor * mask = ggml_new_tensor_4d(ctx, GGML_TYPE_F16, ne[1], q->ne[1] + below(2), below(2) ? 1 : q->ne[2], below(2) ? 1 : images);
+    return ggml_flash_attn_ext(ctx, q, k, v, below(2) ? mask : NULL, 0.25f, 0, 0);
 }
 
 static const struct kind rounded_kinds[] = {
@@ -56,7 +58,7 @@ static double element(const tensor * x, int64_t i0, int64_t i1, int64_t i2, int6
 }
 
 static void attend(const tensor * node, double scale, double * y, int64_t head, int64_t query, int64_t i3) {
-    const tensor * q = node->src[0], * k = node->src[1], * v = node->src[2];
+    const tensor * q = node->src[0], * k = node->src[1], * v = node->src[2], * mask = node->src[3];
     const int64_t shared = head/(q->ne[2]/k->ne[2]);
     double total = 0;
     memset(y, 0, (size_t) v->ne[0]*sizeof(*y));
@@ -65,9 +67,9 @@ static void attend(const tensor * node, double scale, double * y, int64_t head, 
         for (int64_t i = 0; i < q->ne[0]; i++) {
             score += element(q, i, query, head, i3)*element(k, i, key, shared, i3);
         }
-        const double weight = exp(scale*score);
+        const double weight = exp(scale*score + (mask ? element(mask, key, query, head % mask->ne[2], i3 % mask->ne[3]) : 0));
         total += weight;
-        for (int64_t i = 0; i < v->ne[0]; i++) {
+        for (int64_t i = 0; weight > 0 && i < v->ne[0]; i++) {
             y[i] += (element(v, i, key, shared, i3) - y[i])*weight/total;
         }
     }

@@ -16,6 +16,7 @@ from ggml_nd.calls import targets
 from ggml_nd.calls.builders import bound
 from ggml_nd.calls.definitions import OPS
 from ggml_nd.calls.hazards import hazards
+from ggml_nd.calls.helpers import HELPERS
 from ggml_nd.calls.node import in_order
 from ggml_nd.runtime.declarations import signatures
 from ggml_nd.shapes.size import product
@@ -34,7 +35,7 @@ def calls_for(target, make, *shapes, dtype="f32"):
 
 
 def test_every_op_has_the_signature_that_ggml_h_declares():
-    ours = {"nd_permute", "foreign", "choose", "mark"}
+    ours = {"nd_permute", "foreign", "choose", "mark", *HELPERS}
     assert {name: signatures().get(op.function) for name, op in OPS.items() if name not in ours} == {
         name: op.parameters for name, op in OPS.items() if name not in ours
     }
@@ -113,7 +114,7 @@ RULES = [
     ("rms_limit", "vulkan", has_many("rms_norm", dims=(1, 2, 3)), lambda x: F.rms_norm(x, 2), [(MANY + 1, 2)]),
     (
         "product_rows", "vulkan", lambda node: node.op == "mul_mat" and max(node.ne) > 2_097_120,
-        lambda x, w: nd.cat([x @ w.T, (w @ x.T).T * 2]), [(2_097_121, 1), (2, 1)],
+        lambda x, w: nd.cat([x @ w.T, (w @ x.T).T * 2]), [(2_097_121, 2), (2, 2)],
     ),
     ("image_limit", "cuda", has_many("pad_ext", dims=(1,)), lambda x: F.pad(x, (0, 1)), [(MANY, 2)]),
     ("image_limit", "cuda", has_many("im2col", dims=(1,)), lambda x: F.conv1d(x, floats(2, 1, 2)), [(1, 1, MANY + 1)]),
@@ -139,6 +140,10 @@ RULES = [
     (
         "misfuses_norms", "metal", follows_norm("mul"), lambda x: (h := x.tanh()) + F.layer_norm(h * 2, 64, floats(64)),
         [(2, 64)],
+    ),
+    (
+        "masks_by_head", "cuda", lambda node: node.op == "flash_attn_ext" and node.sources[3].ne[2] > 1,
+        lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask > 0), [(2, 3, 64), (2, 3, 3)],
     ),
     ("has_conv_3d", "vulkan", is_op("conv_3d_direct"), lambda x: F.conv3d(x, floats(2, 2, 3, 2, 2)), [VIDEO]),
     ("flash_heads", "cuda", is_op("flash_attn_ext"), attention, [(2, 3, 32)]),
@@ -175,7 +180,7 @@ def test_gpus_are_asked_for_f32_sums():
     program = ctx.compile(x, attention(x @ floats(64, 64)))
     for target in ("cuda", "vulkan", "any"):
         assert re.findall(r"op_params\[(\d)\] = GGML_PREC_F32", program.to_c(target=target)) == ["0", "3"]
-    assert "GGML_PREC_F32" not in program.to_c(target="cpu")
+    assert "op_params[0]" not in program.to_c(target="cpu")
 
 
 def test_a_norm_with_its_own_weights_stays_fused():

@@ -167,8 +167,8 @@ def test_the_cpu_takes_what_the_device_lacks_or_would_abort_on(tmp_path):
 
 
 def test_a_fault_that_a_later_ggml_mends_is_refused_by_name(tmp_path):
-    _, main, weights = saved(tmp_path, lambda weight, x: F.linear(x, weight("w", 2, 1)), ("n", 1), is_old=True)
-    status, text = attempt(main, weights, {"input.0": floats(2_097_121, 1)}, "vulkan")
+    _, main, weights = saved(tmp_path, lambda weight, x: F.linear(x, weight("w", 2, 2)), ("n", 2), is_old=True)
+    status, text = attempt(main, weights, {"input.0": floats(2_097_121, 2)}, "vulkan")
     assert status == 2 and "on Vulkan with ggml 0.12.0, MUL_MAT aborts above 2,097,120 rows; use ggml 1.0.0" in text
 
 

@@ -1,6 +1,7 @@
 """Each pass saves its calls and changes no value. Scopes become functions, and any ggml op can be called."""
 
 import math
+import sys
 from collections import Counter
 
 import numpy as np
@@ -9,7 +10,6 @@ from compiled_c import RawGgml, compile_functions, run_printed, stored
 
 import ggml_nd as nd
 import ggml_nd.functional as F
-from ggml_nd.compiler.ir.ops import products
 from ggml_nd.compiler.lowering import image_calls
 
 SHAPE = (2, 4, 3, 6)
@@ -214,7 +214,7 @@ def test_large_attention_in_pieces(ctx, monkeypatch, keywords):
     q, k, v = (ctx.tensor(floats(2, heads, tokens, 3, seed=heads)) for heads, tokens in ((4, 9), (2, 11), (2, 11)))
     y = F.scaled_dot_product_attention(q, k, v.sin(), enable_gqa=True, **keywords)
     whole = y.numpy()
-    monkeypatch.setattr(products, "_MOST_SCORES", 0)
+    monkeypatch.setattr(sys.modules["ggml_nd.compiler.ir.ops.attention"], "_MOST_SCORES", 0)
     assert calls_of(ctx.compile([], y))["mul_mat"] > 2
     np.testing.assert_allclose(y.numpy(), whole, atol=1e-5)
 

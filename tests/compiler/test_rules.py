@@ -7,6 +7,7 @@ import ggml_nd as nd
 from ggml_nd.compiler import pipeline
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.rules.matching import Capture, rule, unary
+from ggml_nd.planner.options import Options
 
 x = Capture("x")
 X = np.linspace(-3, 3, 24, dtype="f4").reshape(2, 3, 4)
@@ -88,6 +89,6 @@ def test_a_faulty_rule_is_named():
         return x[:1]
 
     with pytest.raises(AssertionError, match="the rule halve made"):
-        halve([nd.Context().input(X.shape).sigmoid()._value])
+        halve([nd.Context().input(X.shape).sigmoid()._value], Options())
     with pytest.raises(AssertionError, match="no unary op sigmod"):
         unary("sigmod", x)

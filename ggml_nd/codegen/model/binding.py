@@ -9,17 +9,20 @@ from ggml_nd.calls.model import Instance
 from ggml_nd.codegen.model import numbers
 from ggml_nd.codegen.model.numbers import EXTENTS, TURN, Hole, Readable
 from ggml_nd.codegen.model.readable_numbers import Hints, hint_terms
-from ggml_nd.codegen.model.statements import MODULE
+from ggml_nd.codegen.model.statements import MODULE, MOST_PARAMETERS
 from ggml_nd.codegen.model.structs import Child, Struct, WeightMember
 from ggml_nd.codegen.model.weights import CHANGED, Weights, joined
 from ggml_nd.codegen.names import numbered
 from ggml_nd.codegen.tree import (
     Assignment,
+    Declaration,
+    Declarator,
     Evaluation,
     For,
     If,
     Statement,
     called,
+    declared,
     declared_array,
     quoted,
     type_constant,
@@ -61,6 +64,18 @@ class Binding:
             if not numbers.fill(hole, [*self.parameters, *terms], _BUDGET):
                 hole.expression = self._parameter(hole.role, hole.values)
         self.parameters.sort(key=lambda term: numbers.c_type_of(term.values) == "bool")
+        whole = [term for term in self.parameters if numbers.c_type_of(term.values) != "float"]
+        self._packed = whole if 2 + len(self.parameters) > MOST_PARAMETERS else []  # these travel in one array
+
+    def head(self) -> tuple[list[Declaration], list[Statement]]:
+        """The parameters after the binder and the struct, and the statements that unpack their array."""
+        listed = (term for term in self.parameters if term not in self._packed)
+        parameters = [declared(numbers.c_type_of(term.values), term.read().text()) for term in listed]
+        if not self._packed:
+            return parameters, []
+        given = Name(numbered("given", self._taken))
+        items = [Declarator(term.read().text(), Subscript(given, Token(at))) for at, term in enumerate(self._packed)]
+        return [*parameters, declared("const int64_t", given.name, length="")], [Declaration("const int64_t", items)]
 
     def _parameter(self, role: str, values: Mapping[Instance, Any]) -> Expression:
         self.parameters.append(Readable(Name(numbered(role, self._taken)), values))
@@ -70,11 +85,11 @@ class Binding:
         self._holes.append(Hole(values, role, is_partial=len(values) < len(self._struct.instances)))
         return self._holes[-1]
 
-    def _where(self, present: Mapping[Instance, Any], name: str, statement: Statement) -> list[Statement]:
-        """The statement, under an `if` unless every module has this member."""
+    def _where(self, present: Mapping[Instance, Any], name: str, *statements: Statement) -> list[Statement]:
+        """The statements, under an `if` unless every module has this member."""
         if len(present) == len(self._struct.instances):
-            return [statement]
-        return [If(self._hole({x: x in present for x in self._struct.instances}, f"has_{name}"), [statement])]
+            return list(statements)
+        return [If(self._hole({x: x in present for x in self._struct.instances}, f"has_{name}"), list(statements))]
 
     def _tensor(self, tensor: WeightMember) -> list[Statement]:
         changes = {x: weight.is_changed for x, weight in tensor.weights.items()}
@@ -110,11 +125,15 @@ class Binding:
 
             return numbers.by_turn(rows, lambda values: self._hole(values, role), array)
 
-        arguments, member = list(map(argument, callee.parameters)), Member(MODULE, child.name)
+        arguments = [argument(term) for term in callee.parameters if term not in callee._packed]
+        member, packing = Member(MODULE, child.name), list[Statement]()
+        if callee._packed:
+            arguments.append(given := Name(numbered(f"{child.name}_given", self._taken)))
+            packing.append(declared_array("int64_t", given.name, list(map(argument, callee._packed))))
         place = called("child", called("root", BINDER) if label.is_absolute else BINDER, quoted(label.before))
         if label.first is None:
             call = Evaluation(called(callee.name, place, Prefix("&", member), *arguments))
-            return self._where(child.items, child.name, call)
+            return self._where(child.items, child.name, *packing, call)
         is_single = all(len(child.items.get(x, ())) == 1 for x in self._struct.instances)
         turn = Token(0) if is_single else TURN
         if not label.is_repeated:
@@ -122,6 +141,6 @@ class Binding:
             place = called("child", place, quoted(label.after)) if label.after else place
         call = Evaluation(called(callee.name, place, Prefix("&", Subscript(member, turn)), *arguments))
         if is_single:
-            return [call]
+            return [*packing, call]
         count = self._hole({x: len(child.items.get(x, ())) for x in self._struct.instances}, f"n_{child.name}")
-        return [*tables, For(TURN.name, Token(0), count, [call])]
+        return [*tables, For(TURN.name, Token(0), count, [*packing, call])]

@@ -23,6 +23,7 @@ from ggml_nd.codegen.model.statements import (
     CURRENT,
     FACTOR,
     MODULE,
+    MOST_PARAMETERS,
     ChildCall,
     ModuleStatement,
     NumberSlot,
@@ -76,7 +77,6 @@ from ggml_nd.shapes.size import Symbolic
 # budget. The number then becomes a member of the struct, or a parameter if it depends on open sizes.
 _FIRST_INPUT, _OPERAND, _OTHER_INPUT, _HINT, _WEIGHT, _EARLIER, _GUARDED_EARLIER = 1.0, 1.05, 1.06, 1.08, 1.1, 2.3, 3.0
 _BUDGET, _OPEN_BUDGET, _LOOP_BUDGET, _ROOT_BUDGET = 3.9, 6.0, 2.0, 1.2
-MOST_PARAMETERS = 10
 PARAMETER_ARRAYS = ("tensors", "sizes", "results")
 _GROUPING = {FACTOR: Looseness.PRODUCT, "stride": Looseness.QUOTIENT}
 _RESULT_EXTENTS = dict.fromkeys(("planar_windows", "windows", "pool"), ("n_window", "width", "height", "n_images"))

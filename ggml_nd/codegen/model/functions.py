@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from ggml_nd.calls.model import Instance, Model, RoutineTensor
 from ggml_nd.calls.node import in_order
-from ggml_nd.codegen.model import numbers
 from ggml_nd.codegen.model.binding import BINDER, Binding
 from ggml_nd.codegen.model.bodies import PARAMETER_ARRAYS, Body, FunctionHead
 from ggml_nd.codegen.model.helper_functions import BINDING, BUILDING, CHECKING, HelperFunctions
@@ -227,9 +226,10 @@ class Functions:
             bindings[struct] = own
             if own.name:
                 parameters = [declared("struct binder", BINDER.name), declared(f"{self.c_type(struct)} *", MODULE.name)]
-                parameters += [declared(numbers.c_type_of(term.values), term.read().text()) for term in own.parameters]
+                more, unpacking = own.head()
                 naming = called("stored_name", Member(MODULE, "name"), Member(BINDER, "path", is_direct=True))
-                found.append(FunctionDefinition("static void", own.name, parameters, [Evaluation(naming), *own.body]))
+                body = [*unpacking, Evaluation(naming), *own.body]
+                found.append(FunctionDefinition("static void", own.name, [*parameters, *more], body))
         clearing = Evaluation(called("memset", MODULE, 0, called("sizeof", Prefix("*", MODULE))))
         binder = declared(
             "const struct binder", BINDER.name, Initializer((MODULE, Name("get"), Name("user"), quoted("")))

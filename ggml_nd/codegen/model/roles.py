@@ -10,9 +10,9 @@ OPERAND_NAMES = {
     **dict.fromkeys(("swiglu_split", "geglu_erf_split", "reglu_split"), ("gate", "up")),
     "soft_max_ext": ("scores", "mask"),
     "rope": ("", "positions"),
-    "get_rows": ("", "places"),
+    "get_rows": ("", "indices"),
     "where": ("condition",),
-    "with_rows": ("", "rows", "places"),
+    "with_rows": ("", "rows", "indices"),
 }
 PASSED_ROLES = ("mask", "positions")
 

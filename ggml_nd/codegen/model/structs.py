@@ -19,7 +19,7 @@ from ggml_nd.traversal import postorder
 
 def snake_case(name: str) -> str:
     name = re.sub(r"(?<=\d)D(?![a-z])", "d", name).replace("ViT", "Vit").replace("NeXt", "Next")
-    return re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z]{2})(?=[A-Z][a-z])", "_", name).lower().strip("_")
+    return re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Za-z][A-Z])(?=[A-Z][a-z])", "_", name).lower().strip("_")
 
 
 class Label(NamedTuple):
@@ -117,6 +117,8 @@ class Structs:
             if key not in struct.children:
                 words = "_".join(filter(None, (label.before, label.after)))
                 name = items[0].alias or (f"layer_{words}" if words[:1].isdigit() else words or "layers")
+                if name in struct.taken and name[-1].isdigit():  # a list whose items differ between modules
+                    name = snake_case(key[1].kind)
                 struct.children[key] = Child(numbered(name, struct.taken), label, key[1])
             struct.children[key].items[parent] = items
             self.slots |= {item: (struct.children[key], index) for index, item in enumerate(items)}

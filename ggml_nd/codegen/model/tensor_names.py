@@ -24,10 +24,13 @@ _RESULT_NAMES = {
     **{"arange": "range", "concat": "joined", "get_rows": "rows", "view": "part", "cumsum": "running_sum"},
     **{"repeat": "repeated", "scalar": "number", "band": "visible", "causal_mask": "mask", "sqr": "square"},
     **{"argsort": "order", "clamp": "clamped", "safe_clamp": "clamped", "neg": "negated", "mul_mat_id": "experts"},
+    **{"rope": "rotated", "attention": "attended", "causal_attention": "attended", "where": "chosen"},
 }
 _KEEPS_VALUES = ("reshape", "permute", "cont", "cast", "mark", "dup")
 # What PyTorch code calls any activation. It is `cur` here, and needs a better name only to outlive that.
-_VAGUE = re.compile(r"(x|y|h|z|out|outputs?|inputs?|res|result|ret|tmp|hidden|hidden_states?|cur|)\d*")
+_VAGUE = re.compile(
+    r"(_|x|y|h|z|out|outputs?|(in|out)put_tensor|inputs?|res|result|ret|tmp|hidden|hidden_states?|cur|)\d*"
+)
 
 
 def _arguments(root: Instance, names: Sequence[str]) -> dict[Instance, list[str]]:
@@ -71,10 +74,14 @@ def _own_name(instance: Instance, node: Node) -> str:
     if not _VAGUE.fullmatch(label := labels.get(node, "")):
         return snake_case(label) or "part"
     if isinstance(node, RoutineResult):
-        child = node.origin(instance)[0]
+        child, made = node.origin(instance)
+        if len(child.routine.outputs) > 1:
+            return _own_name(child, made)
         words = [word for word in child.path.split(".") if not word.isdecimal()]
         name = re.sub(r"^to_|_(proj|layer|linear)$", "", snake_case(child.alias or "".join(words[-1:])))
         return "part" if name in ("", CURRENT) else name
+    if node.op == "view" and node.sources[0].op == "argsort":
+        return "indices"
     return (
         _RESULT_NAMES.get(ggml_op(node), "result" if node.traits.is_helper else ggml_op(node))
         if node.is_call

@@ -5,6 +5,7 @@ A convolution leaves its channels innermost, and later ops keep that.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,8 @@ from ggml_nd.calls.arguments import Named
 from ggml_nd.calls.builders import call
 from ggml_nd.calls.definitions import exceeds
 from ggml_nd.compiler.lowering.arithmetic_calls import binary, cast
-from ggml_nd.compiler.lowering.product_calls import matmul
+from ggml_nd.compiler.lowering.join_calls import concat
+from ggml_nd.compiler.lowering.product_calls import halves_of, matmul
 from ggml_nd.compiler.lowering.row_calls import POOLS
 from ggml_nd.compiler.lowering.space import Space, unordered
 from ggml_nd.planner.placed import Placed, is_run
@@ -20,12 +22,14 @@ from ggml_nd.shapes.collapse import Factor
 from ggml_nd.shapes.dtypes import EXACT_LIMIT, F32
 from ggml_nd.shapes.moves import Broadcast, Permute, Reshape, Slice
 from ggml_nd.shapes.orders import inverse, replaced, stored_ne
-from ggml_nd.shapes.size import Shape, Size, product
+from ggml_nd.shapes.size import Shape, Size, is_known, product
+from ggml_nd.shapes.typical import typical
 from ggml_nd.shapes.windows import Window
 
 MOST_COLUMNS = 1 << 28  # a larger im2col is avoided
 _CHANNELS_LAST = (0, 2, 3, 1)
 _SHORTEST_PIXEL = 16  # with fewer channels, copying pixels one by one is slower than ggml_im2col
+_MOST_OVERLAP = 64  # from here on the columns are a model's largest tensor, so half of the groups go at a time
 _RESIZING = {
     "bilinear": Named("GGML_SCALE_MODE_BILINEAR", 1),
     "bicubic": Named("GGML_SCALE_MODE_BICUBIC", 2),
@@ -60,6 +64,8 @@ def conv(space: Space, form: ConvForm, shape: Shape, x: Placed, weight: Placed, 
     is_large = is_large or exceeds(product(weight.shape[2:]), space.target.im2col_taps)
     is_gathered = is_free and groups == 1 and exceeds(channels + 1, _SHORTEST_PIXEL)
     is_gathered = is_gathered and not exceeds(_pixels(x) + 1, EXACT_LIMIT)
+    # Turning a planar image round pays only where the columns read each pixel several times.
+    is_gathered = is_gathered and (is_pixelwise or _overlap(windows) >= 2)
     if len(windows) == 3:
         operands = [space.dense(cast(space, weight, F32)), space.dense(x)]
         result = Placed.whole(call("conv_3d_direct", operands, _numbers(windows), channels, *shape[:2]), shape)
@@ -67,24 +73,37 @@ def conv(space: Space, form: ConvForm, shape: Shape, x: Placed, weight: Placed, 
         result = _depthwise(space, x, cast(space, weight, F32), windows, shape)
     elif is_gathered and space.options.is_outlined_for_print and _is_pointwise(space, x, windows):
         result = _gathered(space, x, weight, windows, shape)  # so that it prints as the other convolutions do
-    elif all(w.padding == 0 and (w.kernel == 1 or (w.kernel == w.stride and w.dilation == 1)) for w in windows):
+    elif _is_in_patches(space, x, windows, shape):
         result = _patches(space, x, weight, windows, shape, groups, is_pixelwise)
     elif groups == 1 and (is_lean or is_large):
         operands = [space.dense(cast(space, weight, F32)), space.dense(x)]
         result = Placed.whole(call("conv_2d_direct", operands, _numbers(windows)), shape)
     elif is_gathered:
         result = _gathered(space, x, weight, windows, shape)
+    elif isinstance(groups, int) and groups % 2 == 0 and _overlap(windows) >= _MOST_OVERLAP:
+        half = replaced(shape, 1, shape[1] // 2)
+        cuts = zip(halves_of(1, channels), halves_of(0, shape[1]))
+        parts = [_planar(space, space.moved(x, a), space.moved(weight, b), windows, half, groups // 2) for a, b in cuts]
+        result = concat(space, parts, 1)
     else:
-        if space.options.is_outlined_for_print:
-            node = call("planar_windows", [space.dense(x)], *weight.shape[:1:-1], *_numbers(windows))
-        else:
-            template = space.dense(weight, (*weight.shape[:1:-1], channels, shape[1] // groups))
-            node = call("im2col", [template, space.dense(x)], _numbers(windows), True, F32)
-        result = _product(space, Placed.whole(node, [node.count]), weight, shape, groups)
+        result = _planar(space, x, weight, windows, shape, groups)
     if bias is None:
         return result
     offsets = space.moved(bias, Reshape((1, shape[1], *[1] * len(windows))), Broadcast(shape))
     return binary(space, "add", result, offsets)
+
+
+def _is_in_patches(space: Space, x: Placed, windows: Sequence[Window], shape: Shape) -> bool:
+    """Whether the windows lie side by side. A port does not crop an image of open size, as that reads badly."""
+    if not all(w.padding == 0 and (w.kernel == 1 or (w.kernel == w.stride and w.dilation == 1)) for w in windows):
+        return False
+    margins = [size - count * w.stride for size, count, w in zip(x.shape[2:], shape[2:], windows)]
+    return is_known(margins) or not space.options.is_outlined_for_print
+
+
+def _overlap(windows: Sequence[Window]) -> float:
+    """How many times as large as the image its columns are."""
+    return math.prod(typical(window.kernel) / typical(window.stride) for window in windows)
 
 
 def _is_pointwise(space: Space, x: Placed, windows: Sequence[Window]) -> bool:
@@ -106,6 +125,21 @@ def _product(space: Space, columns: Placed, weight: Placed, shape: Shape, groups
     rows = space.moved(columns, Reshape((product(pixels), groups, width)), Permute((1, 0, 2)))
     result = matmul(space, rows, space.moved(weight, Reshape((groups, shape[1] // groups, width))))
     return space.moved(result, Permute((1, 0, 2)), Reshape((*pixels, shape[1])), Permute(inverse(_CHANNELS_LAST)))
+
+
+def _planar(space: Space, x: Placed, weight: Placed, windows: Sequence[Window], shape: Shape, groups: Size) -> Placed:
+    """A convolution by ggml_im2col. Each group is an image of its own to that, so that its columns lie together."""
+    (batch, channels), pixels, kernel = x.shape[:2], shape[2:], weight.shape[:1:-1]
+    images = space.dense(x, (*x.shape[:1:-1], channels // groups, batch * groups))
+    if space.options.is_outlined_for_print or groups != 1:
+        node = call("planar_windows", [images], *kernel, *_numbers(windows))
+    else:
+        node = call("im2col", [space.dense(weight), images], _numbers(windows), True, F32)
+    if groups == 1:
+        return _product(space, Placed.whole(node, [node.count]), weight, shape, groups)
+    columns = Placed.whole(node, (batch, groups, product(pixels), node.ne[0]))
+    matrices = space.moved(weight, Reshape((1, groups, shape[1] // groups, node.ne[0])))
+    return space.moved(matmul(space, columns, matrices), Permute((0, 1, 3, 2)), Reshape(shape))
 
 
 def _patches(

@@ -10,7 +10,7 @@ from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.diagonals import Diagonals
 from ggml_nd.compiler.ir.intervals import HUGE
 from ggml_nd.compiler.ir.value import Value
-from ggml_nd.compiler.ir.views import as_view, strided
+from ggml_nd.compiler.ir.views import as_view, strided, unexpanded
 from ggml_nd.compiler.rules import masks
 from ggml_nd.compiler.rules.matching import Capture, behind_reshapes, op, rule
 from ggml_nd.compiler.rules.softmax import fill_as_mask
@@ -120,6 +120,8 @@ def _scores_in(x: Value, readers: Mapping[Value, int], depth: int = _DEEPEST) ->
             for scores, term in (x.inputs, x.inputs[::-1]):
                 if found := inner(scores):
                     return _with_term(found, term, x.shape)
+        case ops.Binary("sub") if found := inner(x.inputs[0]):
+            return _with_term(found, ops.each("neg", unexpanded(x.inputs[1])), x.shape)
         case ops.Where(must_choose=False):
             for scores, fill in (x.inputs[1:], x.inputs[:0:-1]):
                 number = ops.hiding_fill(fill)

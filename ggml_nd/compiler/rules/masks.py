@@ -71,6 +71,9 @@ def _alibi_slopes(n_heads: int) -> Any:
 def _without_slopes(term: Value, n_heads: int) -> Value | None:
     """Whole numbers that are the same for all heads, if the term is those times ALiBi's slopes."""
     slopes, (base, moves) = _alibi_slopes(n_heads), behind_moves(term)
+    if base.op == ops.Unary("neg"):
+        found = _without_slopes(base.inputs[0].moved(*moves), n_heads)
+        return found and ops.each("neg", found)
     if base.op == ops.Binary("mul"):
         a, b = (unexpanded(x.moved(*moves)) for x in base.inputs)
         for factor, distances in ((a, b), (b, a)):
@@ -111,10 +114,11 @@ def _dense(mask: Value, scores: Shape) -> Value:
 def _relative(mask: Value, scores: Shape, max_bias: float) -> Masking:
     """Subtracts each row's maximum, which a softmax ignores. f16 then holds exactly each number that has any weight."""
     top = ops.affine(ops.reduce("max", ops.affine(mask, 0.5), [mask.ndim - 1]), 2.0).unsqueeze(-1)  # keeps -inf
-    reach = ValueRanges([mask], {}, trusts_inputs=False)[mask]
+    ranges = ValueRanges([mask], {}, trusts_inputs=False)
+    reach, first = ranges[mask], ranges.of_first_column(mask)
     is_scored = ops.each("step", ops.affine(ops.each("abs", top), -1.0, HIDING / 2))
     is_scored.label = "has_keys"
-    may_absorb = max(-reach.low, reach.high) >= HIDING and reach.low <= reach.high
+    may_absorb = max(-(first if first.is_finite else reach).low, reach.high) >= HIDING and reach.low <= reach.high
     return Masking(_dense(ops.binary("sub", mask, top), scores), False, max_bias, is_scored if may_absorb else None)
 
 

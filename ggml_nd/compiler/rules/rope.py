@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ggml_nd.compiler.cleanups import without_common_subexpressions
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.origins import is_whole
 from ggml_nd.compiler.ir.value import Source, Value
@@ -164,8 +165,19 @@ def _factors(frequencies: tuple[float, ...]) -> Value:
     return ops.leaf_value(ops.Constant(Source("rope_factors", data.dtype, data)), data.shape, F32)
 
 
+def _with_one_source(terms: list[list[_Term]]) -> list[list[_Term]]:
+    """Positions that the model computes twice, for the cosines and for the sines, become one value."""
+    sources = list(dict.fromkeys(term.table.source for own in terms for term in own if term.table.wave))
+    merged = dict(zip(sources, without_common_subexpressions(sources))) if len(sources) > 1 else {}
+
+    def changed(term: _Term) -> _Term:
+        return term._replace(table=term.table._replace(source=merged.get(term.table.source, term.table.source)))
+
+    return [list(map(changed, own)) for own in terms]
+
+
 def _recognised(value: Value, axis: int) -> Value | None:
-    terms = [_terms(channel) for channel in channels(value, axis, Level.SUM) or ()]
+    terms = _with_one_source([_terms(channel) for channel in channels(value, axis, Level.SUM) or ()])
     half = len(terms) // 2
     if not half or len(terms) % 2 or not all(terms):
         return None

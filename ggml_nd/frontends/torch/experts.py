@@ -36,7 +36,7 @@ class _Routes:
     experts: Tensor
 
 
-class Shortcut(NamedTuple):
+class Substitute(NamedTuple):
     """What to compute in a node's place, from the lazy results of other nodes."""
 
     function: Callable[..., Any]
@@ -98,22 +98,22 @@ def _count_of_experts(offsets: Any, ids: Any) -> int | None:
     return int(counts.args[1]) if tuple(counts.args[2:]) == (0, counts.args[1] - 1) else None
 
 
-def _routes(ids: Any) -> Shortcut:
+def _routes(ids: Any) -> Substitute:
     """GPUs need the experts of one token to differ, as those from a topk do. Any others get a token each."""
     chosen = _before(ids, (*_COPIES, "aten.view", "aten._unsafe_view"))
     if chosen.target is operator.getitem and name_of(chosen.args[0].target) == "aten.topk" and len(_shape(chosen)) == 2:
         is_by_token = (*chosen.args[0].args, -1)[2] in (1, -1)
-        return Shortcut(lambda x: _Routes(x if is_by_token else x.reshape(-1, 1)), (chosen,))
-    return Shortcut(lambda x: _Routes(x[:, None]), (ids,))
+        return Substitute(lambda x: _Routes(x if is_by_token else x.reshape(-1, 1)), (chosen,))
+    return Substitute(lambda x: _Routes(x[:, None]), (ids,))
 
 
-def _without_sort(sort: Any, later: Sequence[Any]) -> tuple[dict[Any, Shortcut], set[Any]] | None:
+def _without_sort(sort: Any, later: Sequence[Any]) -> tuple[dict[Any, Substitute], set[Any]] | None:
     results = {user.args[1]: user for user in sort.users if user.target is operator.getitem}
     if len(results) != 2 or len(_shape(sort.args[0])) != 1 or sort.kwargs.get("descending") or any(sort.args[2:]):
         return None
     ids, order = results[0], results[1]
     rows, counting, has_product = {ids, order}, set[Any](), False
-    found = {sort: Shortcut(lambda x: [x, x.new_ones(x.shape, dtype="i64").cumsum(0) - 1], sort.args[:1])}
+    found = {sort: Substitute(lambda x: [x, x.new_ones(x.shape, dtype="i64").cumsum(0) - 1], sort.args[:1])}
     for node in (node for node in later if any(x in rows or x in counting for x in node.all_input_nodes)):
         name, arguments = name_of(node.target), node.args
         if name in _GROUPED:
@@ -130,12 +130,12 @@ def _without_sort(sort: Any, later: Sequence[Any]) -> tuple[dict[Any, Shortcut],
         elif name == "aten.index_put" and arguments[1] == [order] and arguments[2] in rows and not any(arguments[3:]):
             if arguments[0] in rows or not statically_known_true(sym_eq(_shape(node), _shape(arguments[2]))):
                 return None
-            found[node] = Shortcut(lambda x: x, arguments[2:3])
+            found[node] = Substitute(lambda x: x, arguments[2:3])
             continue
         elif not counting.isdisjoint(node.all_input_nodes) or not _is_on_single_rows(node, rows):
             return None
         elif name == "aten.index" and (copies := _copies_of_each(node, order)):
-            found[node] = Shortcut(lambda x, copies=copies: x.repeat_interleave(copies, 0), arguments[:1])
+            found[node] = Substitute(lambda x, copies=copies: x.repeat_interleave(copies, 0), arguments[:1])
         rows.add(node)
     return (found, rows | counting) if has_product else None
 
@@ -149,12 +149,12 @@ def _copies_of_each(lookup: Any, order: Any) -> int | None:
     return copies if statically_known_true(_shape(lookup.args[0])[0] * copies == _shape(order)[0]) else None
 
 
-def shortcuts_of(nodes: Sequence[Any]) -> tuple[dict[Any, Shortcut], set[Any]]:
+def substitutes_of(nodes: Sequence[Any]) -> tuple[dict[Any, Substitute], set[Any]]:
     """What replaces some of the nodes, and the nodes whose results then differ from PyTorch's, in order or wholly."""
-    shortcuts, changed = dict[Any, Shortcut](), set[Any]()
+    substitutes, changed = dict[Any, Substitute](), set[Any]()
     if any(name_of(node.target) in _GROUPED for node in nodes):
         for place, node in enumerate(nodes):
             if name_of(node.target) == "aten.sort" and (found := _without_sort(node, nodes[place + 1 :])):
-                shortcuts |= found[0]
+                substitutes |= found[0]
                 changed |= found[1]
-    return shortcuts, changed
+    return substitutes, changed

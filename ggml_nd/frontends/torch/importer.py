@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate, map_arg
 
-import ggml_nd.tensor as nd
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.scopes import Frame, next_position, within
 from ggml_nd.errors import GgmlNdError
@@ -28,7 +27,7 @@ from ggml_nd.frontends.torch.as_strided import as_strided
 from ggml_nd.frontends.torch.aten import HANDLERS, MOVES, Complex, Handler, filled, name_of, squeezed_axes
 from ggml_nd.frontends.torch.complex import on_complex
 from ggml_nd.frontends.torch.constants import HALVES
-from ggml_nd.frontends.torch.experts import Shortcut, shortcuts_of
+from ggml_nd.frontends.torch.experts import Substitute, substitutes_of
 from ggml_nd.frontends.torch.inputs import Declared, input_shapes
 from ggml_nd.frontends.torch.module_paths import scope_of, source_line
 from ggml_nd.frontends.torch.refusals import Refusals
@@ -155,7 +154,7 @@ class Importer:
         self._tables: dict[Any, Any] = {}
         self._variables: dict[Any, str] = {}
         self._positions: dict[Any, tuple[tuple[Frame, ...], float]] = {}  # for the values that are made only when read
-        self._shortcuts: dict[Any, Shortcut] = {}
+        self._substitutes: dict[Any, Substitute] = {}
         self.reordered: set[Any] = set()  # the nodes whose values cannot be compared with PyTorch's
         self.used_weights: list[str] = []
         self.output_names: list[str] = []
@@ -176,7 +175,7 @@ class Importer:
         self.used_weights = [name for node, name in self._names.items() if node in wanted]
         steps = [node for node in nodes if node in wanted and node.op != "placeholder"]
         self._variables = variables_of(steps)
-        self._shortcuts, self.reordered = shortcuts_of([*steps, last])
+        self._substitutes, self.reordered = substitutes_of([*steps, last])
         for node in steps:
             with within(scope_of(node)):
                 self._positions[node] = next_position()
@@ -248,8 +247,8 @@ class Importer:
 
     def _result(self, node: Any, given: list[Any]) -> Any:
         op, name = node.target, name_of(node.target).removeprefix("aten.")
-        if shortcut := self._shortcuts.get(node):
-            return shortcut.function(*map(self._lazy, shortcut.sources))
+        if substitute := self._substitutes.get(node):
+            return substitute.function(*map(self._lazy, substitute.sources))
         if node in self._static and not any(isinstance(x, Tensor | Complex | Ramp) for x in given):
             return self._computed(node)
         arguments, keywords = map_arg((node.args, node.kwargs), self.values.__getitem__)
@@ -346,10 +345,9 @@ class Importer:
             # Dividing by a plain number would multiply by its reciprocal.
             arguments = (arguments[0], filled(self._ctx, arguments[1], ()))
         if name == "_to_copy" and _truncates(node):
-            x, careful = floats(arguments[0]), floats(nd.where(arguments[0].isfinite(), arguments[0], _NO_NUMBER))
-            arguments = (
-                result(arguments[0], ops.finite(ops.unless_nan(x, x, ops.finite(careful), minds_infinity=True))),
-            )
+            x = floats(arguments[0])
+            chosen = ops.unless_nan(x, x, ops.finite_or(x, _NO_NUMBER), minds_infinity=True)
+            arguments = (result(arguments[0], ops.finite(chosen)),)
         found = self._conformed(handler(self._ctx, *arguments, **keywords), expected)
         is_converted = bool(kinds) and name in ("_to_copy", *_CONVERT_FIRST) and _stand_ins(node)[0].dtype != kinds[0]
         return _in_halves(found, expected) if is_converted or (self._rounds_each_op and name not in MOVES) else found

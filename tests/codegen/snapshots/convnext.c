@@ -23,65 +23,82 @@ static struct ggml_tensor * f32_sums(struct ggml_tensor * cur) {
     return cur;
 }
 
-static bool unmet(char * error, const char * condition, const char * names, const int64_t * values, size_t count) {
-    int used = snprintf(error, 256, "%.140s does not hold for %.60s =", condition, names);
-    for (size_t i = 0; i < count && used < 230; i++) {
-        used += snprintf(error + used, 24, "%s %lld", i ? "," : "", (long long) values[i]);
-    }
-    return false;
+// Unless the mean is subtracted first, ggml_norm gives NaN on a constant row on CUDA and Vulkan.
+static struct ggml_tensor * safe_norm(struct ggml_context * ctx, struct ggml_tensor * x, float eps) {
+    return ggml_norm(ctx, ggml_sub(ctx, x, ggml_mean(ctx, x)), eps);
 }
 
-// Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
-#define REQUIRE(condition, ...) \
-    if (!(condition)) { \
-        const int64_t listed_sizes[] = { __VA_ARGS__ }; \
-        return unmet(error, #condition, #__VA_ARGS__, listed_sizes, sizeof(listed_sizes) / sizeof(int64_t)); \
-    }
-
-static bool has_type(char * error, struct ggml_tensor * const inputs[], int place, enum ggml_type type) {
-    if (inputs[place]->type != type) {
-        snprintf(error, 256, "inputs[%d] is %.16s, not %.16s", place, ggml_type_name(inputs[place]->type), ggml_type_name(type));
-    }
-    return inputs[place]->type == type;
+// The elements under each window of [width, height, channels, batch]. ggml_im2col reads only its kernel's shape, and
+// on Vulkan aborts if that is a quantized weight, so it gets a stand-in.
+static struct ggml_tensor * planar_windows(
+        struct ggml_context * ctx, struct ggml_tensor * x, int kernel_w, int kernel_h, int stride_w, int stride_h) {
+    const int padding_w = 0, padding_h = 0, dilation_w = 1, dilation_h = 1;
+    struct ggml_tensor * kernel = ggml_arange(ctx, 0, kernel_w*kernel_h*x->ne[2], 1);
+    kernel = ggml_reshape_3d(ctx, kernel, kernel_w, kernel_h, x->ne[2]);
+    return ggml_im2col(ctx, kernel, x, stride_w, stride_h, padding_w, padding_h, dilation_w, dilation_h, true, GGML_TYPE_F32);
 }
+
+// A tensor of one element, which is computed and so needs no data from the caller.
+static struct ggml_tensor * scalar(struct ggml_context * ctx, float value) {
+    return ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), value);
+}
+
+// The pixels under each window of [channels, width, height, batch], as [channels*taps, width, height, batch].
+// ggml_im2col runs on an image of pixel numbers, so that ggml_get_rows can copy whole pixels.
+static struct ggml_tensor * windows(struct ggml_context * ctx, struct ggml_tensor * x) {
+    const int kernel_w = 2, kernel_h = 2, stride_w = 2, stride_h = 2, padding_w = 0, padding_h = 0, dilation_w = 1,
+            dilation_h = 1;
+    if (kernel_w*kernel_h*stride_w*stride_h == 1 && padding_w + padding_h == 0) {
+        return x;
+    }
+    const int64_t n_pixels = ggml_nrows(x), first = padding_w + padding_h > 0;
+    struct ggml_tensor * pixels = ggml_reshape_2d(ctx, x, x->ne[0], n_pixels);
+    if (first) { // pixel 0 is the padding
+        pixels = ggml_concat(ctx, ggml_repeat_4d(ctx, scalar(ctx, 0.0f), x->ne[0], 1, 1, 1), pixels, 1);
+    }
+    struct ggml_tensor * numbers = ggml_arange(ctx, first, first + n_pixels, 1);
+    numbers = ggml_reshape_4d(ctx, numbers, x->ne[1], x->ne[2], 1, x->ne[3]);
+    struct ggml_tensor * kernel = ggml_reshape_2d(ctx, ggml_arange(ctx, 0, kernel_w*kernel_h, 1), kernel_w, kernel_h);
+    struct ggml_tensor * places = ggml_im2col(
+            ctx, kernel, numbers, stride_w, stride_h, padding_w, padding_h, dilation_w, dilation_h, true, GGML_TYPE_F32);
+    places = ggml_cast(ctx, places, GGML_TYPE_I32);
+    struct ggml_tensor * cur = ggml_get_rows(ctx, pixels, ggml_reshape_1d(ctx, places, ggml_nelements(places)));
+    return ggml_reshape_4d(ctx, cur, x->ne[0]*places->ne[0], places->ne[1], places->ne[2], places->ne[3]);
+}
+
+//
+// modules
+//
 
 // Conv2d: (batch, 3, x_2, x_3) -> (batch, 8, x_2//4, x_3//4) channels last, as in stem.0
-static struct ggml_tensor * conv2d_mul_mat(
-        struct ggml_context * ctx, const struct convnext_conv2d * m, struct ggml_tensor * x, int64_t x_2, int64_t x_2_2,
-        int64_t x_3, int64_t x_3_2, int64_t stride) {
-    struct ggml_tensor * cur = ggml_cont(ctx, ggml_view_3d(ctx, x, x_3_2, x_2,
-            x->ne[3]*m->in_channels*m->kernel_size/m->n_cols, x_3*sizeof(float), stride*sizeof(float), 0));
-    const int64_t n_rows = cur->ne[1];
-    cur = ggml_reshape_4d(ctx, cur, m->n_cols, cur->ne[0]/m->n_cols, x_2_2, ggml_nrows(cur)/x_2_2);
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    const int64_t n_planes = cur->ne[2];
+static struct ggml_tensor * conv2d(
+        struct ggml_context * ctx, const struct convnext_conv2d * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = x;
     if (m->is_reordered) {
-        cur = ggml_reshape_4d(ctx, cur, 16, cur->ne[1]/12, 3*n_planes, x->ne[3]);
-        cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
+        cur = ggml_reshape_3d(ctx, cur, 8, x->ne[1]*x->ne[2], x->ne[3]);
+        cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
     }
-    cur = ggml_reshape_2d(ctx, cur, m->weight->ne[0], n_rows*n_planes*x->ne[3]/m->kernel_size);
+    if (m->has_planar_windows) {
+        cur = ggml_reshape_4d(ctx, cur, x->ne[0]*x->ne[1]/cur->ne[1], x->ne[2]*cur->ne[1]/m->in_channels,
+                m->in_channels, x->ne[3]);
+        cur = planar_windows(ctx, cur, m->kernel_size, m->kernel_size, m->kernel_size, m->kernel_size);
+    } else {
+        cur = windows(ctx, cur);
+    }
+    const int64_t height = cur->ne[2], width = cur->ne[1];
+    cur = ggml_reshape_2d(ctx, cur, cur->ne[0], ggml_nrows(cur));
     cur = f32_sums(ggml_mul_mat(ctx, m->weight, cur));
     cur = ggml_add(ctx, cur, m->bias);
-    cur = ggml_reshape_4d(ctx, cur, cur->ne[0], n_planes, n_rows/m->kernel_size, x->ne[3]);
+    cur = ggml_reshape_4d(ctx, cur, cur->ne[0], width, height, x->ne[3]);
     return named(cur, m->name);
 }
 
 // LayerNorm2d: (batch, 8, x_2//4, x_3//4) channels last -> (batch, 8, x_2//4, x_3//4) channels last, as in stem.1
 static struct ggml_tensor * layer_norm2d(
-        struct ggml_context * ctx, const struct convnext_layer_norm2d * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = x;
-    struct ggml_tensor * part = NULL;
-    if (m->has_reshape) {
-        cur = ggml_reshape_2d(ctx, cur, 32, x->ne[3]);
-        part = cur;
-    }
-    cur = ggml_mean(ctx, cur);
-    if (!m->has_reshape) {
-        cur = ggml_sub(ctx, x, cur); // or CUDA and Vulkan give NaN on a constant row
-    } else {
-        cur = ggml_sub(ctx, part, cur); // or CUDA and Vulkan give NaN on a constant row
-    }
-    cur = ggml_norm(ctx, cur, 1e-06f);
+        struct ggml_context * ctx, const struct convnext_layer_norm2d * m, struct ggml_tensor * x, int64_t n_outer) {
+    struct ggml_tensor * cur = ggml_reshape_4d(ctx, x, m->normalized_shape, x->ne[1]*x->ne[3]/n_outer,
+            x->ne[2]*x->ne[0]/m->normalized_shape, n_outer);
+    cur = safe_norm(ctx, cur, 1e-06f);
     cur = ggml_mul(ctx, cur, m->weight);
     cur = ggml_add(ctx, cur, m->bias);
     cur = ggml_reshape(ctx, cur, x);
@@ -89,7 +106,7 @@ static struct ggml_tensor * layer_norm2d(
 }
 
 // Conv2d: (batch, 8, x_2//4, x_3//4) channels last -> (batch, 8, x_2//4, x_3//4), as in stages.0.blocks.0.conv_dw
-static struct ggml_tensor * conv2d_conv_2d_dw_direct(
+static struct ggml_tensor * conv2d_conv_dw(
         struct ggml_context * ctx, const struct convnext_conv2d * m, struct ggml_tensor * x) {
     struct ggml_tensor * cur = ggml_reshape_3d(ctx, x, x->ne[0], x->ne[1]*x->ne[2], x->ne[3]);
     cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
@@ -106,10 +123,7 @@ static struct ggml_tensor * layer_norm(
     struct ggml_tensor * cur = ggml_reshape_3d(ctx, x, x->ne[0]*x->ne[1], x->ne[2], x->ne[3]);
     cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
     cur = ggml_reshape_4d(ctx, cur, x->ne[2], x->ne[0], x->ne[1], x->ne[3]);
-    struct ggml_tensor * part = cur;
-    cur = ggml_mean(ctx, cur);
-    cur = ggml_sub(ctx, part, cur); // or CUDA and Vulkan give NaN on a constant row
-    cur = ggml_norm(ctx, cur, 1e-06f);
+    cur = safe_norm(ctx, cur, 1e-06f);
     cur = ggml_mul(ctx, cur, m->weight);
     cur = ggml_add(ctx, cur, m->bias);
     return named(cur, m->name);
@@ -137,7 +151,7 @@ static struct ggml_tensor * mlp(struct ggml_context * ctx, const struct convnext
 // stages.0.blocks.0
 static struct ggml_tensor * conv_next_block(
         struct ggml_context * ctx, const struct convnext_conv_next_block * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = conv2d_conv_2d_dw_direct(ctx, &m->conv_dw, x);
+    struct ggml_tensor * cur = conv2d_conv_dw(ctx, &m->conv_dw, x);
     cur = layer_norm(ctx, &m->norm, cur);
     cur = mlp(ctx, &m->mlp, cur);
     cur = ggml_mul(ctx, cur, m->gamma);
@@ -147,12 +161,11 @@ static struct ggml_tensor * conv_next_block(
 
 // ConvNeXtStage: (batch, 8, x_2//4, x_3//4) channels last -> (batch, 8, x_2//4, x_3//4) channels last, as in stages.0
 static struct ggml_tensor * conv_next_stage(
-        struct ggml_context * ctx, const struct convnext_conv_next_stage * m, struct ggml_tensor * x, int64_t x_2,
-        int64_t x_3) {
+        struct ggml_context * ctx, const struct convnext_conv_next_stage * m, struct ggml_tensor * x) {
     struct ggml_tensor * cur = x;
     if (m->has_downsample_0) {
-        cur = layer_norm2d(ctx, &m->downsample_0, cur);
-        cur = conv2d_mul_mat(ctx, &m->downsample_1, cur, x_2, 2, x->ne[0]*x->ne[1], x_3, (ggml_nelements(x)/x->ne[3]));
+        cur = layer_norm2d(ctx, &m->downsample_0, cur, x->ne[3]);
+        cur = conv2d(ctx, &m->downsample_1, cur);
     }
     cur = conv_next_block(ctx, &m->blocks[0], cur);
     return named(cur, m->name);
@@ -166,10 +179,36 @@ static struct ggml_tensor * norm_mlp_classifier_head(
     cur = ggml_reshape_2d(ctx, cur, cur->ne[0], ggml_nrows(cur));
     cur = ggml_mean(ctx, cur);
     cur = ggml_reshape_4d(ctx, cur, 1, 1, 32, x->ne[3]);
-    cur = layer_norm2d(ctx, &m->norm, cur);
+    cur = layer_norm2d(ctx, &m->norm, cur, 1);
     cur = ggml_reshape_2d(ctx, cur, 32, x->ne[3]);
     cur = linear(ctx, &m->fc, cur);
     return named(cur, m->name);
+}
+
+//
+// the model
+//
+
+static bool unmet(char * error, const char * condition, const char * names, const int64_t * values, size_t count) {
+    int used = snprintf(error, 256, "%.140s does not hold for %.60s =", condition, names);
+    for (size_t i = 0; i < count && used < 230; i++) {
+        used += snprintf(error + used, 24, "%s %lld", i ? "," : "", (long long) values[i]);
+    }
+    return false;
+}
+
+// Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
+#define REQUIRE(condition, ...) \
+    if (!(condition)) { \
+        const int64_t listed_sizes[] = { __VA_ARGS__ }; \
+        return unmet(error, #condition, #__VA_ARGS__, listed_sizes, sizeof(listed_sizes) / sizeof(int64_t)); \
+    }
+
+static bool has_type(char * error, struct ggml_tensor * const inputs[], int place, enum ggml_type type) {
+    if (inputs[place]->type != type) {
+        snprintf(error, 256, "inputs[%d] is %.16s, not %.16s", place, ggml_type_name(inputs[place]->type), ggml_type_name(type));
+    }
+    return inputs[place]->type == type;
 }
 
 bool convnext_check(struct ggml_tensor * const inputs[], char error[256]) {
@@ -182,12 +221,10 @@ bool convnext_check(struct ggml_tensor * const inputs[], char error[256]) {
     REQUIRE(32 <= x_2, x_2);
     REQUIRE(32 <= x_3, x_3);
     REQUIRE(batch <= 67108863, batch);
-    const int64_t x_2_4 = x_2/4, x_3_4 = x_3/4, x_2_8 = x_2/8, x_2_16 = x_2/16, x_2_32 = x_2/32, x_3_8 = x_3/8,
-            x_3_16 = x_3/16, x_3_32 = x_3/32;
-    REQUIRE(batch*x_2_4*x_3_4 <= 44739242, batch, x_2_4, x_3_4);
-    REQUIRE(batch*x_2_8*x_3_8 <= 33554431, batch, x_2_8, x_3_8);
-    REQUIRE(batch*x_2_16*x_3_16 <= 16777215, batch, x_2_16, x_3_16);
-    REQUIRE(batch*x_2_32*x_3_32 <= 16777215, batch, x_2_32, x_3_32);
+    REQUIRE(batch*(x_2/4)*(x_3/4) <= 44739242, batch, x_2, x_3);
+    REQUIRE(batch*(x_2/16)*(x_3/16) <= 16777215, batch, x_2, x_3);
+    REQUIRE(batch*(x_2/32)*(x_3/32) <= 16777215, batch, x_2, x_3);
+    REQUIRE(batch*(x_2/8)*(x_3/8) + 1 <= 16777216, batch, x_2, x_3);
     return true;
 }
 
@@ -200,17 +237,12 @@ void convnext_build(
         struct ggml_context * ctx, const struct convnext * m, struct ggml_tensor * const inputs[],
         struct ggml_tensor * outputs[]) {
     GGML_ASSERT(convnext_fits(inputs));
-    const int64_t x_2 = inputs[0]->ne[1], x_3 = inputs[0]->ne[0];
-    const int64_t x_2_4 = x_2/4, x_3_4 = x_3/4, x_2_8 = x_2/8, x_2_16 = x_2/16, x_2_32 = x_2/32, x_3_8 = x_3/8,
-            x_3_16 = x_3/16, x_3_32 = x_3/32;
     struct ggml_tensor * x = dense(ctx, inputs[0]);
 
-    struct ggml_tensor * cur = conv2d_mul_mat(ctx, &m->stem_0, x, x_2_4*4, x_2_4*12, x->ne[0], x_3_4*4, x_2*x_3);
-    cur = layer_norm2d(ctx, &m->stem_1, cur);
-    const int64_t x_2_at[] = { 0, x_2_8*2, x_2_16*2, x_2_32*2 };
-    const int64_t x_3_at[] = { 0, x_3_8*16, x_3_16*32, x_3_32*64 };
+    struct ggml_tensor * cur = conv2d(ctx, &m->stem_0, x);
+    cur = layer_norm2d(ctx, &m->stem_1, cur, x->ne[3]);
     for (int64_t i = 0; i < 4; i++) {
-        cur = conv_next_stage(ctx, &m->stages[i], cur, x_2_at[i], x_3_at[i]);
+        cur = conv_next_stage(ctx, &m->stages[i], cur);
     }
     cur = norm_mlp_classifier_head(ctx, &m->head, cur);
     outputs[0] = cur;
@@ -284,14 +316,15 @@ static struct ggml_tensor * weight(
     return w;
 }
 
-static void bind_conv2d(
-        struct binder b, struct convnext_conv2d * m, int64_t kernel_size, int64_t in_channels, int64_t out_channels,
-        int64_t groups, int64_t n_cols, bool is_reordered, bool is_weight_changed, bool has_weight, bool has_weight_2) {
+static void bind_conv2d(struct binder b, struct convnext_conv2d * m, const int64_t given[]) {
+    const int64_t kernel_size = given[0], in_channels = given[1], out_channels = given[2], groups = given[3],
+            is_reordered = given[4], has_planar_windows = given[5], is_weight_changed = given[6], has_weight = given[7],
+            has_weight_2 = given[8];
     stored_name(m->name, b.path);
     m->is_reordered = is_reordered;
-    m->n_cols = n_cols;
-    m->in_channels = in_channels;
+    m->has_planar_windows = has_planar_windows;
     m->kernel_size = kernel_size;
+    m->in_channels = in_channels;
     if (has_weight) {
         m->weight = weight(b, is_weight_changed ? "weight.changed" : "weight", ANY_TYPE,
                 kernel_size*kernel_size*in_channels, out_channels, 1, 1);
@@ -302,10 +335,9 @@ static void bind_conv2d(
     }
 }
 
-static void bind_layer_norm2d(
-        struct binder b, struct convnext_layer_norm2d * m, int64_t normalized_shape, bool has_reshape) {
+static void bind_layer_norm2d(struct binder b, struct convnext_layer_norm2d * m, int64_t normalized_shape) {
     stored_name(m->name, b.path);
-    m->has_reshape = has_reshape;
+    m->normalized_shape = normalized_shape;
     m->weight = weight(b, "weight", GGML_TYPE_F32, normalized_shape, 1, 1, 1);
     m->bias = weight(b, "bias", GGML_TYPE_F32, normalized_shape, 1, 1, 1);
 }
@@ -331,41 +363,47 @@ static void bind_mlp(struct binder b, struct convnext_mlp * m, int64_t in_featur
 static void bind_conv_next_block(struct binder b, struct convnext_conv_next_block * m, int64_t n_cols) {
     stored_name(m->name, b.path);
     m->gamma = weight(b, "gamma", GGML_TYPE_F32, n_cols, 1, 1, 1);
-    bind_conv2d(child(b, "conv_dw"), &m->conv_dw, 7, n_cols, n_cols, n_cols, 0, 0, 0, false, true);
+    const int64_t conv_dw_given[] = { 7, n_cols, n_cols, n_cols, 0, 0, 0, false, true };
+    bind_conv2d(child(b, "conv_dw"), &m->conv_dw, conv_dw_given);
     bind_layer_norm(child(b, "norm"), &m->norm, n_cols);
     bind_mlp(child(b, "mlp"), &m->mlp, n_cols);
 }
 
 static void bind_conv_next_stage(
         struct binder b, struct convnext_conv_next_stage * m, int64_t n_cols, int64_t normalized_shape,
-        bool has_downsample_0) {
+        bool has_downsample_0, bool is_reordered, bool is_weight_changed) {
     stored_name(m->name, b.path);
     m->has_downsample_0 = has_downsample_0;
     bind_conv_next_block(item(b, "blocks", 0), &m->blocks[0], n_cols);
     if (has_downsample_0) {
-        bind_layer_norm2d(child(b, "downsample.0"), &m->downsample_0, normalized_shape, false);
+        bind_layer_norm2d(child(b, "downsample.0"), &m->downsample_0, normalized_shape);
     }
     if (has_downsample_0) {
-        bind_conv2d(child(b, "downsample.1"), &m->downsample_1, 2, normalized_shape, n_cols, 1, 2*normalized_shape,
-                false, true, true, false);
+        const int64_t downsample_1_given[] = { 2, normalized_shape, n_cols, 1, is_reordered, is_reordered,
+                is_weight_changed, true, false };
+        bind_conv2d(child(b, "downsample.1"), &m->downsample_1, downsample_1_given);
     }
 }
 
 static void bind_norm_mlp_classifier_head(struct binder b, struct convnext_norm_mlp_classifier_head * m) {
     stored_name(m->name, b.path);
-    bind_layer_norm2d(child(b, "norm"), &m->norm, 32, true);
+    bind_layer_norm2d(child(b, "norm"), &m->norm, 32);
     bind_linear(child(b, "fc"), &m->fc, 32, 10);
 }
 
 bool convnext_bind(struct convnext * m, convnext_get_tensor get, void * user) {
     memset(m, 0, sizeof(*m));
     const struct binder b = { m, get, user, "" };
-    bind_conv2d(child(b, "stem.0"), &m->stem_0, 4, 3, 8, 1, 4, true, false, true, false);
-    bind_layer_norm2d(child(b, "stem.1"), &m->stem_1, 8, false);
+    const int64_t stem_0_given[] = { 4, 3, 8, 1, false, true, false, true, false };
+    bind_conv2d(child(b, "stem.0"), &m->stem_0, stem_0_given);
+    bind_layer_norm2d(child(b, "stem.1"), &m->stem_1, 8);
     const int64_t n_cols_at[] = { 8, 16, 32, 32 };
     const int64_t normalized_shape_at[] = { 0, 8, 16, 32 };
+    const bool is_reordered_at[] = { 0, true, false, false };
+    const bool is_weight_changed_at[] = { 0, false, true, true };
     for (int64_t i = 0; i < 4; i++) {
-        bind_conv_next_stage(item(b, "stages", i), &m->stages[i], n_cols_at[i], normalized_shape_at[i], i != 0);
+        bind_conv_next_stage(item(b, "stages", i), &m->stages[i], n_cols_at[i], normalized_shape_at[i], i != 0,
+                is_reordered_at[i], is_weight_changed_at[i]);
     }
     bind_norm_mlp_classifier_head(child(b, "head"), &m->head);
     return !*m->error;

@@ -14,12 +14,12 @@ extern "C" {
 
 #define CONVNEXT_N_INPUTS   1
 #define CONVNEXT_N_OUTPUTS  1
-#define CONVNEXT_GRAPH_SIZE 512 // enough for its nodes, and for the tensors that it adds to a context
-#define CONVNEXT_ID         "10d7a9f99e3800c4" // the key ggml_nd.port.id of the weights that were saved with this C
+#define CONVNEXT_GRAPH_SIZE 768 // enough for its nodes, and for the tensors that it adds to a context
+#define CONVNEXT_ID         "9318bd64f73d3783" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct convnext_conv2d {
-    bool is_reordered;
-    int64_t n_cols, in_channels, kernel_size;
+    bool is_reordered, has_planar_windows;
+    int64_t kernel_size, in_channels;
     struct ggml_tensor * weight; // or NULL
     struct ggml_tensor * bias;
     struct ggml_tensor * weight_2; // or NULL
@@ -27,7 +27,7 @@ struct convnext_conv2d {
 };
 
 struct convnext_layer_norm2d {
-    bool has_reshape;
+    int64_t normalized_shape;
     struct ggml_tensor * weight;
     struct ggml_tensor * bias;
     char name[64];

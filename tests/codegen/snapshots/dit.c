@@ -23,27 +23,21 @@ static struct ggml_tensor * f32_sums(struct ggml_tensor * cur) {
     return cur;
 }
 
-static bool unmet(char * error, const char * condition, const char * names, const int64_t * values, size_t count) {
-    int used = snprintf(error, 256, "%.140s does not hold for %.60s =", condition, names);
-    for (size_t i = 0; i < count && used < 230; i++) {
-        used += snprintf(error + used, 24, "%s %lld", i ? "," : "", (long long) values[i]);
-    }
-    return false;
+// GELU by its tanh formula, as x*sigmoid(x*q). On the CPU, ggml_gelu looks it up in a table of f16, with 3 digits.
+static struct ggml_tensor * gelu_tanh(struct ggml_context * ctx, struct ggml_tensor * x) {
+    struct ggml_tensor * square = ggml_clamp(ctx, ggml_sqr(ctx, x), 0.0f, 100.0f);
+    struct ggml_tensor * q = ggml_scale_bias(ctx, square, 0.0713548163f, 1.59576912f);
+    return ggml_div(ctx, ggml_silu(ctx, ggml_mul(ctx, x, q)), q);
 }
 
-// Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
-#define REQUIRE(condition, ...) \
-    if (!(condition)) { \
-        const int64_t listed_sizes[] = { __VA_ARGS__ }; \
-        return unmet(error, #condition, #__VA_ARGS__, listed_sizes, sizeof(listed_sizes) / sizeof(int64_t)); \
-    }
-
-static bool has_type(char * error, struct ggml_tensor * const inputs[], int place, enum ggml_type type) {
-    if (inputs[place]->type != type) {
-        snprintf(error, 256, "inputs[%d] is %.16s, not %.16s", place, ggml_type_name(inputs[place]->type), ggml_type_name(type));
-    }
-    return inputs[place]->type == type;
+// Unless the mean is subtracted first, ggml_norm gives NaN on a constant row on CUDA and Vulkan.
+static struct ggml_tensor * safe_norm(struct ggml_context * ctx, struct ggml_tensor * x, float eps) {
+    return ggml_norm(ctx, ggml_sub(ctx, x, ggml_mean(ctx, x)), eps);
 }
+
+//
+// modules
+//
 
 // Conv2d: (2, 4, 8, 8) -> (2, 32, 4, 4) channels last
 static struct ggml_tensor * conv2d(struct ggml_context * ctx, const struct dit_conv2d * m, struct ggml_tensor * x) {
@@ -72,19 +66,19 @@ static struct ggml_tensor * timesteps(
         struct ggml_context * ctx, const struct dit_timesteps * m, struct ggml_tensor * x) {
     struct ggml_tensor * cur = ggml_reshape_2d(ctx, x, 1, 2);
     cur = ggml_repeat_4d(ctx, cur, 128, 2, 1, 1);
-    if (m->emb) {
-        cur = ggml_mul(ctx, cur, m->emb);
+    if (m->table) {
+        cur = ggml_mul(ctx, cur, m->table);
     } else {
-        cur = ggml_mul(ctx, cur, m->emb2);
+        cur = ggml_mul(ctx, cur, m->table2);
     }
-    struct ggml_tensor * part = cur;
+    struct ggml_tensor * product = cur;
     struct ggml_tensor * sines = ggml_sin(ctx, cur);
-    cur = ggml_cos(ctx, part);
+    cur = ggml_cos(ctx, product);
     cur = ggml_concat(ctx, sines, cur, 0);
-    sines = cur;
-    struct ggml_tensor * sines_2 = ggml_cont(ctx, ggml_view_2d(ctx, cur, 128, 2, cur->nb[1], 128*sizeof(float)));
-    cur = ggml_cont(ctx, ggml_view_2d(ctx, sines, 128, 2, sines->nb[1], 0));
-    cur = ggml_concat(ctx, sines_2, cur, 0);
+    struct ggml_tensor * emb = cur;
+    struct ggml_tensor * part = ggml_cont(ctx, ggml_view_2d(ctx, cur, 128, 2, cur->nb[1], 128*sizeof(float)));
+    cur = ggml_cont(ctx, ggml_view_2d(ctx, emb, 128, 2, emb->nb[1], 0));
+    cur = ggml_concat(ctx, part, cur, 0);
     return named(cur, m->name);
 }
 
@@ -120,48 +114,43 @@ static struct ggml_tensor * label_embedding(
     return named(cur, m->name);
 }
 
-// CombinedTimestepLabelEmbeddings: (2,), (2,) -> (2, 32)
+// CombinedTimestepLabelEmbeddings: (2,), ... -> (2, 32)
 static struct ggml_tensor * combined_timestep_label_embeddings(
         struct ggml_context * ctx, const struct dit_combined_timestep_label_embeddings * m, struct ggml_tensor * x,
         struct ggml_tensor * inputs_2) {
     struct ggml_tensor * cur = timesteps(ctx, &m->time_proj, x);
-    struct ggml_tensor * timestep_embedder = timestep_embedding(ctx, &m->timestep_embedder, cur);
+    struct ggml_tensor * timesteps_emb = timestep_embedding(ctx, &m->timestep_embedder, cur);
     cur = label_embedding(ctx, &m->class_embedder, inputs_2);
-    cur = ggml_add(ctx, timestep_embedder, cur);
+    cur = ggml_add(ctx, timesteps_emb, cur);
     return named(cur, m->name);
 }
 
-// AdaLayerNormZero: (2,), (2,), ... -> (2, 32), (2, 32), ...
+// AdaLayerNormZero: (2, 16, 32), ... -> (2, 32), ...
 static void ada_layer_norm_zero(
-        struct ggml_context * ctx, const struct dit_ada_layer_norm_zero * m, struct ggml_tensor * inputs_1,
-        struct ggml_tensor * inputs_2, struct ggml_tensor * x, struct ggml_tensor ** out_0, struct ggml_tensor ** out_1,
-        struct ggml_tensor ** out_2, struct ggml_tensor ** out_3, struct ggml_tensor ** out_4) {
+        struct ggml_context * ctx, const struct dit_ada_layer_norm_zero * m, struct ggml_tensor * x,
+        struct ggml_tensor * inputs_1, struct ggml_tensor * inputs_2, struct ggml_tensor ** out_part,
+        struct ggml_tensor ** out_part_2, struct ggml_tensor ** out_part_3, struct ggml_tensor ** out_part_4,
+        struct ggml_tensor ** out_sum) {
     struct ggml_tensor * cur = combined_timestep_label_embeddings(ctx, &m->emb, inputs_1, inputs_2);
     cur = ggml_silu(ctx, cur);
     cur = linear(ctx, &m->linear, cur);
-    struct ggml_tensor * linear_2 = cur;
-    struct ggml_tensor * linear_2_2 = ggml_cont(ctx, ggml_view_2d(ctx, cur, 32, 2, cur->nb[1], 64*sizeof(float)));
-    struct ggml_tensor * linear_3 = ggml_cont(ctx, ggml_view_2d(ctx, linear_2, 32, 2, linear_2->nb[1],
-            96*sizeof(float)));
-    struct ggml_tensor * linear_4 = ggml_cont(ctx, ggml_view_2d(ctx, linear_2, 32, 2, linear_2->nb[1],
-            128*sizeof(float)));
-    struct ggml_tensor * linear_5 = ggml_cont(ctx, ggml_view_2d(ctx, linear_2, 32, 2, linear_2->nb[1],
-            160*sizeof(float)));
-    cur = ggml_mean(ctx, x);
-    cur = ggml_sub(ctx, x, cur); // or CUDA and Vulkan give NaN on a constant row
-    struct ggml_tensor * part = ggml_norm(ctx, cur, 1e-06f);
-    cur = ggml_cont(ctx, ggml_view_2d(ctx, linear_2, 32, 2, linear_2->nb[1], 32*sizeof(float)));
+    struct ggml_tensor * emb = cur;
+    struct ggml_tensor * part = ggml_cont(ctx, ggml_view_2d(ctx, cur, 32, 2, cur->nb[1], 64*sizeof(float)));
+    struct ggml_tensor * part_2 = ggml_cont(ctx, ggml_view_2d(ctx, emb, 32, 2, emb->nb[1], 96*sizeof(float)));
+    struct ggml_tensor * part_3 = ggml_cont(ctx, ggml_view_2d(ctx, emb, 32, 2, emb->nb[1], 128*sizeof(float)));
+    struct ggml_tensor * part_4 = ggml_cont(ctx, ggml_view_2d(ctx, emb, 32, 2, emb->nb[1], 160*sizeof(float)));
+    struct ggml_tensor * normalized = safe_norm(ctx, x, 1e-06f);
+    cur = ggml_cont(ctx, ggml_view_2d(ctx, emb, 32, 2, emb->nb[1], 32*sizeof(float)));
     cur = ggml_reshape_3d(ctx, cur, 32, 1, 2);
     cur = ggml_scale_bias(ctx, cur, 1.0f, 1.0f);
-    part = ggml_mul(ctx, part, cur);
-    cur = ggml_cont(ctx, ggml_view_2d(ctx, linear_2, 32, 2, linear_2->nb[1], 0));
-    cur = ggml_reshape_3d(ctx, cur, 32, 1, 2);
-    part = ggml_add(ctx, part, cur);
-    *out_0 = named(linear_2_2, m->name);
-    *out_1 = linear_3;
-    *out_2 = linear_4;
-    *out_3 = linear_5;
-    *out_4 = part;
+    struct ggml_tensor * product = ggml_mul(ctx, normalized, cur);
+    cur = ggml_cont(ctx, ggml_view_2d(ctx, emb, 32, 2, emb->nb[1], 0));
+    struct ggml_tensor * sum = ggml_add(ctx, product, ggml_reshape_3d(ctx, cur, 32, 1, 2));
+    *out_part = named(part, m->name);
+    *out_part_2 = part_2;
+    *out_part_3 = part_3;
+    *out_part_4 = part_4;
+    *out_sum = sum;
 }
 
 // Attention: (2, 16, 32) -> (2, 16, 32)
@@ -171,8 +160,7 @@ static struct ggml_tensor * attention(
     struct ggml_tensor * k = linear(ctx, &m->to_k, x);
     struct ggml_tensor * cur = linear(ctx, &m->to_v, x);
     struct ggml_tensor * v = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_reshape_4d(ctx, k, 16, 2, 16, 2);
-    k = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
+    k = ggml_cont(ctx, ggml_permute(ctx, ggml_reshape_4d(ctx, k, 16, 2, 16, 2), 0, 2, 1, 3));
     cur = ggml_reshape_4d(ctx, q, 16, 2, 16, 2);
     cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
     cur = f32_sums(ggml_mul_mat(ctx, k, cur));
@@ -187,14 +175,7 @@ static struct ggml_tensor * attention(
 // GELU: (2, 16, 32) -> (2, 16, 128)
 static struct ggml_tensor * gelu(struct ggml_context * ctx, const struct dit_gelu * m, struct ggml_tensor * x) {
     struct ggml_tensor * cur = linear(ctx, &m->proj, x);
-    struct ggml_tensor * proj = cur;
-    cur = ggml_sqr(ctx, cur);
-    cur = ggml_clamp(ctx, cur, 0.0f, 100.0f);
-    cur = ggml_scale_bias(ctx, cur, 0.071354814f, 1.5957692f);
-    struct ggml_tensor * proj_2 = cur;
-    cur = ggml_mul(ctx, cur, proj);
-    cur = ggml_silu(ctx, cur);
-    cur = ggml_div(ctx, cur, proj_2);
+    cur = gelu_tanh(ctx, cur);
     return named(cur, m->name);
 }
 
@@ -206,60 +187,82 @@ static struct ggml_tensor * feed_forward(
     return named(cur, m->name);
 }
 
-// BasicTransformerBlock: (2,), (2,), ... -> (2, 16, 32)
+// BasicTransformerBlock: (2, 16, 32), ... -> (2, 16, 32)
 static struct ggml_tensor * basic_transformer_block(
-        struct ggml_context * ctx, const struct dit_basic_transformer_block * m, struct ggml_tensor * inputs_1,
-        struct ggml_tensor * inputs_2, struct ggml_tensor * x) {
-    struct ggml_tensor * norm1 = NULL;
-    struct ggml_tensor * norm1_2 = NULL;
-    struct ggml_tensor * norm1_3 = NULL;
-    struct ggml_tensor * norm1_4 = NULL;
-    struct ggml_tensor * norm1_5 = NULL;
-    ada_layer_norm_zero(ctx, &m->norm1, inputs_1, inputs_2, x, &norm1, &norm1_2, &norm1_3, &norm1_4, &norm1_5);
-    struct ggml_tensor * cur = attention(ctx, &m->attn1, norm1_5);
-    cur = ggml_mul(ctx, cur, ggml_reshape_3d(ctx, norm1, 32, 1, 2));
+        struct ggml_context * ctx, const struct dit_basic_transformer_block * m, struct ggml_tensor * x,
+        struct ggml_tensor * inputs_1, struct ggml_tensor * inputs_2) {
+    struct ggml_tensor * part = NULL;
+    struct ggml_tensor * part_2 = NULL;
+    struct ggml_tensor * part_3 = NULL;
+    struct ggml_tensor * part_4 = NULL;
+    struct ggml_tensor * sum = NULL;
+    ada_layer_norm_zero(ctx, &m->norm1, x, inputs_1, inputs_2, &part, &part_2, &part_3, &part_4, &sum);
+    struct ggml_tensor * cur = attention(ctx, &m->attn1, sum);
+    cur = ggml_mul(ctx, cur, ggml_reshape_3d(ctx, part, 32, 1, 2));
     cur = ggml_add(ctx, cur, x);
-    struct ggml_tensor * residual = cur;
-    cur = ggml_mean(ctx, cur);
-    cur = ggml_sub(ctx, residual, cur); // or CUDA and Vulkan give NaN on a constant row
-    struct ggml_tensor * attn1 = ggml_norm(ctx, cur, 1e-05f);
-    cur = ggml_scale_bias(ctx, norm1_3, 1.0f, 1.0f);
+    sum = cur;
+    struct ggml_tensor * norm_hidden_states = safe_norm(ctx, cur, 1e-05f);
+    cur = ggml_scale_bias(ctx, part_3, 1.0f, 1.0f);
     cur = ggml_reshape_3d(ctx, cur, 32, 1, 2);
-    cur = ggml_mul(ctx, attn1, cur);
-    cur = ggml_add(ctx, cur, ggml_reshape_3d(ctx, norm1_2, 32, 1, 2));
+    cur = ggml_mul(ctx, norm_hidden_states, cur);
+    cur = ggml_add(ctx, cur, ggml_reshape_3d(ctx, part_2, 32, 1, 2));
     cur = feed_forward(ctx, &m->ff, cur);
-    cur = ggml_mul(ctx, cur, ggml_reshape_3d(ctx, norm1_4, 32, 1, 2));
-    cur = ggml_add(ctx, cur, residual);
+    cur = ggml_mul(ctx, cur, ggml_reshape_3d(ctx, part_4, 32, 1, 2));
+    cur = ggml_add(ctx, cur, sum);
     return named(cur, m->name);
 }
 
-// DiTTransformer2DModel: (2, 4, 8, 8), (2,), ... -> (2, 4, 8, 8) channels last
-static struct ggml_tensor * di_ttransformer2d_model(
-        struct ggml_context * ctx, const struct dit_di_ttransformer2d_model * m, struct ggml_tensor * x,
+// DiTTransformer2DModel: (2, 4, 8, 8), ... -> (2, 4, 8, 8) channels last
+static struct ggml_tensor * di_t_transformer2d_model(
+        struct ggml_context * ctx, const struct dit_di_t_transformer2d_model * m, struct ggml_tensor * x,
         struct ggml_tensor * inputs_1, struct ggml_tensor * inputs_2) {
     struct ggml_tensor * cur = patch_embed(ctx, &m->pos_embed, x);
     for (int64_t i = 0; i < 2; i++) {
-        cur = basic_transformer_block(ctx, &m->transformer_blocks[i], inputs_1, inputs_2, cur);
+        cur = basic_transformer_block(ctx, &m->transformer_blocks[i], cur, inputs_1, inputs_2);
     }
     struct ggml_tensor * transformer_blocks = cur;
     cur = combined_timestep_label_embeddings(ctx, &m->transformer_blocks_norm1_emb[0], inputs_1, inputs_2);
     cur = ggml_silu(ctx, cur);
     struct ggml_tensor * proj_out_1 = linear(ctx, &m->proj_out_1, cur);
-    cur = ggml_mean(ctx, transformer_blocks);
-    cur = ggml_sub(ctx, transformer_blocks, cur); // or CUDA and Vulkan give NaN on a constant row
-    transformer_blocks = ggml_norm(ctx, cur, 1e-06f);
+    struct ggml_tensor * normalized = safe_norm(ctx, transformer_blocks, 1e-06f);
     cur = ggml_cont(ctx, ggml_view_2d(ctx, proj_out_1, 32, 2, proj_out_1->nb[1], 32*sizeof(float)));
     cur = ggml_reshape_3d(ctx, cur, 32, 1, 2);
     cur = ggml_scale_bias(ctx, cur, 1.0f, 1.0f);
-    transformer_blocks = ggml_mul(ctx, transformer_blocks, cur);
+    struct ggml_tensor * product = ggml_mul(ctx, normalized, cur);
     cur = ggml_cont(ctx, ggml_view_2d(ctx, proj_out_1, 32, 2, proj_out_1->nb[1], 0));
     cur = ggml_reshape_3d(ctx, cur, 32, 1, 2);
-    cur = ggml_add(ctx, transformer_blocks, cur);
+    cur = ggml_add(ctx, product, cur);
     cur = linear(ctx, &m->proj_out_2, cur);
     cur = ggml_reshape_4d(ctx, cur, 8, 2, 4, 8);
     cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
     cur = ggml_reshape_4d(ctx, cur, 4, 8, 8, 2);
     return named(cur, m->name);
+}
+
+//
+// the model
+//
+
+static bool unmet(char * error, const char * condition, const char * names, const int64_t * values, size_t count) {
+    int used = snprintf(error, 256, "%.140s does not hold for %.60s =", condition, names);
+    for (size_t i = 0; i < count && used < 230; i++) {
+        used += snprintf(error + used, 24, "%s %lld", i ? "," : "", (long long) values[i]);
+    }
+    return false;
+}
+
+// Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
+#define REQUIRE(condition, ...) \
+    if (!(condition)) { \
+        const int64_t listed_sizes[] = { __VA_ARGS__ }; \
+        return unmet(error, #condition, #__VA_ARGS__, listed_sizes, sizeof(listed_sizes) / sizeof(int64_t)); \
+    }
+
+static bool has_type(char * error, struct ggml_tensor * const inputs[], int place, enum ggml_type type) {
+    if (inputs[place]->type != type) {
+        snprintf(error, 256, "inputs[%d] is %.16s, not %.16s", place, ggml_type_name(inputs[place]->type), ggml_type_name(type));
+    }
+    return inputs[place]->type == type;
 }
 
 bool dit_check(struct ggml_tensor * const inputs[], char error[256]) {
@@ -295,7 +298,7 @@ void dit_build(
     struct ggml_tensor * inputs_1 = dense(ctx, inputs[1]);
     struct ggml_tensor * inputs_2 = dense(ctx, inputs[2]);
 
-    struct ggml_tensor * cur = di_ttransformer2d_model(ctx, &m->model, inputs_0, inputs_1, inputs_2);
+    struct ggml_tensor * cur = di_t_transformer2d_model(ctx, &m->model, inputs_0, inputs_1, inputs_2);
     cur = ggml_reshape_3d(ctx, cur, 4, 64, 2);
     cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
     cur = ggml_reshape(ctx, cur, inputs_0);
@@ -382,13 +385,13 @@ static void bind_patch_embed(struct binder b, struct dit_patch_embed * m) {
     bind_conv2d(child(b, "proj"), &m->proj);
 }
 
-static void bind_timesteps(struct binder b, struct dit_timesteps * m, bool has_emb, bool has_emb2) {
+static void bind_timesteps(struct binder b, struct dit_timesteps * m, bool has_table, bool has_table2) {
     stored_name(m->name, b.path);
-    if (has_emb) {
-        m->emb = weight(b, "emb", GGML_TYPE_F32, 128, 1, 1, 1);
+    if (has_table) {
+        m->table = weight(b, "table", GGML_TYPE_F32, 128, 1, 1, 1);
     }
-    if (has_emb2) {
-        m->emb2 = weight(b, "emb2", GGML_TYPE_F32, 128, 1, 1, 1);
+    if (has_table2) {
+        m->table2 = weight(b, "table2", GGML_TYPE_F32, 128, 1, 1, 1);
     }
 }
 
@@ -415,9 +418,9 @@ static void bind_label_embedding(struct binder b, struct dit_label_embedding * m
 }
 
 static void bind_combined_timestep_label_embeddings(
-        struct binder b, struct dit_combined_timestep_label_embeddings * m, bool has_emb, bool has_emb2) {
+        struct binder b, struct dit_combined_timestep_label_embeddings * m, bool has_table, bool has_table2) {
     stored_name(m->name, b.path);
-    bind_timesteps(child(b, "time_proj"), &m->time_proj, has_emb, has_emb2);
+    bind_timesteps(child(b, "time_proj"), &m->time_proj, has_table, has_table2);
     bind_timestep_embedding(child(b, "timestep_embedder"), &m->timestep_embedder);
     bind_label_embedding(child(b, "class_embedder"), &m->class_embedder);
 }
@@ -454,7 +457,7 @@ static void bind_basic_transformer_block(struct binder b, struct dit_basic_trans
     bind_feed_forward(child(b, "ff"), &m->ff);
 }
 
-static void bind_di_ttransformer2d_model(struct binder b, struct dit_di_ttransformer2d_model * m) {
+static void bind_di_t_transformer2d_model(struct binder b, struct dit_di_t_transformer2d_model * m) {
     stored_name(m->name, b.path);
     bind_patch_embed(child(b, "pos_embed"), &m->pos_embed);
     for (int64_t i = 0; i < 2; i++) {
@@ -469,6 +472,6 @@ static void bind_di_ttransformer2d_model(struct binder b, struct dit_di_ttransfo
 bool dit_bind(struct dit * m, dit_get_tensor get, void * user) {
     memset(m, 0, sizeof(*m));
     const struct binder b = { m, get, user, "" };
-    bind_di_ttransformer2d_model(child(b, "model"), &m->model);
+    bind_di_t_transformer2d_model(child(b, "model"), &m->model);
     return !*m->error;
 }

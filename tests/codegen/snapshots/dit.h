@@ -17,7 +17,7 @@ extern "C" {
 #define DIT_N_INPUTS   3
 #define DIT_N_OUTPUTS  1
 #define DIT_GRAPH_SIZE 1024 // enough for its nodes, and for the tensors that it adds to a context
-#define DIT_ID         "970ab67b7c49e4f2" // the key ggml_nd.port.id of the weights that were saved with this C
+#define DIT_ID         "37b47ee2e810d001" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct dit_conv2d {
     struct ggml_tensor * weight;
@@ -32,8 +32,8 @@ struct dit_patch_embed {
 };
 
 struct dit_timesteps {
-    struct ggml_tensor * emb; // or NULL
-    struct ggml_tensor * emb2; // or NULL
+    struct ggml_tensor * table; // or NULL
+    struct ggml_tensor * table2; // or NULL
     char name[64];
 };
 
@@ -94,7 +94,7 @@ struct dit_basic_transformer_block {
     char name[64];
 };
 
-struct dit_di_ttransformer2d_model {
+struct dit_di_t_transformer2d_model {
     struct dit_patch_embed pos_embed;
     struct dit_basic_transformer_block transformer_blocks[2];
     struct dit_combined_timestep_label_embeddings transformer_blocks_norm1_emb[1];
@@ -103,7 +103,7 @@ struct dit_di_ttransformer2d_model {
 };
 
 struct dit {
-    struct dit_di_ttransformer2d_model model;
+    struct dit_di_t_transformer2d_model model;
     char error[256];
 };
 

@@ -23,6 +23,141 @@ static struct ggml_tensor * f32_sums(struct ggml_tensor * cur) {
     return cur;
 }
 
+// For the rows on which a backend's own norm fails: 65,536 or more on Vulkan, and some lengths on Metal before 0.20.
+static struct ggml_tensor * spelled_rms_norm(struct ggml_context * ctx, struct ggml_tensor * x, float eps) {
+    return ggml_div(ctx, x, ggml_sqrt(ctx, ggml_scale_bias(ctx, ggml_mean(ctx, ggml_sqr(ctx, x)), 1.0f, eps)));
+}
+
+static struct ggml_tensor * safe_rms_norm(struct ggml_context * ctx, struct ggml_tensor * x, float eps) {
+    return ggml_nrows(x) < 65536 ? ggml_rms_norm(ctx, x, eps) : spelled_rms_norm(ctx, x, eps);
+}
+
+// [n_cols, n_rows], with 1 where column - row lies from `first` to `last`, and 0 elsewhere.
+static struct ggml_tensor * band(
+        struct ggml_context * ctx, int64_t n_cols, int64_t n_rows, int64_t first, int64_t last) {
+    struct ggml_tensor * columns = ggml_repeat_4d(ctx, ggml_arange(ctx, 0, n_cols, 1), n_cols, n_rows, 1, 1);
+    struct ggml_tensor * rows = ggml_reshape_2d(ctx, ggml_arange(ctx, 0, n_rows, 1), 1, n_rows);
+    struct ggml_tensor * centres = ggml_scale_bias(ctx, rows, 1.0f, (first + last)/2.0f);
+    struct ggml_tensor * distances = ggml_abs(ctx, ggml_sub(ctx, columns, centres));
+    return ggml_step(ctx, ggml_scale_bias(ctx, distances, -1.0f, (last - first + 1)/2.0f));
+}
+
+// Rotary positions. x is [head size, heads, tokens, batch], and each token has one position.
+static struct ggml_tensor * rope(struct ggml_context * ctx, struct ggml_tensor * x, struct ggml_tensor * positions) {
+    struct ggml_tensor * factors = NULL;
+    const int n_dims = 8, mode = GGML_ROPE_TYPE_NEOX;
+    const float freq_base = 10000.0f, freq_scale = 1.0f, attn_factor = 1.0f;
+    return ggml_rope_ext(ctx, x, positions, factors, n_dims, mode, 0, freq_base, freq_scale, 0.0f, attn_factor, 0.0f, 0.0f);
+}
+
+//
+// modules
+//
+
+// Embedding: (batch, inputs_0_1) -> (batch, inputs_0_1, 32)
+static struct ggml_tensor * embedding(
+        struct ggml_context * ctx, const struct llama_gqa_embedding * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = ggml_reshape_1d(ctx, x, ggml_nelements(x));
+    cur = ggml_get_rows(ctx, m->weight, cur);
+    cur = ggml_reshape_3d(ctx, cur, 32, x->ne[0], x->ne[1]);
+    return named(cur, m->name);
+}
+
+// LlamaRMSNorm: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32)
+static struct ggml_tensor * llama_rms_norm(
+        struct ggml_context * ctx, const struct llama_gqa_llama_rms_norm * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = safe_rms_norm(ctx, x, 1e-06f);
+    cur = ggml_mul(ctx, cur, m->weight);
+    return named(cur, m->name);
+}
+
+// Linear: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32), as in model.model.layers.0.self_attn.q_proj
+static struct ggml_tensor * linear(
+        struct ggml_context * ctx, const struct llama_gqa_linear * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = ggml_reshape_2d(ctx, x, x->ne[0], ggml_nrows(x));
+    cur = f32_sums(ggml_mul_mat(ctx, m->weight, cur));
+    cur = ggml_reshape_3d(ctx, cur, cur->ne[0], x->ne[1], x->ne[2]);
+    return named(cur, m->name);
+}
+
+// LlamaAttention: (batch, inputs_0_1, 32), ... -> (batch, inputs_0_1, 32)
+static struct ggml_tensor * llama_attention(
+        struct ggml_context * ctx, const struct llama_gqa_llama_attention * m, struct ggml_tensor * x,
+        struct ggml_tensor * positions, struct ggml_tensor * mask) {
+    struct ggml_tensor * q = linear(ctx, &m->q_proj, x);
+    struct ggml_tensor * k = linear(ctx, &m->k_proj, x);
+    struct ggml_tensor * cur = linear(ctx, &m->v_proj, x);
+    struct ggml_tensor * v = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
+    cur = ggml_reshape_4d(ctx, k, 8, 2, x->ne[1], x->ne[2]);
+    cur = rope(ctx, cur, positions);
+    k = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
+    cur = ggml_reshape_4d(ctx, q, 8, 4, x->ne[1], x->ne[2]);
+    cur = rope(ctx, cur, positions);
+    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
+    cur = ggml_reshape_4d(ctx, cur, 8, 2*x->ne[1], 2, x->ne[2]);
+    cur = f32_sums(ggml_mul_mat(ctx, k, cur));
+    cur = ggml_reshape_3d(ctx, cur, x->ne[1], x->ne[1], 4*x->ne[2]);
+    cur = ggml_soft_max_ext(ctx, cur, mask, 0.35355338f, 0.0f);
+    cur = ggml_reshape_4d(ctx, cur, x->ne[1], 2*x->ne[1], 2, x->ne[2]);
+    cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, v, x->ne[1], 8, 2, x->ne[2]), cur));
+    cur = ggml_reshape_4d(ctx, cur, 8, x->ne[1], 4, x->ne[2]);
+    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
+    cur = ggml_reshape(ctx, cur, x);
+    cur = linear(ctx, &m->o_proj, cur);
+    return named(cur, m->name);
+}
+
+// LlamaMLP: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32)
+static struct ggml_tensor * llama_mlp(
+        struct ggml_context * ctx, const struct llama_gqa_llama_mlp * m, struct ggml_tensor * x) {
+    struct ggml_tensor * gate = linear(ctx, &m->gate_proj, x);
+    struct ggml_tensor * up = linear(ctx, &m->up_proj, x);
+    struct ggml_tensor * cur = ggml_swiglu_split(ctx, gate, up);
+    cur = linear(ctx, &m->down_proj, cur);
+    return named(cur, m->name);
+}
+
+// LlamaDecoderLayer: (batch, inputs_0_1, 32), ... -> (batch, inputs_0_1, 32)
+static struct ggml_tensor * llama_decoder_layer(
+        struct ggml_context * ctx, const struct llama_gqa_llama_decoder_layer * m, struct ggml_tensor * x,
+        struct ggml_tensor * positions, struct ggml_tensor * mask) {
+    struct ggml_tensor * cur = llama_rms_norm(ctx, &m->input_layernorm, x);
+    cur = llama_attention(ctx, &m->self_attn, cur, positions, mask);
+    cur = ggml_add(ctx, x, cur);
+    struct ggml_tensor * residual = cur;
+    cur = llama_rms_norm(ctx, &m->post_attention_layernorm, cur);
+    cur = llama_mlp(ctx, &m->mlp, cur);
+    cur = ggml_add(ctx, residual, cur);
+    return named(cur, m->name);
+}
+
+// LlamaModel: (batch, inputs_0_1) -> (batch, inputs_0_1, 32)
+static struct ggml_tensor * llama_model(
+        struct ggml_context * ctx, const struct llama_gqa_llama_model * m, struct ggml_tensor * x) {
+    struct ggml_tensor * inputs_embeds = embedding(ctx, &m->embed_tokens, x);
+    struct ggml_tensor * positions = ggml_cast(ctx, ggml_arange(ctx, 0, x->ne[0], 1), GGML_TYPE_I32);
+    struct ggml_tensor * cur = band(ctx, x->ne[0], x->ne[0], -x->ne[0], 0);
+    struct ggml_tensor * mask = ggml_scale_bias(ctx, cur, 3.4028235e+38f, -3.4028235e+38f);
+    cur = inputs_embeds;
+    for (int64_t i = 0; i < 2; i++) {
+        cur = llama_decoder_layer(ctx, &m->layers[i], cur, positions, mask);
+    }
+    cur = llama_rms_norm(ctx, &m->norm, cur);
+    return named(cur, m->name);
+}
+
+// LlamaForCausalLM: (batch, inputs_0_1) -> (batch, inputs_0_1, 100)
+static struct ggml_tensor * llama_for_causal_lm(
+        struct ggml_context * ctx, const struct llama_gqa_llama_for_causal_lm * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = llama_model(ctx, &m->model, x);
+    cur = linear(ctx, &m->lm_head, cur);
+    return named(cur, m->name);
+}
+
+//
+// the model
+//
+
 static bool unmet(char * error, const char * condition, const char * names, const int64_t * values, size_t count) {
     int used = snprintf(error, 256, "%.140s does not hold for %.60s =", condition, names);
     for (size_t i = 0; i < count && used < 230; i++) {
@@ -43,170 +178,6 @@ static bool has_type(char * error, struct ggml_tensor * const inputs[], int plac
         snprintf(error, 256, "inputs[%d] is %.16s, not %.16s", place, ggml_type_name(inputs[place]->type), ggml_type_name(type));
     }
     return inputs[place]->type == type;
-}
-
-// Embedding: (batch, inputs_0_1) -> (batch, inputs_0_1, 32)
-static struct ggml_tensor * embedding(
-        struct ggml_context * ctx, const struct llama_gqa_embedding * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = ggml_reshape_1d(ctx, x, ggml_nelements(x));
-    cur = ggml_get_rows(ctx, m->weight, cur);
-    cur = ggml_reshape_3d(ctx, cur, 32, x->ne[0], x->ne[1]);
-    return named(cur, m->name);
-}
-
-// LlamaRotaryEmbedding: nothing -> (1, inputs_0_1, 8), (1, inputs_0_1, 8)
-static void llama_rotary_embedding(
-        struct ggml_context * ctx, const struct llama_gqa_llama_rotary_embedding * m, int64_t inputs_0_1,
-        struct ggml_tensor ** out_0, struct ggml_tensor ** out_1) {
-    struct ggml_tensor * cur = ggml_repeat_4d(ctx, ggml_reshape_2d(ctx, ggml_arange(ctx, 0, inputs_0_1, 1), 1,
-            inputs_0_1), 4, inputs_0_1, 1, 1);
-    cur = ggml_mul(ctx, cur, m->inv_freq);
-    cur = ggml_concat(ctx, cur, cur, 0);
-    struct ggml_tensor * range = cur;
-    struct ggml_tensor * cosines = ggml_cos(ctx, cur);
-    struct ggml_tensor * sines = ggml_sin(ctx, range);
-    *out_0 = named(cosines, m->name);
-    *out_1 = sines;
-}
-
-// LlamaRMSNorm: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32)
-static struct ggml_tensor * llama_rms_norm(
-        struct ggml_context * ctx, const struct llama_gqa_llama_rms_norm * m, struct ggml_tensor * x) {
-    struct ggml_tensor * part = ggml_rms_norm(ctx, x, 1e-06f);
-    struct ggml_tensor * cur = ggml_sqr(ctx, x);
-    cur = ggml_mean(ctx, cur);
-    cur = ggml_scale_bias(ctx, cur, 1.0f, 1e-06f);
-    cur = ggml_sqrt(ctx, cur);
-    cur = ggml_div(ctx, x, cur);
-    cur = ggml_nrows(x) < 65536 ? part : cur; // Vulkan's ggml_rms_norm ends at 65535 rows
-    cur = ggml_mul(ctx, cur, m->weight);
-    return named(cur, m->name);
-}
-
-// Linear: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32), as in model.model.layers.0.self_attn.q_proj
-static struct ggml_tensor * linear(
-        struct ggml_context * ctx, const struct llama_gqa_linear * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = ggml_reshape_2d(ctx, x, x->ne[0], ggml_nrows(x));
-    cur = f32_sums(ggml_mul_mat(ctx, m->weight, cur));
-    cur = ggml_reshape_3d(ctx, cur, cur->ne[0], x->ne[1], x->ne[2]);
-    return named(cur, m->name);
-}
-
-// LlamaAttention: (batch, inputs_0_1, 32), (1, inputs_0_1, 8), ... -> (batch, inputs_0_1, 32)
-static struct ggml_tensor * llama_attention(
-        struct ggml_context * ctx, const struct llama_gqa_llama_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor * cosines, struct ggml_tensor * sines, struct ggml_tensor * mask) {
-    struct ggml_tensor * q = linear(ctx, &m->q_proj, x);
-    struct ggml_tensor * k = linear(ctx, &m->k_proj, x);
-    struct ggml_tensor * cur = linear(ctx, &m->v_proj, x);
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_reshape_2d(ctx, cur, 8*x->ne[1], 2*x->ne[2]);
-    struct ggml_tensor * v = ggml_repeat_4d(ctx, cur, 2*cur->ne[0], cur->ne[1], 1, 1);
-    cur = ggml_cont(ctx, ggml_view_4d(ctx, k, 4, x->ne[1], 2, x->ne[2], k->nb[1], 8*sizeof(float), k->nb[2],
-            4*sizeof(float)));
-    struct ggml_tensor * k_2 = ggml_neg(ctx, cur);
-    cur = ggml_cont(ctx, ggml_view_4d(ctx, k, 4, x->ne[1], 2, x->ne[2], k->nb[1], 8*sizeof(float), k->nb[2], 0));
-    cur = ggml_reshape_2d(ctx, cur, 4, ggml_nrows(cur));
-    cur = ggml_concat(ctx, ggml_reshape_2d(ctx, k_2, 4, cur->ne[1]), cur, 0);
-    cur = ggml_reshape_2d(ctx, cur, 8*x->ne[1], 2*x->ne[2]);
-    k_2 = ggml_mul(ctx, cur, ggml_reshape_1d(ctx, sines, cur->ne[0]));
-    cur = ggml_reshape_4d(ctx, k, 8, 2, x->ne[1], x->ne[2]);
-    cur = ggml_mul(ctx, cur, ggml_reshape_3d(ctx, cosines, 8, 1, x->ne[1]));
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    cur = ggml_reshape_2d(ctx, cur, 8*x->ne[1], 2*x->ne[2]);
-    cur = ggml_add(ctx, k_2, cur);
-    k = ggml_repeat_4d(ctx, cur, 2*cur->ne[0], cur->ne[1], 1, 1);
-    cur = ggml_cont(ctx, ggml_view_4d(ctx, q, 4, x->ne[1], 4, x->ne[2], q->nb[1], 8*sizeof(float), q->nb[2],
-            4*sizeof(float)));
-    struct ggml_tensor * q_2 = ggml_neg(ctx, cur);
-    cur = ggml_cont(ctx, ggml_view_4d(ctx, q, 4, x->ne[1], 4, x->ne[2], q->nb[1], 8*sizeof(float), q->nb[2], 0));
-    cur = ggml_reshape_2d(ctx, cur, 4, ggml_nrows(cur));
-    cur = ggml_concat(ctx, ggml_reshape_2d(ctx, q_2, 4, cur->ne[1]), cur, 0);
-    cur = ggml_reshape_2d(ctx, cur, 8*x->ne[1], 4*x->ne[2]);
-    q_2 = ggml_mul(ctx, cur, ggml_reshape_1d(ctx, sines, cur->ne[0]));
-    cur = ggml_reshape_4d(ctx, q, 8, 4, x->ne[1], x->ne[2]);
-    cur = ggml_mul(ctx, cur, ggml_reshape_3d(ctx, cosines, 8, 1, x->ne[1]));
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    cur = ggml_reshape_2d(ctx, cur, 8*x->ne[1], 4*x->ne[2]);
-    cur = ggml_add(ctx, q_2, cur);
-    cur = ggml_reshape_4d(ctx, cur, 8, x->ne[1], 4, x->ne[2]);
-    cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, k, 8, x->ne[1], 4, x->ne[2]), cur));
-    cur = ggml_soft_max_ext(ctx, cur, mask, 0.35355338f, 0.0f);
-    cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, v, x->ne[1], 8, 4, x->ne[2]), cur));
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    cur = ggml_reshape(ctx, cur, x);
-    cur = linear(ctx, &m->o_proj, cur);
-    return named(cur, m->name);
-}
-
-// LlamaMLP: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32)
-static struct ggml_tensor * llama_mlp(
-        struct ggml_context * ctx, const struct llama_gqa_llama_mlp * m, struct ggml_tensor * x) {
-    struct ggml_tensor * gate = linear(ctx, &m->gate_proj, x);
-    struct ggml_tensor * up = linear(ctx, &m->up_proj, x);
-    struct ggml_tensor * cur = ggml_silu(ctx, gate);
-    cur = ggml_mul(ctx, cur, up);
-    cur = linear(ctx, &m->down_proj, cur);
-    return named(cur, m->name);
-}
-
-// LlamaDecoderLayer: (batch, inputs_0_1, 32), (1, inputs_0_1, 8), ... -> (batch, inputs_0_1, 32)
-static struct ggml_tensor * llama_decoder_layer(
-        struct ggml_context * ctx, const struct llama_gqa_llama_decoder_layer * m, struct ggml_tensor * x,
-        struct ggml_tensor * cosines, struct ggml_tensor * sines, struct ggml_tensor * mask) {
-    struct ggml_tensor * cur = llama_rms_norm(ctx, &m->input_layernorm, x);
-    cur = llama_attention(ctx, &m->self_attn, cur, cosines, sines, mask);
-    cur = ggml_add(ctx, x, cur);
-    struct ggml_tensor * residual = cur;
-    cur = llama_rms_norm(ctx, &m->post_attention_layernorm, cur);
-    cur = llama_mlp(ctx, &m->mlp, cur);
-    cur = ggml_add(ctx, residual, cur);
-    return named(cur, m->name);
-}
-
-// LlamaModel: (batch, inputs_0_1) -> (batch, inputs_0_1, 32)
-static struct ggml_tensor * llama_model(
-        struct ggml_context * ctx, const struct llama_gqa_llama_model * m, struct ggml_tensor * x) {
-    struct ggml_tensor * embed_tokens = embedding(ctx, &m->embed_tokens, x);
-    struct ggml_tensor * cosines = NULL;
-    struct ggml_tensor * sines = NULL;
-    llama_rotary_embedding(ctx, &m->rotary_emb, x->ne[0], &cosines, &sines);
-    struct ggml_tensor * cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), -3.4028235e+38f);
-    struct ggml_tensor * part = ggml_repeat_4d(ctx, cur, x->ne[0]*ggml_nelements(x), 1, 1, 1);
-    const int64_t n_cols = part->ne[0];
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), 0.0f);
-    cur = ggml_repeat_4d(ctx, cur, n_cols, 1, 1, 1);
-    cur = ggml_concat(ctx, part, cur, 1);
-    struct ggml_tensor * rows = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_arange(ctx, 0, x->ne[0], 1);
-    struct ggml_tensor * range = cur;
-    cur = ggml_scale(ctx, cur, -1.0f);
-    struct ggml_tensor * range_2 = ggml_repeat_4d(ctx, cur, x->ne[0]*x->ne[0], 1, 1, 1);
-    cur = ggml_scale_bias(ctx, range, 1.0f, 1.0f);
-    cur = ggml_reshape_2d(ctx, cur, 1, x->ne[0]);
-    cur = ggml_add(ctx, ggml_reshape_2d(ctx, range_2, x->ne[0], x->ne[0]), cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_reshape_1d(ctx, cur, ggml_nelements(cur));
-    cur = ggml_repeat_4d(ctx, cur, n_cols, 1, 1, 1);
-    cur = ggml_reshape_2d(ctx, cur, 1, n_cols);
-    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
-    struct ggml_tensor * mask = ggml_get_rows(ctx, ggml_reshape_3d(ctx, rows, 1, 2, n_cols), cur);
-    cur = embed_tokens;
-    for (int64_t i = 0; i < 2; i++) {
-        cur = llama_decoder_layer(ctx, &m->layers[i], cur, cosines, sines,
-                ggml_reshape_4d(ctx, mask, cur->ne[1], cur->ne[1], 1, cur->ne[2]));
-    }
-    cur = llama_rms_norm(ctx, &m->norm, cur);
-    return named(cur, m->name);
-}
-
-// LlamaForCausalLM: (batch, inputs_0_1) -> (batch, inputs_0_1, 100)
-static struct ggml_tensor * llama_for_causal_lm(
-        struct ggml_context * ctx, const struct llama_gqa_llama_for_causal_lm * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = llama_model(ctx, &m->model, x);
-    cur = linear(ctx, &m->lm_head, cur);
-    return named(cur, m->name);
 }
 
 bool llama_gqa_check(struct ggml_tensor * const inputs[], char error[256]) {
@@ -312,11 +283,6 @@ static void bind_embedding(struct binder b, struct llama_gqa_embedding * m) {
     m->weight = weight(b, "weight", ANY_TYPE, 32, 100, 1, 1);
 }
 
-static void bind_llama_rotary_embedding(struct binder b, struct llama_gqa_llama_rotary_embedding * m) {
-    stored_name(m->name, b.path);
-    m->inv_freq = weight(b, "inv_freq", GGML_TYPE_F32, 4, 1, 1, 1);
-}
-
 static void bind_llama_rms_norm(struct binder b, struct llama_gqa_llama_rms_norm * m) {
     stored_name(m->name, b.path);
     m->weight = weight(b, "weight", GGML_TYPE_F32, 32, 1, 1, 1);
@@ -353,7 +319,6 @@ static void bind_llama_decoder_layer(struct binder b, struct llama_gqa_llama_dec
 static void bind_llama_model(struct binder b, struct llama_gqa_llama_model * m) {
     stored_name(m->name, b.path);
     bind_embedding(child(b, "embed_tokens"), &m->embed_tokens);
-    bind_llama_rotary_embedding(child(b, "rotary_emb"), &m->rotary_emb);
     for (int64_t i = 0; i < 2; i++) {
         bind_llama_decoder_layer(item(b, "layers", i), &m->layers[i]);
     }

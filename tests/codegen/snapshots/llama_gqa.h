@@ -14,16 +14,11 @@ extern "C" {
 
 #define LLAMA_GQA_N_INPUTS   1
 #define LLAMA_GQA_N_OUTPUTS  1
-#define LLAMA_GQA_GRAPH_SIZE 768 // enough for its nodes, and for the tensors that it adds to a context
-#define LLAMA_GQA_ID         "05d44befd73d7474" // the key ggml_nd.port.id of the weights that were saved with this C
+#define LLAMA_GQA_GRAPH_SIZE 512 // enough for its nodes, and for the tensors that it adds to a context
+#define LLAMA_GQA_ID         "7899ab6d50a31cb5" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct llama_gqa_embedding {
     struct ggml_tensor * weight;
-    char name[64];
-};
-
-struct llama_gqa_llama_rotary_embedding {
-    struct ggml_tensor * inv_freq;
     char name[64];
 };
 
@@ -57,7 +52,6 @@ struct llama_gqa_llama_decoder_layer {
 
 struct llama_gqa_llama_model {
     struct llama_gqa_embedding embed_tokens;
-    struct llama_gqa_llama_rotary_embedding rotary_emb;
     struct llama_gqa_llama_decoder_layer layers[2];
     struct llama_gqa_llama_rms_norm norm;
     char name[64];

@@ -23,27 +23,14 @@ static struct ggml_tensor * f32_sums(struct ggml_tensor * cur) {
     return cur;
 }
 
-static bool unmet(char * error, const char * condition, const char * names, const int64_t * values, size_t count) {
-    int used = snprintf(error, 256, "%.140s does not hold for %.60s =", condition, names);
-    for (size_t i = 0; i < count && used < 230; i++) {
-        used += snprintf(error + used, 24, "%s %lld", i ? "," : "", (long long) values[i]);
-    }
-    return false;
+// Unless the mean is subtracted first, ggml_norm gives NaN on a constant row on CUDA and Vulkan.
+static struct ggml_tensor * safe_norm(struct ggml_context * ctx, struct ggml_tensor * x, float eps) {
+    return ggml_norm(ctx, ggml_sub(ctx, x, ggml_mean(ctx, x)), eps);
 }
 
-// Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
-#define REQUIRE(condition, ...) \
-    if (!(condition)) { \
-        const int64_t listed_sizes[] = { __VA_ARGS__ }; \
-        return unmet(error, #condition, #__VA_ARGS__, listed_sizes, sizeof(listed_sizes) / sizeof(int64_t)); \
-    }
-
-static bool has_type(char * error, struct ggml_tensor * const inputs[], int place, enum ggml_type type) {
-    if (inputs[place]->type != type) {
-        snprintf(error, 256, "inputs[%d] is %.16s, not %.16s", place, ggml_type_name(inputs[place]->type), ggml_type_name(type));
-    }
-    return inputs[place]->type == type;
-}
+//
+// modules
+//
 
 // Conv2d: (2, 3, 32, 32) -> (2, 16, 16, 16) channels last
 static struct ggml_tensor * conv2d(struct ggml_context * ctx, const struct swin_conv2d * m, struct ggml_tensor * x) {
@@ -61,9 +48,7 @@ static struct ggml_tensor * conv2d(struct ggml_context * ctx, const struct swin_
 // LayerNorm: (2, 16, 16, 16) -> (2, 16, 16, 16), as in patch_embed.norm
 static struct ggml_tensor * layer_norm(
         struct ggml_context * ctx, const struct swin_layer_norm * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = ggml_mean(ctx, x);
-    cur = ggml_sub(ctx, x, cur); // or CUDA and Vulkan give NaN on a constant row
-    cur = ggml_norm(ctx, cur, 1e-05f);
+    struct ggml_tensor * cur = safe_norm(ctx, x, 1e-05f);
     cur = ggml_mul(ctx, cur, m->weight);
     cur = ggml_add(ctx, cur, m->bias);
     return named(cur, m->name);
@@ -88,35 +73,42 @@ static struct ggml_tensor * linear(struct ggml_context * ctx, const struct swin_
     return named(cur, m->name);
 }
 
+// Softmax: (32, 2, 16, 16) -> (32, 2, 16, 16), as in layers.0.blocks.0.attn.softmax
+static struct ggml_tensor * softmax(struct ggml_context * ctx, const struct swin_softmax * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = ggml_soft_max_ext(ctx, x, m->relative_position_bias_table, 1.0f, 0.0f);
+    return named(cur, m->name);
+}
+
+// Softmax: (2, 16, 2, 16, 16) -> (32, 2, 16, 16), as in layers.0.blocks.1.attn.softmax
+static struct ggml_tensor * softmax_2(
+        struct ggml_context * ctx, const struct swin_softmax * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = ggml_soft_max_ext(ctx, x, m->attn_mask, 1.0f, 0.0f);
+    cur = ggml_scale_bias(ctx, cur, 1.0f, 1e-30f);
+    return named(cur, m->name);
+}
+
 // WindowAttention: (32, 16, 16) -> (32, 16, 16), as in layers.0.blocks.0.attn
 static struct ggml_tensor * window_attention(
         struct ggml_context * ctx, const struct swin_window_attention * m, struct ggml_tensor * x) {
     struct ggml_tensor * cur = linear(ctx, &m->qkv, x);
     struct ggml_tensor * qkv = cur;
-    cur = ggml_view_3d(ctx, cur, x->ne[0], 16, x->ne[2], cur->nb[1], cur->nb[2], 2*x->ne[0]*sizeof(float));
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    struct ggml_tensor * v = NULL;
-    struct ggml_tensor * qkv_2 = NULL;
-    if (!m->attn_mask) {
-        v = cur;
-    } else {
-        qkv_2 = cur;
-    }
-    struct ggml_tensor * k = ggml_cont(ctx, ggml_view_4d(ctx, qkv, 8, 16, m->num_heads, x->ne[2], qkv->nb[1],
-            8*sizeof(float), qkv->nb[2], x->ne[0]*sizeof(float)));
+    struct ggml_tensor * part = ggml_cont(ctx, ggml_view_4d(ctx, cur, 8, 16, m->num_heads, x->ne[2], cur->nb[1],
+            8*sizeof(float), cur->nb[2], x->ne[0]*sizeof(float)));
     cur = ggml_cont(ctx, ggml_view_4d(ctx, qkv, 8, 16, m->num_heads, x->ne[2], qkv->nb[1], 8*sizeof(float), qkv->nb[2],
             0));
     cur = ggml_scale(ctx, cur, 0.35355338f);
-    cur = f32_sums(ggml_mul_mat(ctx, k, cur));
-    if (!m->attn_mask) {
-        cur = ggml_soft_max_ext(ctx, cur, m->relative_position_bias_table, 1.0f, 0.0f);
-        cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, v, 16, 8, m->num_heads, x->ne[2]), cur));
+    cur = f32_sums(ggml_mul_mat(ctx, part, cur));
+    if (!m->relative_position_bias_table) {
+        cur = softmax(ctx, &m->softmax, cur);
     } else {
         cur = ggml_add(ctx, cur, m->relative_position_bias_table);
-        cur = ggml_soft_max_ext(ctx, cur, m->attn_mask, 1.0f, 0.0f);
-        cur = ggml_scale_bias(ctx, cur, 1.0f, 1e-30f);
-        cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, qkv_2, 16, 8, m->num_heads, x->ne[2]), cur));
+        cur = softmax_2(ctx, &m->softmax, cur);
     }
+    struct ggml_tensor * attn = cur;
+    cur = ggml_view_3d(ctx, qkv, x->ne[0], 16, x->ne[2], qkv->nb[1], qkv->nb[2], 2*x->ne[0]*sizeof(float));
+    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
+    cur = ggml_reshape_4d(ctx, cur, 16, 8, m->num_heads, x->ne[2]);
+    cur = f32_sums(ggml_mul_mat(ctx, cur, attn));
     cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
     cur = ggml_reshape(ctx, cur, x);
     cur = linear(ctx, &m->proj, cur);
@@ -195,6 +187,32 @@ static struct ggml_tensor * classifier_head(
     return named(cur, m->name);
 }
 
+//
+// the model
+//
+
+static bool unmet(char * error, const char * condition, const char * names, const int64_t * values, size_t count) {
+    int used = snprintf(error, 256, "%.140s does not hold for %.60s =", condition, names);
+    for (size_t i = 0; i < count && used < 230; i++) {
+        used += snprintf(error + used, 24, "%s %lld", i ? "," : "", (long long) values[i]);
+    }
+    return false;
+}
+
+// Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
+#define REQUIRE(condition, ...) \
+    if (!(condition)) { \
+        const int64_t listed_sizes[] = { __VA_ARGS__ }; \
+        return unmet(error, #condition, #__VA_ARGS__, listed_sizes, sizeof(listed_sizes) / sizeof(int64_t)); \
+    }
+
+static bool has_type(char * error, struct ggml_tensor * const inputs[], int place, enum ggml_type type) {
+    if (inputs[place]->type != type) {
+        snprintf(error, 256, "inputs[%d] is %.16s, not %.16s", place, ggml_type_name(inputs[place]->type), ggml_type_name(type));
+    }
+    return inputs[place]->type == type;
+}
+
 bool swin_check(struct ggml_tensor * const inputs[], char error[256]) {
     if (!has_type(error, inputs, 0, GGML_TYPE_F32)) {
         return false;
@@ -235,7 +253,7 @@ struct binder {
     struct swin * model;
     swin_get_tensor get;
     void * user;
-    char path[128];
+    char path[192];
 };
 
 static struct binder child(struct binder b, const char * name) {
@@ -269,6 +287,24 @@ static void stored_name(char * name, const char * path) {
     snprintf(name, 64, "%08x~%.54s", (unsigned) hash, end);
 }
 
+// The file has each of these weights once, under the second name.
+static const char * untied(const char * path) {
+    static const char * const names[][2] = {
+        { "layers.0.blocks.0.attn.softmax.relative_position_bias_table.changed",
+                "layers.0.blocks.0.attn.relative_position_bias_table.changed" },
+        { "layers.1.blocks.0.attn.softmax.relative_position_bias_table.changed",
+                "layers.1.blocks.0.attn.relative_position_bias_table.changed" },
+        { "layers.0.blocks.1.attn.softmax.attn_mask", "layers.0.blocks.1.attn.attn_mask" },
+        { "layers.1.blocks.1.attn.softmax.attn_mask", "layers.1.blocks.1.attn.attn_mask" },
+    };
+    for (size_t i = 0; i < sizeof(names) / sizeof(names[0]); i++) {
+        if (strcmp(path, names[i][0]) == 0) {
+            return names[i][1];
+        }
+    }
+    return path;
+}
+
 // For an operand of ggml_mul_mat or ggml_get_rows: any float, or quantized.
 static const enum ggml_type ANY_TYPE = GGML_TYPE_COUNT;
 
@@ -276,7 +312,7 @@ static struct ggml_tensor * weight(
         struct binder b, const char * field, enum ggml_type type, int64_t ne0, int64_t ne1, int64_t ne2, int64_t ne3) {
     char name[64];
     b = child(b, field);
-    stored_name(name, b.path);
+    stored_name(name, untied(b.path));
     struct ggml_tensor * w = b.get(name, b.user);
     char * error = b.model->error;
     if (*error) {
@@ -321,16 +357,31 @@ static void bind_linear(
     }
 }
 
-static void bind_window_attention(
-        struct binder b, struct swin_window_attention * m, int64_t num_heads, int64_t n_outer, bool has_attn_mask) {
+static void bind_softmax(
+        struct binder b, struct swin_softmax * m, int64_t n_planes, int64_t n_outer,
+        bool has_relative_position_bias_table, bool has_attn_mask) {
     stored_name(m->name, b.path);
-    m->num_heads = num_heads;
-    m->relative_position_bias_table = weight(b, "relative_position_bias_table.changed", GGML_TYPE_F32, 16, 16,
-            num_heads, 1);
+    if (has_relative_position_bias_table) {
+        m->relative_position_bias_table = weight(b, "relative_position_bias_table.changed", GGML_TYPE_F32, 16, 16,
+                n_planes, 1);
+    }
     if (has_attn_mask) {
         m->attn_mask = weight(b, "attn_mask", GGML_TYPE_F32, 16, 16, 1, n_outer);
     }
+}
+
+static void bind_window_attention(
+        struct binder b, struct swin_window_attention * m, int64_t num_heads, int64_t n_outer,
+        bool has_relative_position_bias_table, bool has_relative_position_bias_table_2) {
+    stored_name(m->name, b.path);
+    m->num_heads = num_heads;
+    if (has_relative_position_bias_table) {
+        m->relative_position_bias_table = weight(b, "relative_position_bias_table.changed", GGML_TYPE_F32, 16, 16,
+                num_heads, 1);
+    }
     bind_linear(child(b, "qkv"), &m->qkv, 8*num_heads, 24*num_heads, true);
+    bind_softmax(child(b, "softmax"), &m->softmax, num_heads, n_outer, has_relative_position_bias_table_2,
+            has_relative_position_bias_table);
     bind_linear(child(b, "proj"), &m->proj, 8*num_heads, 8*num_heads, true);
 }
 
@@ -342,11 +393,12 @@ static void bind_mlp(struct binder b, struct swin_mlp * m, int64_t in_features) 
 
 static void bind_transformer_block(
         struct binder b, struct swin_transformer_block * m, int64_t target_shift_size, int64_t dim,
-        int64_t input_resolution, bool has_attn_mask) {
+        int64_t input_resolution, bool has_relative_position_bias_table, bool has_relative_position_bias_table_2) {
     stored_name(m->name, b.path);
     m->target_shift_size = target_shift_size;
     bind_layer_norm(child(b, "norm1"), &m->norm1, dim);
-    bind_window_attention(child(b, "attn"), &m->attn, dim/8, input_resolution*input_resolution/16, has_attn_mask);
+    bind_window_attention(child(b, "attn"), &m->attn, dim/8, input_resolution*input_resolution/16,
+            has_relative_position_bias_table, has_relative_position_bias_table_2);
     bind_layer_norm(child(b, "norm2"), &m->norm2, dim);
     bind_mlp(child(b, "mlp"), &m->mlp, dim);
 }
@@ -363,7 +415,8 @@ static void bind_transformer_stage(
     stored_name(m->name, b.path);
     m->has_downsample = has_downsample;
     for (int64_t i = 0; i < 2; i++) {
-        bind_transformer_block(item(b, "blocks", i), &m->blocks[i], i == 0 ? 0 : 2, dim, output_resolution, i != 0);
+        bind_transformer_block(item(b, "blocks", i), &m->blocks[i], i == 0 ? 0 : 2, dim, output_resolution, i != 0,
+                i == 0);
     }
     if (has_downsample) {
         bind_patch_merging(child(b, "downsample"), &m->downsample);

@@ -15,7 +15,7 @@ extern "C" {
 #define SWIN_N_INPUTS   1
 #define SWIN_N_OUTPUTS  1
 #define SWIN_GRAPH_SIZE 768 // enough for its nodes, and for the tensors that it adds to a context
-#define SWIN_ID         "569c922ae2a9231a" // the key ggml_nd.port.id of the weights that were saved with this C
+#define SWIN_ID         "24da26ed507f3180" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct swin_conv2d {
     struct ggml_tensor * weight;
@@ -41,11 +41,18 @@ struct swin_linear {
     char name[64];
 };
 
+struct swin_softmax {
+    struct ggml_tensor * relative_position_bias_table; // or NULL
+    struct ggml_tensor * attn_mask; // or NULL
+    char name[64];
+};
+
 struct swin_window_attention {
     int64_t num_heads;
-    struct ggml_tensor * relative_position_bias_table;
-    struct ggml_tensor * attn_mask; // or NULL
-    struct swin_linear qkv, proj;
+    struct ggml_tensor * relative_position_bias_table; // or NULL
+    struct swin_linear qkv;
+    struct swin_softmax softmax;
+    struct swin_linear proj;
     char name[64];
 };
 

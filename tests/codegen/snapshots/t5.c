@@ -24,12 +24,296 @@ static struct ggml_tensor * f32_sums(struct ggml_tensor * cur) {
     return cur;
 }
 
-// At sizes that need no broadcast, ggml's allocator may put the result in the second operand's place, and keep that
-// plan for other sizes. It never takes the place of a view.
-static struct ggml_tensor * broadcasting(struct ggml_context * ctx, struct ggml_tensor * cur) {
-    cur->src[1] = ggml_reshape(ctx, cur->src[1], cur->src[1]);
+// A tensor of one element, which is computed and so needs no data from the caller.
+static struct ggml_tensor * scalar(struct ggml_context * ctx, float value) {
+    return ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), value);
+}
+
+// 1 above 0, and 0 elsewhere. Vulkan's ggml_step may give 1 at 0.
+static struct ggml_tensor * safe_step(struct ggml_context * ctx, struct ggml_tensor * x) {
+    return ggml_relu(ctx, ggml_sgn(ctx, x));
+}
+
+// `a` where the condition is 1, and `b` where it is 0. A lookup leaves out an infinity or NaN that is not chosen.
+static struct ggml_tensor * where(
+        struct ggml_context * ctx, struct ggml_tensor * condition, struct ggml_tensor * a, struct ggml_tensor * b) {
+    const int64_t n = ggml_nelements(a);
+    struct ggml_tensor * pairs = ggml_concat(ctx, ggml_reshape_3d(ctx, b, 1, 1, n), ggml_reshape_3d(ctx, a, 1, 1, n), 1);
+    struct ggml_tensor * places = ggml_reshape_2d(ctx, ggml_cast(ctx, condition, GGML_TYPE_I32), 1, n);
+    return ggml_reshape(ctx, ggml_get_rows(ctx, pairs, places), a);
+}
+
+// x, with `value` for each infinity and NaN. Backends disagree on which integer those convert to.
+static struct ggml_tensor * finite_or(struct ggml_context * ctx, struct ggml_tensor * x, float value) {
+    struct ggml_tensor * is_finite = safe_step(ctx, ggml_scale_bias(ctx, ggml_abs(ctx, ggml_sub(ctx, x, x)), 1.0f, 1.0f));
+    return where(ctx, is_finite, x, ggml_fill(ctx, x, value));
+}
+
+// For the rows on which a backend's own norm fails: 65,536 or more on Vulkan, and some lengths on Metal before 0.20.
+static struct ggml_tensor * spelled_rms_norm(struct ggml_context * ctx, struct ggml_tensor * x, float eps) {
+    return ggml_div(ctx, x, ggml_sqrt(ctx, ggml_scale_bias(ctx, ggml_mean(ctx, ggml_sqr(ctx, x)), 1.0f, eps)));
+}
+
+static struct ggml_tensor * safe_rms_norm(struct ggml_context * ctx, struct ggml_tensor * x, float eps) {
+    return ggml_nrows(x) < 65536 ? ggml_rms_norm(ctx, x, eps) : spelled_rms_norm(ctx, x, eps);
+}
+
+// [n_cols, n_rows], with 1 where column - row lies from `first` to `last`, and 0 elsewhere.
+static struct ggml_tensor * band(
+        struct ggml_context * ctx, int64_t n_cols, int64_t n_rows, int64_t first, int64_t last) {
+    struct ggml_tensor * columns = ggml_repeat_4d(ctx, ggml_arange(ctx, 0, n_cols, 1), n_cols, n_rows, 1, 1);
+    struct ggml_tensor * rows = ggml_reshape_2d(ctx, ggml_arange(ctx, 0, n_rows, 1), 1, n_rows);
+    struct ggml_tensor * centres = ggml_scale_bias(ctx, rows, 1.0f, (first + last)/2.0f);
+    struct ggml_tensor * distances = ggml_abs(ctx, ggml_sub(ctx, columns, centres));
+    return ggml_step(ctx, ggml_scale_bias(ctx, distances, -1.0f, (last - first + 1)/2.0f));
+}
+
+//
+// modules
+//
+
+// Embedding: (batch, inputs_0_1) -> (batch, inputs_0_1, 32), as in model.encoder.embed_tokens
+static struct ggml_tensor * embedding(
+        struct ggml_context * ctx, const struct t5_embedding * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = ggml_reshape_1d(ctx, x, ggml_nelements(x));
+    cur = ggml_get_rows(ctx, m->weight, cur);
+    cur = ggml_reshape_3d(ctx, cur, cur->ne[0], x->ne[0], x->ne[1]);
+    return named(cur, m->name);
+}
+
+// attention_bias: nothing -> (1, 4, inputs_0_1, inputs_0_1)
+static struct ggml_tensor * attention_bias_encoder(
+        struct ggml_context * ctx, const struct t5_attention_bias * m, int64_t inputs_0_1) {
+    struct ggml_tensor * cur = band(ctx, inputs_0_1, inputs_0_1, 1, inputs_0_1);
+    struct ggml_tensor * scaled = ggml_scale(ctx, cur, 16.0f);
+    cur = ggml_arange(ctx, 0, inputs_0_1, 1);
+    struct ggml_tensor * range = cur;
+    struct ggml_tensor * repeated = ggml_repeat_4d(ctx, cur, inputs_0_1*inputs_0_1, 1, 1, 1);
+    cur = ggml_scale(ctx, range, -1.0f);
+    cur = ggml_reshape_2d(ctx, cur, 1, inputs_0_1);
+    cur = ggml_add(ctx, ggml_reshape_2d(ctx, repeated, inputs_0_1, inputs_0_1), cur);
+    cur = ggml_abs(ctx, cur);
+    struct ggml_tensor * relative_position = cur;
+    cur = ggml_scale_bias(ctx, cur, -1.0f, 8.0f);
+    cur = safe_step(ctx, cur);
+    struct ggml_tensor * is_small = cur;
+    struct ggml_tensor * product = ggml_mul(ctx, cur, relative_position);
+    struct ggml_tensor * scaled_2 = ggml_scale_bias(ctx, is_small, -1.0f, 1.0f);
+    cur = ggml_div(ctx, relative_position, scalar(ctx, 8.0f));
+    cur = ggml_log(ctx, cur);
+    cur = ggml_div(ctx, cur, scalar(ctx, 2.7725887f));
+    cur = ggml_scale(ctx, cur, 8.0f);
+    cur = finite_or(ctx, cur, -1.048576e+06f);
+    cur = ggml_trunc(ctx, cur);
+    cur = ggml_scale_bias(ctx, cur, 1.0f, 8.0f);
+    cur = ggml_clamp(ctx, cur, -INFINITY, 15.0f);
+    cur = ggml_mul(ctx, scaled_2, cur);
+    cur = ggml_add(ctx, product, cur);
+    cur = ggml_add(ctx, scaled, cur);
+    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
+    cur = embedding(ctx, &m->relative_attention_bias, cur);
+    cur = ggml_reshape_2d(ctx, cur, 4, ggml_nrows(cur));
+    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
+    cur = ggml_reshape_3d(ctx, cur, inputs_0_1, inputs_0_1, 4);
     return cur;
 }
+
+// T5LayerNorm: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32), as in model.encoder.block.0.layer.0.layer_norm
+static struct ggml_tensor * layer_norm(
+        struct ggml_context * ctx, const struct t5_layer_norm * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = safe_rms_norm(ctx, x, 1e-06f);
+    cur = ggml_mul(ctx, cur, m->weight);
+    return named(cur, m->name);
+}
+
+// Linear: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32), as in model.encoder.block.0.layer.0.SelfAttention.q
+static struct ggml_tensor * linear(struct ggml_context * ctx, const struct t5_linear * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = ggml_reshape_2d(ctx, x, x->ne[0], ggml_nrows(x));
+    cur = f32_sums(ggml_mul_mat(ctx, m->weight, cur));
+    cur = ggml_reshape_3d(ctx, cur, cur->ne[0], x->ne[1], x->ne[2]);
+    return named(cur, m->name);
+}
+
+// T5Attention: (batch, inputs_0_1, 32), ... -> (batch, inputs_0_1, 32), as in
+// model.encoder.block.0.layer.0.SelfAttention
+static struct ggml_tensor * attention_self_attention(
+        struct ggml_context * ctx, const struct t5_attention * m, struct ggml_tensor * x, struct ggml_tensor * mask) {
+    struct ggml_tensor * q = linear(ctx, &m->q, x);
+    struct ggml_tensor * k = linear(ctx, &m->k, x);
+    struct ggml_tensor * cur = linear(ctx, &m->v, x);
+    struct ggml_tensor * v = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
+    k = ggml_cont(ctx, ggml_permute(ctx, ggml_reshape_4d(ctx, k, 8, 4, x->ne[1], x->ne[2]), 0, 2, 1, 3));
+    cur = ggml_reshape_4d(ctx, q, 8, 4, x->ne[1], x->ne[2]);
+    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
+    cur = f32_sums(ggml_mul_mat(ctx, k, cur));
+    cur = ggml_soft_max_ext(ctx, cur, mask, 1.0f, 0.0f);
+    cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, v, x->ne[1], 8, 4, x->ne[2]), cur));
+    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
+    cur = ggml_reshape(ctx, cur, x);
+    cur = linear(ctx, &m->o, cur);
+    return named(cur, m->name);
+}
+
+// T5LayerSelfAttention: (batch, inputs_0_1, 32), ... -> (batch, inputs_0_1, 32), as in model.encoder.block.0.layer.0
+static struct ggml_tensor * layer_self_attention(
+        struct ggml_context * ctx, const struct t5_layer_self_attention * m, struct ggml_tensor * x,
+        struct ggml_tensor * mask) {
+    struct ggml_tensor * cur = layer_norm(ctx, &m->layer_norm, x);
+    cur = attention_self_attention(ctx, &m->SelfAttention, cur, mask);
+    cur = ggml_add(ctx, x, cur);
+    return named(cur, m->name);
+}
+
+// T5DenseActDense: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32), as in
+// model.encoder.block.0.layer.1.DenseReluDense
+static struct ggml_tensor * dense_act_dense(
+        struct ggml_context * ctx, const struct t5_dense_act_dense * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = linear(ctx, &m->wi, x);
+    cur = ggml_relu(ctx, cur);
+    cur = linear(ctx, &m->wo, cur);
+    return named(cur, m->name);
+}
+
+// T5LayerFF: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32), as in model.encoder.block.0.layer.1
+static struct ggml_tensor * layer_ff(struct ggml_context * ctx, const struct t5_layer_ff * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = layer_norm(ctx, &m->layer_norm, x);
+    cur = dense_act_dense(ctx, &m->DenseReluDense, cur);
+    cur = ggml_add(ctx, x, cur);
+    return named(cur, m->name);
+}
+
+// T5Block: (batch, inputs_0_1, 32), ... -> (batch, inputs_0_1, 32)
+static struct ggml_tensor * block_encoder(
+        struct ggml_context * ctx, const struct t5_block * m, struct ggml_tensor * x, struct ggml_tensor * mask) {
+    struct ggml_tensor * cur = layer_self_attention(ctx, &m->layer_0, x, mask);
+    cur = layer_ff(ctx, &m->layer_1, cur);
+    return named(cur, m->name);
+}
+
+// T5Stack: (batch, inputs_0_1) -> (batch, inputs_0_1, 32)
+static struct ggml_tensor * stack_encoder(
+        struct ggml_context * ctx, const struct t5_stack * m, struct ggml_tensor * x) {
+    struct ggml_tensor * inputs_embeds = embedding(ctx, &m->embed_tokens, x);
+    struct ggml_tensor * mask = attention_bias_encoder(ctx, &m->attention_bias, x->ne[0]);
+    struct ggml_tensor * cur = inputs_embeds;
+    for (int64_t i = 0; i < 3; i++) {
+        cur = block_encoder(ctx, &m->block[i], cur, mask);
+    }
+    cur = layer_norm(ctx, &m->final_layer_norm, cur);
+    return named(cur, m->name);
+}
+
+// attention_bias: (inputs_1_1, inputs_1_1) -> (1, 4, inputs_1_1, inputs_1_1)
+static struct ggml_tensor * attention_bias_decoder(
+        struct ggml_context * ctx, const struct t5_attention_bias * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = ggml_arange(ctx, 0, x->ne[0], 1);
+    struct ggml_tensor * range = cur;
+    struct ggml_tensor * repeated = ggml_repeat_4d(ctx, cur, ggml_nelements(x), 1, 1, 1);
+    cur = ggml_scale(ctx, range, -1.0f);
+    cur = ggml_reshape_2d(ctx, cur, 1, x->ne[1]);
+    cur = ggml_add(ctx, ggml_reshape(ctx, repeated, x), cur);
+    cur = ggml_clamp(ctx, cur, -INFINITY, 0.0f);
+    cur = ggml_neg(ctx, cur);
+    struct ggml_tensor * relative_position = cur;
+    cur = ggml_scale_bias(ctx, cur, -1.0f, 16.0f);
+    cur = safe_step(ctx, cur);
+    struct ggml_tensor * is_small = cur;
+    struct ggml_tensor * product = ggml_mul(ctx, cur, relative_position);
+    struct ggml_tensor * scaled = ggml_scale_bias(ctx, is_small, -1.0f, 1.0f);
+    cur = ggml_scale_bias(ctx, relative_position, 1.0f, 1.0f);
+    cur = ggml_scale_bias(ctx, cur, 1.0f, -1.0f);
+    cur = ggml_div(ctx, cur, scalar(ctx, 16.0f));
+    cur = ggml_log(ctx, cur);
+    cur = ggml_div(ctx, cur, scalar(ctx, 2.0794415f));
+    cur = ggml_scale(ctx, cur, 16.0f);
+    cur = finite_or(ctx, cur, -1.048576e+06f);
+    cur = ggml_trunc(ctx, cur);
+    cur = ggml_scale_bias(ctx, cur, 1.0f, 16.0f);
+    cur = ggml_clamp(ctx, cur, -INFINITY, 31.0f);
+    cur = ggml_mul(ctx, scaled, cur);
+    cur = ggml_add(ctx, product, cur);
+    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
+    cur = embedding(ctx, &m->relative_attention_bias, cur);
+    product = ggml_mul(ctx, cur, ggml_reshape_3d(ctx, x, 1, x->ne[1], x->ne[1]));
+    cur = ggml_scale_bias(ctx, x, 3.4028235e+38f, -3.4028235e+38f);
+    cur = ggml_reshape_3d(ctx, cur, 1, x->ne[1], x->ne[1]);
+    cur = ggml_add(ctx, product, cur);
+    cur = ggml_reshape_2d(ctx, cur, 4, ggml_nrows(cur));
+    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
+    cur = ggml_reshape_3d(ctx, cur, x->ne[0], x->ne[1], 4);
+    return cur;
+}
+
+// T5Attention: (batch, inputs_1_1, 32), ... -> (batch, inputs_1_1, 32)
+static struct ggml_tensor * attention_enc_dec_attention(
+        struct ggml_context * ctx, const struct t5_attention * m, struct ggml_tensor * x,
+        struct ggml_tensor * encoder) {
+    struct ggml_tensor * q = linear(ctx, &m->q, x);
+    struct ggml_tensor * k = linear(ctx, &m->k, encoder);
+    struct ggml_tensor * cur = linear(ctx, &m->v, encoder);
+    struct ggml_tensor * v = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
+    k = ggml_cont(ctx, ggml_permute(ctx, ggml_reshape_4d(ctx, k, 8, 4, k->ne[1], x->ne[2]), 0, 2, 1, 3));
+    cur = ggml_reshape_4d(ctx, q, 8, 4, x->ne[1], x->ne[2]);
+    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
+    cur = f32_sums(ggml_mul_mat(ctx, k, cur));
+    cur = ggml_reshape_2d(ctx, cur, cur->ne[0], ggml_nrows(cur));
+    cur = ggml_soft_max(ctx, cur);
+    cur = ggml_reshape_4d(ctx, cur, cur->ne[0], x->ne[1], 4, x->ne[2]);
+    cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, v, v->ne[0], 8, 4, x->ne[2]), cur));
+    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
+    cur = ggml_reshape(ctx, cur, x);
+    cur = linear(ctx, &m->o, cur);
+    return named(cur, m->name);
+}
+
+// T5LayerCrossAttention: (batch, inputs_1_1, 32), ... -> (batch, inputs_1_1, 32)
+static struct ggml_tensor * layer_cross_attention(
+        struct ggml_context * ctx, const struct t5_layer_cross_attention * m, struct ggml_tensor * x,
+        struct ggml_tensor * encoder) {
+    struct ggml_tensor * cur = layer_norm(ctx, &m->layer_norm, x);
+    cur = attention_enc_dec_attention(ctx, &m->EncDecAttention, cur, encoder);
+    cur = ggml_add(ctx, x, cur);
+    return named(cur, m->name);
+}
+
+// T5Block: (batch, inputs_1_1, 32), ... -> (batch, inputs_1_1, 32)
+static struct ggml_tensor * block_decoder(
+        struct ggml_context * ctx, const struct t5_block * m, struct ggml_tensor * x, struct ggml_tensor * encoder,
+        struct ggml_tensor * mask) {
+    struct ggml_tensor * cur = layer_self_attention(ctx, &m->layer_0, x, mask);
+    cur = layer_cross_attention(ctx, &m->layer_1_2, cur, encoder);
+    cur = layer_ff(ctx, &m->layer_2, cur);
+    return named(cur, m->name);
+}
+
+// T5Stack: (batch, inputs_0_1, 32), ... -> (batch, inputs_1_1, 32)
+static struct ggml_tensor * stack_decoder(
+        struct ggml_context * ctx, const struct t5_stack * m, struct ggml_tensor * x, struct ggml_tensor * inputs_1) {
+    struct ggml_tensor * inputs_embeds = embedding(ctx, &m->embed_tokens, inputs_1);
+    struct ggml_tensor * cur = band(ctx, inputs_1->ne[0], inputs_1->ne[0], -inputs_1->ne[0], 0);
+    struct ggml_tensor * mask = attention_bias_decoder(ctx, &m->attention_bias, cur);
+    cur = inputs_embeds;
+    for (int64_t i = 0; i < 3; i++) {
+        cur = block_decoder(ctx, &m->block[i], cur, x, mask);
+    }
+    cur = layer_norm(ctx, &m->final_layer_norm, cur);
+    return named(cur, m->name);
+}
+
+// T5ForConditionalGeneration: (batch, inputs_0_1), ... -> (batch, inputs_1_1, 100)
+static struct ggml_tensor * for_conditional_generation(
+        struct ggml_context * ctx, const struct t5_for_conditional_generation * m, struct ggml_tensor * x,
+        struct ggml_tensor * inputs_1) {
+    struct ggml_tensor * cur = stack_encoder(ctx, &m->encoder, x);
+    cur = stack_decoder(ctx, &m->decoder, cur, inputs_1);
+    cur = ggml_scale(ctx, cur, 0.17677669f);
+    cur = linear(ctx, &m->lm_head, cur);
+    return named(cur, m->name);
+}
+
+//
+// the model
+//
 
 static bool unmet(char * error, const char * condition, const char * names, const int64_t * values, size_t count) {
     int used = snprintf(error, 256, "%.140s does not hold for %.60s =", condition, names);
@@ -53,685 +337,6 @@ static bool has_type(char * error, struct ggml_tensor * const inputs[], int plac
     return inputs[place]->type == type;
 }
 
-// Embedding: (batch, inputs_0_1) -> (batch, inputs_0_1, 32), as in model.encoder.embed_tokens
-static struct ggml_tensor * embedding(
-        struct ggml_context * ctx, const struct t5_embedding * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = x;
-    if (m->has_cast) {
-        cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
-    }
-    cur = ggml_reshape_1d(ctx, cur, ggml_nelements(x));
-    cur = ggml_get_rows(ctx, m->weight, cur);
-    cur = ggml_reshape_3d(ctx, cur, cur->ne[0], x->ne[0], x->ne[1]);
-    return named(cur, m->name);
-}
-
-// T5LayerNorm: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32), as in model.encoder.block.0.layer.0.layer_norm
-static struct ggml_tensor * layer_norm(
-        struct ggml_context * ctx, const struct t5_layer_norm * m, struct ggml_tensor * x) {
-    struct ggml_tensor * part = ggml_rms_norm(ctx, x, 1e-06f);
-    struct ggml_tensor * cur = ggml_sqr(ctx, x);
-    cur = ggml_mean(ctx, cur);
-    cur = ggml_scale_bias(ctx, cur, 1.0f, 1e-06f);
-    cur = ggml_sqrt(ctx, cur);
-    cur = ggml_div(ctx, x, cur);
-    cur = ggml_nrows(x) < 65536 ? part : cur; // Vulkan's ggml_rms_norm ends at 65535 rows
-    cur = ggml_mul(ctx, cur, m->weight);
-    return named(cur, m->name);
-}
-
-// Linear: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32), as in model.encoder.block.0.layer.0.SelfAttention.q
-static struct ggml_tensor * linear(struct ggml_context * ctx, const struct t5_linear * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = ggml_reshape_2d(ctx, x, x->ne[0], ggml_nrows(x));
-    cur = f32_sums(ggml_mul_mat(ctx, m->weight, cur));
-    cur = ggml_reshape_3d(ctx, cur, cur->ne[0], x->ne[1], x->ne[2]);
-    return named(cur, m->name);
-}
-
-// T5Attention: (batch, inputs_0_1, 32) -> (batch, 4, inputs_0_1, 8) in the order (0, 2, 1, 3), (batch, 4, inputs_0_1,
-// 8) in the order (0, 2, 1, 3), ...
-static void attention(
-        struct ggml_context * ctx, const struct t5_attention * m, struct ggml_tensor * x, struct ggml_tensor ** out_0,
-        struct ggml_tensor ** out_1, struct ggml_tensor ** out_2, struct ggml_tensor ** out_3) {
-    const int64_t n_cols = x->ne[1]*x->ne[1];
-
-    struct ggml_tensor * q = linear(ctx, &m->q, x);
-    struct ggml_tensor * k = linear(ctx, &m->k, x);
-    struct ggml_tensor * v = linear(ctx, &m->v, x);
-    struct ggml_tensor * cur = ggml_arange(ctx, 0, x->ne[1], 1);
-    struct ggml_tensor * range = cur;
-    struct ggml_tensor * range_2 = ggml_repeat_4d(ctx, cur, n_cols, 1, 1, 1);
-    cur = ggml_scale(ctx, range, -1.0f);
-    cur = ggml_reshape_2d(ctx, cur, 1, x->ne[1]);
-    cur = ggml_add(ctx, ggml_reshape_2d(ctx, range_2, x->ne[1], x->ne[1]), cur);
-    range = cur;
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    range_2 = ggml_scale(ctx, cur, 16.0f);
-    cur = ggml_abs(ctx, range);
-    range = cur;
-    cur = ggml_scale_bias(ctx, cur, -1.0f, 8.0f);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    struct ggml_tensor * range_3 = cur;
-    struct ggml_tensor * range_4 = ggml_mul(ctx, cur, range);
-    range_3 = ggml_scale_bias(ctx, range_3, -1.0f, 1.0f);
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), 15.0f);
-    struct ggml_tensor * part = cur;
-    struct ggml_tensor * part_2 = ggml_repeat_4d(ctx, cur, n_cols, 1, 1, 1);
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), -1.048576e+06f);
-    struct ggml_tensor * part_3 = ggml_repeat_4d(ctx, cur, n_cols, 1, 1, 1);
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), 8.0f);
-    cur = ggml_div(ctx, range, cur);
-    cur = broadcasting(ctx, cur);
-    range = ggml_log(ctx, cur);
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), 2.7725887f);
-    cur = ggml_div(ctx, range, cur);
-    cur = broadcasting(ctx, cur);
-    cur = ggml_scale(ctx, cur, 8.0f);
-    range = cur;
-    cur = ggml_reshape_1d(ctx, cur, ggml_nelements(cur));
-    cur = ggml_concat(ctx, part_3, cur, 1);
-    struct ggml_tensor * rows = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_sub(ctx, range, range);
-    cur = ggml_abs(ctx, cur);
-    cur = ggml_scale_bias(ctx, cur, 1.0f, 1.0f);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
-    cur = ggml_reshape_2d(ctx, cur, 1, ggml_nelements(cur));
-    cur = ggml_get_rows(ctx, ggml_reshape_3d(ctx, rows, 1, 2, rows->ne[1]), cur);
-    cur = ggml_dup(ctx, cur); // ggml_clamp overwrites its input through ggml 0.21
-    cur = ggml_clamp(ctx, cur, -9.223372e+18f, 9.223372e+18f);
-    cur = ggml_trunc(ctx, cur);
-    cur = ggml_scale_bias(ctx, cur, 1.0f, 8.0f);
-    part_3 = cur;
-    cur = ggml_reshape_2d(ctx, cur, x->ne[1], x->ne[1]);
-    cur = ggml_sub(ctx, ggml_reshape_2d(ctx, part_2, x->ne[1], x->ne[1]), cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    part_2 = cur;
-    part_3 = ggml_mul(ctx, cur, ggml_reshape_2d(ctx, part_3, x->ne[1], x->ne[1]));
-    cur = ggml_scale_bias(ctx, part_2, -1.0f, 1.0f);
-    cur = ggml_mul(ctx, cur, part);
-    cur = broadcasting(ctx, cur);
-    cur = ggml_add(ctx, part_3, cur);
-    cur = ggml_mul(ctx, range_3, cur);
-    cur = ggml_add(ctx, range_4, cur);
-    cur = ggml_add(ctx, range_2, cur);
-    struct ggml_tensor * relative_attention_bias = embedding(ctx, &m->relative_attention_bias, cur);
-    cur = ggml_reshape_4d(ctx, q, 8, 4, x->ne[1], x->ne[2]);
-    *out_0 = named(cur, m->name);
-    cur = ggml_reshape_4d(ctx, k, 8, 4, x->ne[1], x->ne[2]);
-    *out_1 = cur;
-    cur = ggml_reshape_4d(ctx, v, 8, 4, x->ne[1], x->ne[2]);
-    *out_2 = cur;
-    *out_3 = relative_attention_bias;
-}
-
-// T5Attention: (batch, inputs_1_1, 32) -> (batch, 4, inputs_1_1, 8) in the order (0, 2, 1, 3), (batch, 4, inputs_1_1,
-// 8) in the order (0, 2, 1, 3), ...
-static void attention_neg(
-        struct ggml_context * ctx, const struct t5_attention * m, struct ggml_tensor * x, struct ggml_tensor ** out_0,
-        struct ggml_tensor ** out_1, struct ggml_tensor ** out_2, struct ggml_tensor ** out_3) {
-    const int64_t n_cols = x->ne[1]*x->ne[1];
-
-    struct ggml_tensor * q = linear(ctx, &m->q, x);
-    struct ggml_tensor * k = linear(ctx, &m->k, x);
-    struct ggml_tensor * v = linear(ctx, &m->v, x);
-    struct ggml_tensor * cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), 0.0f);
-    struct ggml_tensor * part = cur;
-    struct ggml_tensor * part_2 = ggml_repeat_4d(ctx, cur, n_cols, 1, 1, 1);
-    cur = ggml_arange(ctx, 0, x->ne[1], 1);
-    struct ggml_tensor * range = cur;
-    struct ggml_tensor * range_2 = ggml_repeat_4d(ctx, cur, n_cols, 1, 1, 1);
-    cur = ggml_scale(ctx, range, -1.0f);
-    cur = ggml_reshape_2d(ctx, cur, 1, x->ne[1]);
-    cur = ggml_add(ctx, ggml_reshape_2d(ctx, range_2, x->ne[1], x->ne[1]), cur);
-    range = cur;
-    cur = ggml_sub(ctx, ggml_reshape_2d(ctx, part_2, x->ne[1], x->ne[1]), cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    part_2 = cur;
-    struct ggml_tensor * part_3 = ggml_mul(ctx, cur, range);
-    cur = ggml_scale_bias(ctx, part_2, -1.0f, 1.0f);
-    cur = ggml_mul(ctx, cur, part);
-    cur = broadcasting(ctx, cur);
-    cur = ggml_add(ctx, part_3, cur);
-    cur = ggml_neg(ctx, cur);
-    part = cur;
-    cur = ggml_scale_bias(ctx, cur, -1.0f, 16.0f);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    part_2 = cur;
-    part_3 = ggml_mul(ctx, cur, part);
-    part_2 = ggml_scale_bias(ctx, part_2, -1.0f, 1.0f);
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), 31.0f);
-    struct ggml_tensor * part_4 = cur;
-    struct ggml_tensor * part_5 = ggml_repeat_4d(ctx, cur, n_cols, 1, 1, 1);
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), -1.048576e+06f);
-    struct ggml_tensor * part_6 = ggml_repeat_4d(ctx, cur, n_cols, 1, 1, 1);
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), 16.0f);
-    cur = ggml_div(ctx, part, cur);
-    cur = broadcasting(ctx, cur);
-    part = ggml_log(ctx, cur);
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), 2.0794415f);
-    cur = ggml_div(ctx, part, cur);
-    cur = broadcasting(ctx, cur);
-    cur = ggml_scale(ctx, cur, 16.0f);
-    part = cur;
-    cur = ggml_reshape_1d(ctx, cur, ggml_nelements(cur));
-    cur = ggml_concat(ctx, part_6, cur, 1);
-    struct ggml_tensor * rows = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_sub(ctx, part, part);
-    cur = ggml_abs(ctx, cur);
-    cur = ggml_scale_bias(ctx, cur, 1.0f, 1.0f);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
-    cur = ggml_reshape_2d(ctx, cur, 1, ggml_nelements(cur));
-    cur = ggml_get_rows(ctx, ggml_reshape_3d(ctx, rows, 1, 2, rows->ne[1]), cur);
-    cur = ggml_dup(ctx, cur); // ggml_clamp overwrites its input through ggml 0.21
-    cur = ggml_clamp(ctx, cur, -9.223372e+18f, 9.223372e+18f);
-    cur = ggml_trunc(ctx, cur);
-    cur = ggml_scale_bias(ctx, cur, 1.0f, 16.0f);
-    part = cur;
-    cur = ggml_reshape_2d(ctx, cur, x->ne[1], x->ne[1]);
-    cur = ggml_sub(ctx, ggml_reshape_2d(ctx, part_5, x->ne[1], x->ne[1]), cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    part_5 = cur;
-    part = ggml_mul(ctx, cur, ggml_reshape_2d(ctx, part, x->ne[1], x->ne[1]));
-    cur = ggml_scale_bias(ctx, part_5, -1.0f, 1.0f);
-    cur = ggml_mul(ctx, cur, part_4);
-    cur = broadcasting(ctx, cur);
-    cur = ggml_add(ctx, part, cur);
-    cur = ggml_mul(ctx, part_2, cur);
-    cur = ggml_add(ctx, part_3, cur);
-    struct ggml_tensor * relative_attention_bias = embedding(ctx, &m->relative_attention_bias, cur);
-    cur = ggml_reshape_4d(ctx, q, 8, 4, x->ne[1], x->ne[2]);
-    *out_0 = named(cur, m->name);
-    cur = ggml_reshape_4d(ctx, k, 8, 4, x->ne[1], x->ne[2]);
-    *out_1 = cur;
-    cur = ggml_reshape_4d(ctx, v, 8, 4, x->ne[1], x->ne[2]);
-    *out_2 = cur;
-    *out_3 = relative_attention_bias;
-}
-
-// T5LayerSelfAttention: (batch, inputs_0_1, 32) -> (batch, 4, inputs_0_1, 8) in the order (0, 2, 1, 3), (batch, 4,
-// inputs_0_1, 8) in the order (0, 2, 1, 3), ..., as in model.encoder.block.0.layer.0
-static void layer_self_attention(
-        struct ggml_context * ctx, const struct t5_layer_self_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor ** out_0, struct ggml_tensor ** out_1, struct ggml_tensor ** out_2,
-        struct ggml_tensor ** out_3) {
-    struct ggml_tensor * layer_norm_2 = layer_norm(ctx, &m->layer_norm, x);
-    struct ggml_tensor * SelfAttention = NULL;
-    struct ggml_tensor * SelfAttention_2 = NULL;
-    struct ggml_tensor * SelfAttention_3 = NULL;
-    struct ggml_tensor * SelfAttention_4 = NULL;
-    if (m->has_SelfAttention) {
-        attention(ctx, &m->SelfAttention, layer_norm_2, &SelfAttention, &SelfAttention_2, &SelfAttention_3,
-                &SelfAttention_4);
-    } else {
-        attention_neg(ctx, &m->SelfAttention, layer_norm_2, &SelfAttention, &SelfAttention_2, &SelfAttention_3,
-                &SelfAttention_4);
-    }
-    *out_0 = named(SelfAttention, m->name);
-    *out_1 = SelfAttention_2;
-    *out_2 = SelfAttention_3;
-    *out_3 = SelfAttention_4;
-}
-
-// T5Block: (batch, inputs_0_1, 32) -> (batch, 4, inputs_0_1, 8) in the order (0, 2, 1, 3), (batch, 4, inputs_0_1, 8) in
-// the order (0, 2, 1, 3), ..., as in model.encoder.block.0
-static void block_layer(
-        struct ggml_context * ctx, const struct t5_block * m, struct ggml_tensor * x, struct ggml_tensor ** out_0,
-        struct ggml_tensor ** out_1, struct ggml_tensor ** out_2, struct ggml_tensor ** out_3) {
-    struct ggml_tensor * layer = NULL;
-    struct ggml_tensor * layer_2 = NULL;
-    struct ggml_tensor * layer_3 = NULL;
-    struct ggml_tensor * layer_4 = NULL;
-    layer_self_attention(ctx, &m->layer[0], x, &layer, &layer_2, &layer_3, &layer_4);
-    *out_0 = named(layer, m->name);
-    *out_1 = layer_2;
-    *out_2 = layer_3;
-    *out_3 = layer_4;
-}
-
-// T5Attention: (batch, 1, inputs_0_1, inputs_0_1), (1, 4, inputs_0_1, inputs_0_1) channels last, ... -> (batch,
-// inputs_0_1, 32), as in model.encoder.block.0.layer.0.SelfAttention
-static struct ggml_tensor * attention_2(
-        struct ggml_context * ctx, const struct t5_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor * block_0_4, struct ggml_tensor * block_0_2, struct ggml_tensor * block_0_3,
-        struct ggml_tensor * block_0) {
-    struct ggml_tensor * cur = ggml_reshape_3d(ctx, block_0_3, 32, x->ne[1], x->ne[3]);
-    struct ggml_tensor * v = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    struct ggml_tensor * k = ggml_cont(ctx, ggml_permute(ctx, block_0_2, 0, 2, 1, 3));
-    cur = ggml_cont(ctx, ggml_permute(ctx, block_0, 0, 2, 1, 3));
-    struct ggml_tensor * scores = f32_sums(ggml_mul_mat(ctx, k, cur));
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), 0.0f);
-    struct ggml_tensor * part = ggml_repeat_4d(ctx, cur, 4*ggml_nelements(x), 1, 1, 1);
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), -3.4028235e+38f);
-    struct ggml_tensor * part_2 = ggml_repeat_4d(ctx, cur, 4*ggml_nelements(x), 1, 1, 1);
-    cur = ggml_reshape_2d(ctx, block_0_4, 4, ggml_nrows(block_0_4));
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_reshape_1d(ctx, cur, 4*cur->ne[0]);
-    cur = ggml_repeat_4d(ctx, cur, 4*ggml_nelements(x), 1, 1, 1);
-    cur = ggml_concat(ctx, part_2, cur, 1);
-    struct ggml_tensor * rows = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_reshape_2d(ctx, x, x->ne[0]*x->ne[1], x->ne[3]);
-    cur = ggml_repeat_4d(ctx, cur, 4*cur->ne[0], x->ne[3], 1, 1);
-    cur = ggml_reshape_2d(ctx, cur, 1, ggml_nelements(cur));
-    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
-    cur = ggml_get_rows(ctx, ggml_reshape_3d(ctx, rows, 1, 2, rows->ne[1]), cur);
-    part_2 = cur;
-    cur = ggml_reshape_1d(ctx, cur, cur->ne[2]);
-    cur = ggml_concat(ctx, part, cur, 1);
-    rows = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_scale_bias(ctx, part_2, 1.0f, INFINITY);
-    cur = ggml_abs(ctx, cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    part = ggml_scale_bias(ctx, cur, -1.0f, 1.0f);
-    cur = ggml_abs(ctx, part_2);
-    cur = ggml_scale_bias(ctx, cur, 1.0f, 1.0f);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_mul(ctx, part, cur);
-    cur = ggml_scale_bias(ctx, cur, -1.0f, 1.0f);
-    cur = ggml_reshape_4d(ctx, cur, x->ne[0], x->ne[1], 4, x->ne[3]);
-    cur = ggml_sum_rows(ctx, cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    part = cur;
-    cur = ggml_reshape_2d(ctx, cur, 1, ggml_nrows(cur));
-    cur = ggml_repeat_4d(ctx, cur, x->ne[0], cur->ne[1], 1, 1);
-    cur = ggml_reshape_2d(ctx, cur, 1, ggml_nelements(cur));
-    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
-    cur = ggml_get_rows(ctx, ggml_reshape_3d(ctx, rows, 1, 2, rows->ne[1]), cur);
-    cur = ggml_reshape_3d(ctx, cur, x->ne[0], x->ne[1], 4*x->ne[3]);
-    cur = ggml_soft_max_ext(ctx, ggml_reshape_3d(ctx, scores, x->ne[0], x->ne[1], cur->ne[2]), cur, 1.0f, 0.0f);
-    cur = ggml_reshape_4d(ctx, cur, x->ne[0], x->ne[1], 4, x->ne[3]);
-    cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, v, x->ne[0], 8, 4, x->ne[3]), cur));
-    cur = ggml_mul(ctx, cur, part);
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    cur = ggml_reshape_3d(ctx, cur, 32, x->ne[1], x->ne[3]);
-    cur = linear(ctx, &m->o, cur);
-    return named(cur, m->name);
-}
-
-// T5LayerSelfAttention: (batch, 1, inputs_0_1, inputs_0_1), (1, 4, inputs_0_1, inputs_0_1) channels last, ... ->
-// (batch, inputs_0_1, 32), as in model.encoder.block.0.layer.0
-static struct ggml_tensor * layer_self_attention_2(
-        struct ggml_context * ctx, const struct t5_layer_self_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor * block_0_4, struct ggml_tensor * block_0_2, struct ggml_tensor * block_0_3,
-        struct ggml_tensor * block_0, struct ggml_tensor * embed_tokens) {
-    struct ggml_tensor * cur = attention_2(ctx, &m->SelfAttention, x, block_0_4, block_0_2, block_0_3, block_0);
-    cur = ggml_add(ctx, embed_tokens, cur);
-    return named(cur, m->name);
-}
-
-// T5DenseActDense: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32), as in
-// model.encoder.block.0.layer.1.DenseReluDense
-static struct ggml_tensor * dense_act_dense(
-        struct ggml_context * ctx, const struct t5_dense_act_dense * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = linear(ctx, &m->wi, x);
-    cur = ggml_relu(ctx, cur);
-    cur = linear(ctx, &m->wo, cur);
-    return named(cur, m->name);
-}
-
-// T5LayerFF: (batch, inputs_0_1, 32) -> (batch, inputs_0_1, 32), as in model.encoder.block.0.layer.1
-static struct ggml_tensor * layer_ff(struct ggml_context * ctx, const struct t5_layer_ff * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = layer_norm(ctx, &m->layer_norm, x);
-    cur = dense_act_dense(ctx, &m->DenseReluDense, cur);
-    cur = ggml_add(ctx, x, cur);
-    return named(cur, m->name);
-}
-
-// T5Block: (batch, 1, inputs_0_1, inputs_0_1), (1, 4, inputs_0_1, inputs_0_1) channels last, ... -> (batch, inputs_0_1,
-// 32)
-static struct ggml_tensor * block(
-        struct ggml_context * ctx, const struct t5_block * m, struct ggml_tensor * part, struct ggml_tensor * block_0_4,
-        struct ggml_tensor * block_0_2, struct ggml_tensor * block_0_3, struct ggml_tensor * x,
-        struct ggml_tensor * embed_tokens) {
-    struct ggml_tensor * cur = layer_self_attention_2(ctx, &m->layer_0, part, block_0_4, block_0_2, block_0_3, x,
-            embed_tokens);
-    cur = layer_ff(ctx, &m->layer_1, cur);
-    return named(cur, m->name);
-}
-
-// T5Attention: (batch, inputs_0_1, 32), (batch, 1, inputs_0_1, inputs_0_1), ... -> (batch, inputs_0_1, 32), as in
-// model.encoder.block.1.layer.0.SelfAttention
-static struct ggml_tensor * attention_3(
-        struct ggml_context * ctx, const struct t5_attention * m, struct ggml_tensor * x, struct ggml_tensor * x_2,
-        struct ggml_tensor * range_2) {
-    struct ggml_tensor * q = linear(ctx, &m->q, x);
-    struct ggml_tensor * cur = NULL;
-    if (m->has_reshape) {
-        cur = x;
-    } else {
-        cur = x_2;
-    }
-    struct ggml_tensor * k = linear(ctx, &m->k, cur);
-    if (m->has_reshape) {
-        cur = x;
-    } else {
-        cur = x_2;
-    }
-    cur = linear(ctx, &m->v, cur);
-    struct ggml_tensor * v = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_reshape_4d(ctx, k, 8, 4, k->ne[1], x->ne[2]);
-    k = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    cur = ggml_reshape_4d(ctx, q, 8, 4, x->ne[1], x->ne[2]);
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    struct ggml_tensor * scores = f32_sums(ggml_mul_mat(ctx, k, cur));
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), 0.0f);
-    struct ggml_tensor * part = ggml_repeat_4d(ctx, cur, 4*x_2->ne[1]*ggml_nrows(x), 1, 1, 1);
-    const int64_t n_cols = part->ne[0];
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), -3.4028235e+38f);
-    cur = ggml_repeat_4d(ctx, cur, n_cols, 1, 1, 1);
-    struct ggml_tensor * part_2 = NULL;
-    if (m->has_reshape) {
-        part_2 = cur;
-        cur = ggml_reshape_2d(ctx, range_2, 4, ggml_nrows(range_2));
-        cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-        cur = ggml_reshape_1d(ctx, cur, 4*cur->ne[0]);
-        cur = ggml_repeat_4d(ctx, cur, n_cols, 1, 1, 1);
-        cur = ggml_concat(ctx, part_2, cur, 1);
-    } else {
-        cur = ggml_concat(ctx, cur, part, 1);
-    }
-    struct ggml_tensor * rows = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    if (m->has_reshape) {
-        cur = x_2;
-    } else {
-        cur = range_2;
-    }
-    cur = ggml_reshape_2d(ctx, cur, x->ne[1]*cur->ne[0], x->ne[2]);
-    cur = ggml_repeat_4d(ctx, cur, 4*cur->ne[0], x->ne[2], 1, 1);
-    cur = ggml_reshape_2d(ctx, cur, 1, n_cols);
-    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
-    cur = ggml_get_rows(ctx, ggml_reshape_3d(ctx, rows, 1, 2, n_cols), cur);
-    part_2 = cur;
-    cur = ggml_reshape_1d(ctx, cur, n_cols);
-    cur = ggml_concat(ctx, part, cur, 1);
-    rows = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_scale_bias(ctx, part_2, 1.0f, INFINITY);
-    cur = ggml_abs(ctx, cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    part = ggml_scale_bias(ctx, cur, -1.0f, 1.0f);
-    cur = ggml_abs(ctx, part_2);
-    cur = ggml_scale_bias(ctx, cur, 1.0f, 1.0f);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_mul(ctx, part, cur);
-    cur = ggml_scale_bias(ctx, cur, -1.0f, 1.0f);
-    cur = ggml_reshape_4d(ctx, cur, x_2->ne[1], x->ne[1], 4, x->ne[2]);
-    cur = ggml_sum_rows(ctx, cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    part = cur;
-    cur = ggml_reshape_2d(ctx, cur, 1, ggml_nrows(cur));
-    cur = ggml_repeat_4d(ctx, cur, x_2->ne[1], cur->ne[1], 1, 1);
-    cur = ggml_reshape_2d(ctx, cur, 1, ggml_nelements(cur));
-    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
-    cur = ggml_get_rows(ctx, ggml_reshape_3d(ctx, rows, 1, 2, rows->ne[1]), cur);
-    cur = ggml_reshape_3d(ctx, cur, x_2->ne[1], x->ne[1], 4*x->ne[2]);
-    cur = ggml_soft_max_ext(ctx, ggml_reshape_3d(ctx, scores, scores->ne[0], x->ne[1], cur->ne[2]), cur, 1.0f, 0.0f);
-    cur = ggml_reshape_4d(ctx, cur, cur->ne[0], x->ne[1], 4, x->ne[2]);
-    cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, v, v->ne[0], 8, 4, x->ne[2]), cur));
-    cur = ggml_mul(ctx, cur, part);
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    cur = ggml_reshape(ctx, cur, x);
-    cur = linear(ctx, &m->o, cur);
-    return named(cur, m->name);
-}
-
-// T5LayerSelfAttention: (batch, inputs_0_1, 32), (batch, 1, inputs_0_1, inputs_0_1), ... -> (batch, inputs_0_1, 32), as
-// in model.encoder.block.1.layer.0
-static struct ggml_tensor * layer_self_attention_3(
-        struct ggml_context * ctx, const struct t5_layer_self_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor * range, struct ggml_tensor * block_0_4) {
-    struct ggml_tensor * cur = layer_norm(ctx, &m->layer_norm, x);
-    cur = attention_3(ctx, &m->SelfAttention, cur, range, block_0_4);
-    cur = ggml_add(ctx, x, cur);
-    return named(cur, m->name);
-}
-
-// T5Block: (batch, inputs_0_1, 32), (batch, 1, inputs_0_1, inputs_0_1), ... -> (batch, inputs_0_1, 32)
-static struct ggml_tensor * block_2(
-        struct ggml_context * ctx, const struct t5_block * m, struct ggml_tensor * x, struct ggml_tensor * part,
-        struct ggml_tensor * block_0_4) {
-    struct ggml_tensor * cur = layer_self_attention_3(ctx, &m->layer_0, x, part, block_0_4);
-    cur = layer_ff(ctx, &m->layer_1, cur);
-    return named(cur, m->name);
-}
-
-// T5Stack: (batch, inputs_0_1) -> (batch, inputs_0_1, 32)
-static struct ggml_tensor * stack(struct ggml_context * ctx, const struct t5_stack * m, struct ggml_tensor * x) {
-    struct ggml_tensor * embed_tokens = embedding(ctx, &m->embed_tokens, x);
-    struct ggml_tensor * block_0 = NULL;
-    struct ggml_tensor * block_0_2 = NULL;
-    struct ggml_tensor * block_0_3 = NULL;
-    struct ggml_tensor * block_0_4 = NULL;
-    block_layer(ctx, &m->block_0[0], embed_tokens, &block_0, &block_0_2, &block_0_3, &block_0_4);
-    struct ggml_tensor * cur = ggml_scale_bias(ctx, ggml_arange(ctx, 0, x->ne[0], 1), 1.0f, 1.0f);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_reshape_2d(ctx, cur, 1, x->ne[0]);
-    struct ggml_tensor * part = ggml_repeat_4d(ctx, cur, x->ne[0], ggml_nelements(x), 1, 1);
-    cur = ggml_reshape_4d(ctx, part, x->ne[0], x->ne[0], 1, x->ne[1]);
-    cur = block(ctx, &m->block_0[1], cur, block_0_4, block_0_2, block_0_3, block_0, embed_tokens);
-    for (int64_t i = 0; i < 2; i++) {
-        cur = block_2(ctx, &m->block[i], cur, ggml_reshape_4d(ctx, part, part->ne[0], cur->ne[1], 1, cur->ne[2]),
-                block_0_4);
-    }
-    cur = layer_norm(ctx, &m->final_layer_norm, cur);
-    return named(cur, m->name);
-}
-
-// T5Attention: (batch, inputs_1_1, 32), (batch, inputs_0_1, 32) -> (batch, 4, inputs_1_1, 8) in the order (0, 2, 1, 3),
-// (batch, 4, inputs_0_1, 8) in the order (0, 2, 1, 3), ...
-static void attention_4(
-        struct ggml_context * ctx, const struct t5_attention * m, struct ggml_tensor * layer_norm_2,
-        struct ggml_tensor * x, struct ggml_tensor ** out_0, struct ggml_tensor ** out_1, struct ggml_tensor ** out_2) {
-    struct ggml_tensor * q = linear(ctx, &m->q, layer_norm_2);
-    struct ggml_tensor * k = linear(ctx, &m->k, x);
-    struct ggml_tensor * v = linear(ctx, &m->v, x);
-    struct ggml_tensor * cur = ggml_reshape_4d(ctx, q, 8, 4, layer_norm_2->ne[1], layer_norm_2->ne[2]);
-    *out_0 = named(cur, m->name);
-    cur = ggml_reshape_4d(ctx, k, 8, 4, k->ne[1], layer_norm_2->ne[2]);
-    *out_1 = cur;
-    cur = ggml_reshape_4d(ctx, v, 8, 4, v->ne[1], layer_norm_2->ne[2]);
-    *out_2 = cur;
-}
-
-// T5LayerCrossAttention: (batch, inputs_1_1, 32), (batch, inputs_0_1, 32) -> (batch, 4, inputs_1_1, 8) in the order (0,
-// 2, 1, 3), (batch, 4, inputs_0_1, 8) in the order (0, 2, 1, 3), ...
-static void layer_cross_attention(
-        struct ggml_context * ctx, const struct t5_layer_cross_attention * m, struct ggml_tensor * layer_0,
-        struct ggml_tensor * x, struct ggml_tensor ** out_0, struct ggml_tensor ** out_1, struct ggml_tensor ** out_2) {
-    struct ggml_tensor * layer_norm_2 = layer_norm(ctx, &m->layer_norm, layer_0);
-    struct ggml_tensor * EncDecAttention = NULL;
-    struct ggml_tensor * EncDecAttention_2 = NULL;
-    struct ggml_tensor * EncDecAttention_3 = NULL;
-    attention_4(ctx, &m->EncDecAttention, layer_norm_2, x, &EncDecAttention, &EncDecAttention_2, &EncDecAttention_3);
-    *out_0 = named(EncDecAttention, m->name);
-    *out_1 = EncDecAttention_2;
-    *out_2 = EncDecAttention_3;
-}
-
-// T5Block: (batch, 1, inputs_1_1, inputs_1_1), (1, 4, inputs_1_1, inputs_1_1) channels last, ... -> (batch, inputs_1_1,
-// 32), (batch, 4, inputs_1_1, 8) in the order (0, 2, 1, 3), ...
-static void block_3(
-        struct ggml_context * ctx, const struct t5_block * m, struct ggml_tensor * range,
-        struct ggml_tensor * block_0_4, struct ggml_tensor * block_0_2, struct ggml_tensor * block_0_3,
-        struct ggml_tensor * block_0, struct ggml_tensor * embed_tokens, struct ggml_tensor * x,
-        struct ggml_tensor ** out_0, struct ggml_tensor ** out_1, struct ggml_tensor ** out_2,
-        struct ggml_tensor ** out_3) {
-    struct ggml_tensor * layer_0 = layer_self_attention_2(ctx, &m->layer_0, range, block_0_4, block_0_2, block_0_3,
-            block_0, embed_tokens);
-    struct ggml_tensor * layer_1_2 = NULL;
-    struct ggml_tensor * layer_1_2_2 = NULL;
-    struct ggml_tensor * layer_1_2_3 = NULL;
-    layer_cross_attention(ctx, &m->layer_1_2, layer_0, x, &layer_1_2, &layer_1_2_2, &layer_1_2_3);
-    *out_0 = named(layer_0, m->name);
-    *out_1 = layer_1_2;
-    *out_2 = layer_1_2_2;
-    *out_3 = layer_1_2_3;
-}
-
-// T5Attention: (batch, 1, inputs_1_1, inputs_0_1), (batch, 4, inputs_1_1, 8) in the order (0, 2, 1, 3), ... -> (batch,
-// inputs_1_1, 32)
-static struct ggml_tensor * attention_5(
-        struct ggml_context * ctx, const struct t5_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor * block_0_4_2, struct ggml_tensor * block_0_2, struct ggml_tensor * block_0_3) {
-    struct ggml_tensor * cur = ggml_reshape_3d(ctx, block_0_3, 32, x->ne[0], x->ne[3]);
-    struct ggml_tensor * v = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    struct ggml_tensor * k = ggml_cont(ctx, ggml_permute(ctx, block_0_2, 0, 2, 1, 3));
-    cur = ggml_cont(ctx, ggml_permute(ctx, block_0_4_2, 0, 2, 1, 3));
-    struct ggml_tensor * scores = f32_sums(ggml_mul_mat(ctx, k, cur));
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), 0.0f);
-    struct ggml_tensor * part = ggml_repeat_4d(ctx, cur, 4*ggml_nelements(x), 1, 1, 1);
-    cur = ggml_fill(ctx, ggml_arange(ctx, 0, 1, 1), -3.4028235e+38f);
-    cur = ggml_repeat_4d(ctx, cur, 4*ggml_nelements(x), 1, 1, 1);
-    cur = ggml_concat(ctx, cur, part, 1);
-    struct ggml_tensor * rows = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_reshape_2d(ctx, x, x->ne[0]*x->ne[1], x->ne[3]);
-    cur = ggml_repeat_4d(ctx, cur, 4*cur->ne[0], x->ne[3], 1, 1);
-    cur = ggml_reshape_2d(ctx, cur, 1, ggml_nelements(cur));
-    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
-    cur = ggml_get_rows(ctx, ggml_reshape_3d(ctx, rows, 1, 2, rows->ne[1]), cur);
-    struct ggml_tensor * part_2 = cur;
-    cur = ggml_reshape_1d(ctx, cur, cur->ne[2]);
-    cur = ggml_concat(ctx, part, cur, 1);
-    rows = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_scale_bias(ctx, part_2, 1.0f, INFINITY);
-    cur = ggml_abs(ctx, cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    part = ggml_scale_bias(ctx, cur, -1.0f, 1.0f);
-    cur = ggml_abs(ctx, part_2);
-    cur = ggml_scale_bias(ctx, cur, 1.0f, 1.0f);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_mul(ctx, part, cur);
-    cur = ggml_scale_bias(ctx, cur, -1.0f, 1.0f);
-    cur = ggml_reshape_4d(ctx, cur, x->ne[0], x->ne[1], 4, x->ne[3]);
-    cur = ggml_sum_rows(ctx, cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    part = cur;
-    cur = ggml_reshape_2d(ctx, cur, 1, ggml_nrows(cur));
-    cur = ggml_repeat_4d(ctx, cur, x->ne[0], cur->ne[1], 1, 1);
-    cur = ggml_reshape_2d(ctx, cur, 1, ggml_nelements(cur));
-    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
-    cur = ggml_get_rows(ctx, ggml_reshape_3d(ctx, rows, 1, 2, rows->ne[1]), cur);
-    cur = ggml_reshape_3d(ctx, cur, x->ne[0], x->ne[1], 4*x->ne[3]);
-    cur = ggml_soft_max_ext(ctx, ggml_reshape_3d(ctx, scores, x->ne[0], x->ne[1], cur->ne[2]), cur, 1.0f, 0.0f);
-    cur = ggml_reshape_4d(ctx, cur, x->ne[0], x->ne[1], 4, x->ne[3]);
-    cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, v, x->ne[0], 8, 4, x->ne[3]), cur));
-    cur = ggml_mul(ctx, cur, part);
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    cur = ggml_reshape_3d(ctx, cur, 32, x->ne[1], x->ne[3]);
-    cur = linear(ctx, &m->o, cur);
-    return named(cur, m->name);
-}
-
-// T5LayerCrossAttention: (batch, 1, inputs_1_1, inputs_0_1), (batch, 4, inputs_1_1, 8) in the order (0, 2, 1, 3), ...
-// -> (batch, inputs_1_1, 32)
-static struct ggml_tensor * layer_cross_attention_2(
-        struct ggml_context * ctx, const struct t5_layer_cross_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor * block_0_4_2, struct ggml_tensor * block_0_2, struct ggml_tensor * block_0_3,
-        struct ggml_tensor * x_2) {
-    struct ggml_tensor * cur = attention_5(ctx, &m->EncDecAttention, x, block_0_4_2, block_0_2, block_0_3);
-    cur = ggml_add(ctx, x_2, cur);
-    return named(cur, m->name);
-}
-
-// T5Block: (batch, 1, inputs_1_1, inputs_0_1), (batch, 4, inputs_1_1, 8) in the order (0, 2, 1, 3), ... -> (batch,
-// inputs_1_1, 32)
-static struct ggml_tensor * block_4(
-        struct ggml_context * ctx, const struct t5_block * m, struct ggml_tensor * range_2,
-        struct ggml_tensor * block_0_4_2, struct ggml_tensor * block_0_2, struct ggml_tensor * block_0_3,
-        struct ggml_tensor * x) {
-    struct ggml_tensor * cur = layer_cross_attention_2(ctx, &m->layer_1_2, range_2, block_0_4_2, block_0_2, block_0_3,
-            x);
-    cur = layer_ff(ctx, &m->layer_2, cur);
-    return named(cur, m->name);
-}
-
-// T5LayerCrossAttention: (batch, inputs_1_1, 32), (batch, inputs_0_1, 32), ... -> (batch, inputs_1_1, 32)
-static struct ggml_tensor * layer_cross_attention_3(
-        struct ggml_context * ctx, const struct t5_layer_cross_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor * x_2, struct ggml_tensor * range_2) {
-    struct ggml_tensor * cur = layer_norm(ctx, &m->layer_norm, x);
-    cur = attention_3(ctx, &m->EncDecAttention, cur, x_2, range_2);
-    cur = ggml_add(ctx, x, cur);
-    return named(cur, m->name);
-}
-
-// T5Block: (batch, inputs_1_1, 32), (batch, 1, inputs_1_1, inputs_1_1), ... -> (batch, inputs_1_1, 32)
-static struct ggml_tensor * block_5(
-        struct ggml_context * ctx, const struct t5_block * m, struct ggml_tensor * x, struct ggml_tensor * range,
-        struct ggml_tensor * block_0_4, struct ggml_tensor * x_2, struct ggml_tensor * range_2) {
-    struct ggml_tensor * cur = layer_self_attention_3(ctx, &m->layer_0, x, range, block_0_4);
-    cur = layer_cross_attention_3(ctx, &m->layer_1_2, cur, x_2, range_2);
-    cur = layer_ff(ctx, &m->layer_2, cur);
-    return named(cur, m->name);
-}
-
-// T5Stack: (batch, inputs_1_1), (batch, inputs_0_1, 32) -> (batch, inputs_1_1, 32)
-static struct ggml_tensor * stack_add(
-        struct ggml_context * ctx, const struct t5_stack * m, struct ggml_tensor * inputs_1, struct ggml_tensor * x) {
-    struct ggml_tensor * embed_tokens = embedding(ctx, &m->embed_tokens, inputs_1);
-    struct ggml_tensor * block_0 = NULL;
-    struct ggml_tensor * block_0_2 = NULL;
-    struct ggml_tensor * block_0_3 = NULL;
-    struct ggml_tensor * block_0_4 = NULL;
-    block_layer(ctx, &m->block_0[0], embed_tokens, &block_0, &block_0_2, &block_0_3, &block_0_4);
-    struct ggml_tensor * cur = ggml_arange(ctx, 0, inputs_1->ne[0], 1);
-    struct ggml_tensor * range = cur;
-    cur = ggml_scale(ctx, cur, -1.0f);
-    struct ggml_tensor * range_2 = ggml_repeat_4d(ctx, cur, inputs_1->ne[0]*inputs_1->ne[0], 1, 1, 1);
-    cur = ggml_scale_bias(ctx, range, 1.0f, 1.0f);
-    struct ggml_tensor * residual = cur;
-    cur = ggml_reshape_2d(ctx, cur, 1, inputs_1->ne[0]);
-    cur = ggml_add(ctx, ggml_reshape_2d(ctx, range_2, inputs_1->ne[0], inputs_1->ne[0]), cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_reshape_1d(ctx, cur, ggml_nelements(cur));
-    range = ggml_repeat_4d(ctx, cur, inputs_1->ne[1]*cur->ne[0], 1, 1, 1);
-    struct ggml_tensor * block_0_4_2 = NULL;
-    block_3(ctx, &m->block_0[1], ggml_reshape_4d(ctx, range, inputs_1->ne[0], inputs_1->ne[0], 1, inputs_1->ne[1]),
-            block_0_4, block_0_2, block_0_3, block_0, embed_tokens, x, &block_0, &block_0_4_2, &block_0_2, &block_0_3);
-    cur = ggml_sgn(ctx, residual);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_reshape_2d(ctx, cur, 1, inputs_1->ne[0]);
-    range_2 = ggml_repeat_4d(ctx, cur, x->ne[1], ggml_nelements(inputs_1), 1, 1);
-    cur = ggml_reshape_4d(ctx, range_2, range_2->ne[0], inputs_1->ne[0], 1, inputs_1->ne[1]);
-    cur = block_4(ctx, &m->block_0[2], cur, block_0_4_2, block_0_2, block_0_3, block_0);
-    for (int64_t i = 0; i < 2; i++) {
-        cur = block_5(ctx, &m->block[i], cur, ggml_reshape_4d(ctx, range, cur->ne[1], cur->ne[1], 1, cur->ne[2]),
-                block_0_4, x, ggml_reshape_4d(ctx, range_2, range_2->ne[0], cur->ne[1], 1, cur->ne[2]));
-    }
-    cur = layer_norm(ctx, &m->final_layer_norm, cur);
-    return named(cur, m->name);
-}
-
-// T5ForConditionalGeneration: (batch, inputs_0_1), (batch, inputs_1_1) -> (batch, inputs_1_1, 100)
-static struct ggml_tensor * for_conditional_generation(
-        struct ggml_context * ctx, const struct t5_for_conditional_generation * m, struct ggml_tensor * x,
-        struct ggml_tensor * inputs_1) {
-    struct ggml_tensor * cur = stack(ctx, &m->encoder, x);
-    cur = stack_add(ctx, &m->decoder, inputs_1, cur);
-    cur = ggml_scale(ctx, cur, 0.17677669f);
-    cur = linear(ctx, &m->lm_head, cur);
-    return named(cur, m->name);
-}
-
 bool t5_check(struct ggml_tensor * const inputs[], char error[256]) {
     if (!has_type(error, inputs, 0, GGML_TYPE_I32) || !has_type(error, inputs, 1, GGML_TYPE_I32)) {
         return false;
@@ -749,9 +354,9 @@ bool t5_check(struct ggml_tensor * const inputs[], char error[256]) {
     REQUIRE(inputs_0_1 <= 23170, inputs_0_1);
     REQUIRE(batch*inputs_1_1 <= 21474836, batch, inputs_1_1);
     REQUIRE(batch*inputs_0_1 <= 33554431, batch, inputs_0_1);
-    REQUIRE(batch*inputs_1_1*inputs_1_1 <= 268435455, batch, inputs_1_1);
-    REQUIRE(batch*inputs_0_1*inputs_0_1 <= 268435455, batch, inputs_0_1);
-    REQUIRE(batch*inputs_0_1*inputs_1_1 <= 268435455, batch, inputs_0_1, inputs_1_1);
+    REQUIRE(batch*inputs_1_1*inputs_1_1 <= 536870911, batch, inputs_1_1);
+    REQUIRE(batch*inputs_0_1*inputs_0_1 <= 536870911, batch, inputs_0_1);
+    REQUIRE(batch*inputs_0_1*inputs_1_1 <= 536870911, batch, inputs_0_1, inputs_1_1);
     return true;
 }
 
@@ -854,11 +459,14 @@ static struct ggml_tensor * weight(
     return w;
 }
 
-static void bind_embedding(
-        struct binder b, struct t5_embedding * m, int64_t embedding_dim, int64_t num_embeddings, bool has_cast) {
+static void bind_embedding(struct binder b, struct t5_embedding * m, int64_t embedding_dim, int64_t num_embeddings) {
     stored_name(m->name, b.path);
-    m->has_cast = has_cast;
     m->weight = weight(b, "weight", ANY_TYPE, embedding_dim, num_embeddings, 1, 1);
+}
+
+static void bind_attention_bias(struct binder b, struct t5_attention_bias * m) {
+    stored_name(m->name, b.path);
+    bind_embedding(child(b, "relative_attention_bias"), &m->relative_attention_bias, 4, 32);
 }
 
 static void bind_layer_norm(struct binder b, struct t5_layer_norm * m) {
@@ -871,38 +479,18 @@ static void bind_linear(struct binder b, struct t5_linear * m, int64_t in_featur
     m->weight = weight(b, "weight", ANY_TYPE, in_features, out_features, 1, 1);
 }
 
-static void bind_attention(
-        struct binder b, struct t5_attention * m, bool has_reshape, bool has_q, bool has_relative_attention_bias,
-        bool has_o) {
+static void bind_attention(struct binder b, struct t5_attention * m) {
     stored_name(m->name, b.path);
-    m->has_reshape = has_reshape;
-    if (has_q) {
-        bind_linear(child(b, "q"), &m->q, 32, 32);
-    }
-    if (has_q) {
-        bind_linear(child(b, "k"), &m->k, 32, 32);
-    }
-    if (has_q) {
-        bind_linear(child(b, "v"), &m->v, 32, 32);
-    }
-    if (has_relative_attention_bias) {
-        bind_embedding(child(b, "relative_attention_bias"), &m->relative_attention_bias, 4, 32, true);
-    }
-    if (has_o) {
-        bind_linear(child(b, "o"), &m->o, 32, 32);
-    }
+    bind_linear(child(b, "q"), &m->q, 32, 32);
+    bind_linear(child(b, "k"), &m->k, 32, 32);
+    bind_linear(child(b, "v"), &m->v, 32, 32);
+    bind_linear(child(b, "o"), &m->o, 32, 32);
 }
 
-static void bind_layer_self_attention(
-        struct binder b, struct t5_layer_self_attention * m, bool has_SelfAttention, bool has_layer_norm,
-        bool has_relative_attention_bias, bool has_o) {
+static void bind_layer_self_attention(struct binder b, struct t5_layer_self_attention * m) {
     stored_name(m->name, b.path);
-    m->has_SelfAttention = has_SelfAttention;
-    if (has_layer_norm) {
-        bind_layer_norm(child(b, "layer_norm"), &m->layer_norm);
-    }
-    bind_attention(child(b, "SelfAttention"), &m->SelfAttention, true, has_layer_norm, has_relative_attention_bias,
-            has_o);
+    bind_layer_norm(child(b, "layer_norm"), &m->layer_norm);
+    bind_attention(child(b, "SelfAttention"), &m->SelfAttention);
 }
 
 static void bind_dense_act_dense(struct binder b, struct t5_dense_act_dense * m) {
@@ -917,56 +505,40 @@ static void bind_layer_ff(struct binder b, struct t5_layer_ff * m) {
     bind_dense_act_dense(child(b, "DenseReluDense"), &m->DenseReluDense);
 }
 
-static void bind_layer_cross_attention(
-        struct binder b, struct t5_layer_cross_attention * m, bool has_layer_norm, bool has_o) {
+static void bind_layer_cross_attention(struct binder b, struct t5_layer_cross_attention * m) {
     stored_name(m->name, b.path);
-    if (has_layer_norm) {
-        bind_layer_norm(child(b, "layer_norm"), &m->layer_norm);
-    }
-    bind_attention(child(b, "EncDecAttention"), &m->EncDecAttention, false, has_layer_norm, false, has_o);
+    bind_layer_norm(child(b, "layer_norm"), &m->layer_norm);
+    bind_attention(child(b, "EncDecAttention"), &m->EncDecAttention);
 }
 
-static void bind_block(
-        struct binder b, struct t5_block * m, int64_t n_layer, bool has_SelfAttention, bool has_layer_norm,
-        bool has_layer_0, bool has_layer_1, bool has_o, bool has_layer_1_2, bool has_layer_2) {
+static void bind_block(struct binder b, struct t5_block * m, bool has_layer_1, bool has_layer_1_2) {
     stored_name(m->name, b.path);
-    for (int64_t i = 0; i < n_layer; i++) {
-        bind_layer_self_attention(item(b, "layer", i), &m->layer[i], has_SelfAttention, true, true, false);
-    }
-    if (has_layer_0) {
-        bind_layer_self_attention(child(b, "layer.0"), &m->layer_0, 0, has_layer_norm, false, true);
-    }
+    bind_layer_self_attention(child(b, "layer.0"), &m->layer_0);
     if (has_layer_1) {
         bind_layer_ff(child(b, "layer.1"), &m->layer_1);
     }
     if (has_layer_1_2) {
-        bind_layer_cross_attention(child(b, "layer.1"), &m->layer_1_2, has_layer_0, has_o);
+        bind_layer_cross_attention(child(b, "layer.1"), &m->layer_1_2);
     }
-    if (has_layer_2) {
+    if (has_layer_1_2) {
         bind_layer_ff(child(b, "layer.2"), &m->layer_2);
     }
 }
 
-static void bind_stack(
-        struct binder b, struct t5_stack * m, int64_t n_block_0, bool has_SelfAttention, bool has_layer_1_2) {
+static void bind_stack(struct binder b, struct t5_stack * m, bool has_layer_1, bool has_layer_1_2) {
     stored_name(m->name, b.path);
-    bind_embedding(child(b, "embed_tokens"), &m->embed_tokens, 32, 100, false);
-    const bool has_layer_2_at[] = { false, false, true };
-    for (int64_t i = 0; i < n_block_0; i++) {
-        bind_block(child(b, "block.0"), &m->block_0[i], i == 0 ? 1 : 0, has_SelfAttention, false, i % 2 != 0, i == 0
-                ? false : has_SelfAttention, i % 2 == 0, i == 0 ? false : has_layer_1_2, has_layer_2_at[i]);
-    }
-    for (int64_t i = 0; i < 2; i++) {
-        bind_block(item(b, "block", i + 1), &m->block[i], 0, 0, true, true, has_SelfAttention, true, has_layer_1_2,
-                has_layer_1_2);
+    bind_embedding(child(b, "embed_tokens"), &m->embed_tokens, 32, 100);
+    bind_attention_bias(child(b, "block.0.layer.0.SelfAttention"), &m->attention_bias);
+    for (int64_t i = 0; i < 3; i++) {
+        bind_block(item(b, "block", i), &m->block[i], has_layer_1, has_layer_1_2);
     }
     bind_layer_norm(child(b, "final_layer_norm"), &m->final_layer_norm);
 }
 
 static void bind_for_conditional_generation(struct binder b, struct t5_for_conditional_generation * m) {
     stored_name(m->name, b.path);
-    bind_stack(child(b, "encoder"), &m->encoder, 2, true, false);
-    bind_stack(child(b, "decoder"), &m->decoder, 3, false, true);
+    bind_stack(child(b, "encoder"), &m->encoder, true, false);
+    bind_stack(child(b, "decoder"), &m->decoder, false, true);
     bind_linear(child(b, "lm_head"), &m->lm_head, 32, 100);
 }
 

@@ -15,12 +15,16 @@ extern "C" {
 
 #define T5_N_INPUTS   2
 #define T5_N_OUTPUTS  1
-#define T5_GRAPH_SIZE 2560 // enough for its nodes, and for the tensors that it adds to a context
-#define T5_ID         "e5149acf322ecede" // the key ggml_nd.port.id of the weights that were saved with this C
+#define T5_GRAPH_SIZE 1536 // enough for its nodes, and for the tensors that it adds to a context
+#define T5_ID         "b9a2c53dd982fba1" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct t5_embedding {
-    bool has_cast;
     struct ggml_tensor * weight;
+    char name[64];
+};
+
+struct t5_attention_bias {
+    struct t5_embedding relative_attention_bias;
     char name[64];
 };
 
@@ -35,15 +39,11 @@ struct t5_linear {
 };
 
 struct t5_attention {
-    bool has_reshape;
-    struct t5_linear q, k, v;
-    struct t5_embedding relative_attention_bias;
-    struct t5_linear o;
+    struct t5_linear q, k, v, o;
     char name[64];
 };
 
 struct t5_layer_self_attention {
-    bool has_SelfAttention;
     struct t5_layer_norm layer_norm;
     struct t5_attention SelfAttention;
     char name[64];
@@ -67,7 +67,7 @@ struct t5_layer_cross_attention {
 };
 
 struct t5_block {
-    struct t5_layer_self_attention layer[1], layer_0;
+    struct t5_layer_self_attention layer_0;
     struct t5_layer_ff layer_1;
     struct t5_layer_cross_attention layer_1_2;
     struct t5_layer_ff layer_2;
@@ -76,7 +76,8 @@ struct t5_block {
 
 struct t5_stack {
     struct t5_embedding embed_tokens;
-    struct t5_block block_0[3], block[2];
+    struct t5_attention_bias attention_bias;
+    struct t5_block block[3];
     struct t5_layer_norm final_layer_norm;
     char name[64];
 };

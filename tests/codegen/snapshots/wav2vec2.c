@@ -23,44 +23,35 @@ static struct ggml_tensor * f32_sums(struct ggml_tensor * cur) {
     return cur;
 }
 
-// At sizes that need no broadcast, ggml's allocator may put the result in the second operand's place, and keep that
-// plan for other sizes. It never takes the place of a view.
-static struct ggml_tensor * broadcasting(struct ggml_context * ctx, struct ggml_tensor * cur) {
-    cur->src[1] = ggml_reshape(ctx, cur->src[1], cur->src[1]);
-    return cur;
+// Unless the mean is subtracted first, ggml_norm gives NaN on a constant row on CUDA and Vulkan.
+static struct ggml_tensor * safe_norm(struct ggml_context * ctx, struct ggml_tensor * x, float eps) {
+    return ggml_norm(ctx, ggml_sub(ctx, x, ggml_mean(ctx, x)), eps);
 }
 
-static bool unmet(char * error, const char * condition, const char * names, const int64_t * values, size_t count) {
-    int used = snprintf(error, 256, "%.140s does not hold for %.60s =", condition, names);
-    for (size_t i = 0; i < count && used < 230; i++) {
-        used += snprintf(error + used, 24, "%s %lld", i ? "," : "", (long long) values[i]);
-    }
-    return false;
+// The elements under each window of [width, height, channels, batch]. ggml_im2col reads only its kernel's shape, and
+// on Vulkan aborts if that is a quantized weight, so it gets a stand-in.
+static struct ggml_tensor * planar_windows(
+        struct ggml_context * ctx, struct ggml_tensor * x, int kernel_w, int stride_w, int padding_w) {
+    const int kernel_h = 1, stride_h = 1, padding_h = 0, dilation_w = 1, dilation_h = 1;
+    struct ggml_tensor * kernel = ggml_arange(ctx, 0, kernel_w*kernel_h*x->ne[2], 1);
+    kernel = ggml_reshape_3d(ctx, kernel, kernel_w, kernel_h, x->ne[2]);
+    return ggml_im2col(ctx, kernel, x, stride_w, stride_h, padding_w, padding_h, dilation_w, dilation_h, true, GGML_TYPE_F32);
 }
 
-// Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
-#define REQUIRE(condition, ...) \
-    if (!(condition)) { \
-        const int64_t listed_sizes[] = { __VA_ARGS__ }; \
-        return unmet(error, #condition, #__VA_ARGS__, listed_sizes, sizeof(listed_sizes) / sizeof(int64_t)); \
-    }
+//
+// modules
+//
 
-static bool has_type(char * error, struct ggml_tensor * const inputs[], int place, enum ggml_type type) {
-    if (inputs[place]->type != type) {
-        snprintf(error, 256, "inputs[%d] is %.16s, not %.16s", place, ggml_type_name(inputs[place]->type), ggml_type_name(type));
-    }
-    return inputs[place]->type == type;
-}
-
-// Conv1d: (batch, 1, inputs_0_1) -> (batch, 16, inputs_0_1//5 - 1) channels last
+// Conv1d: (batch, 1, inputs_0_1) -> (batch, 16, inputs_0_1//5 - 1) channels last, as in
+// model.feature_extractor.conv_layers.0.conv
 static struct ggml_tensor * conv1d(
         struct ggml_context * ctx, const struct wav2vec2_conv1d * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = ggml_reshape_4d(ctx, x, x->ne[0], 1, 1, x->ne[2]);
-    cur = ggml_im2col(ctx, ggml_arange(ctx, 0, 10, 1), cur, 5, 1, 0, 0, 1, 1, true, GGML_TYPE_F32);
-    const int64_t out_w = cur->ne[1];
-    cur = ggml_reshape_2d(ctx, cur, 10, ggml_nrows(cur));
+    struct ggml_tensor * cur = ggml_reshape_4d(ctx, x, x->ne[0], 1, x->ne[1], x->ne[2]);
+    cur = planar_windows(ctx, cur, m->kernel_size, m->stride, 0);
+    const int64_t width = cur->ne[1];
+    cur = ggml_reshape_2d(ctx, cur, cur->ne[0], ggml_nrows(cur));
     cur = f32_sums(ggml_mul_mat(ctx, m->weight, cur));
-    cur = ggml_reshape_3d(ctx, cur, 16, out_w, x->ne[2]);
+    cur = ggml_reshape_3d(ctx, cur, 16, width, x->ne[2]);
     return named(cur, m->name);
 }
 
@@ -68,11 +59,7 @@ static struct ggml_tensor * conv1d(
 static struct ggml_tensor * group_norm(
         struct ggml_context * ctx, const struct wav2vec2_group_norm * m, struct ggml_tensor * x) {
     struct ggml_tensor * cur = ggml_cont(ctx, ggml_permute(ctx, x, 1, 0, 2, 3));
-    struct ggml_tensor * part = cur;
-    cur = ggml_mean(ctx, cur);
-    cur = ggml_sub(ctx, part, cur); // or CUDA and Vulkan give NaN on a constant row
-    cur = broadcasting(ctx, cur);
-    cur = ggml_norm(ctx, cur, 1e-05f);
+    cur = safe_norm(ctx, cur, 1e-05f);
     cur = ggml_mul(ctx, cur, m->weight);
     cur = ggml_add(ctx, cur, m->bias);
     return named(cur, m->name);
@@ -87,29 +74,11 @@ static struct ggml_tensor * wav2_vec2_group_norm_conv_layer(
     return named(cur, m->name);
 }
 
-// Conv1d: (batch, 16, inputs_0_1//5 - 1) -> (batch, 16, inputs_0_1//10 - 1) channels last
-static struct ggml_tensor * conv1d_get_rows(
-        struct ggml_context * ctx, const struct wav2vec2_conv1d * m, struct ggml_tensor * x) {
-    struct ggml_tensor * rows = ggml_cont(ctx, ggml_permute(ctx, x, 1, 0, 2, 3));
-    // the pixels under each window
-    struct ggml_tensor * cur = ggml_im2col(ctx, ggml_arange(ctx, 0, 3, 1),
-            ggml_reshape_4d(ctx, ggml_arange(ctx, 0, x->ne[0]*x->ne[2], 1), x->ne[0], 1, 1, x->ne[2]), 2, 1, 0, 0, 1, 1,
-            true, GGML_TYPE_F32);
-    cur = ggml_cast(ctx, cur, GGML_TYPE_I32);
-    const int64_t n_rows = cur->ne[1];
-    cur = ggml_reshape_1d(ctx, cur, ggml_nelements(cur));
-    cur = ggml_get_rows(ctx, ggml_reshape_2d(ctx, rows, 16, ggml_nrows(rows)), cur);
-    cur = ggml_reshape_2d(ctx, cur, 48, cur->ne[1]/3);
-    cur = f32_sums(ggml_mul_mat(ctx, m->weight, cur));
-    cur = ggml_reshape_3d(ctx, cur, 16, n_rows, x->ne[2]);
-    return named(cur, m->name);
-}
-
 // Wav2Vec2NoLayerNormConvLayer: (batch, 16, inputs_0_1//5 - 1) -> (batch, 16, inputs_0_1//10 - 1) channels last
 static struct ggml_tensor * wav2_vec2_no_layer_norm_conv_layer(
         struct ggml_context * ctx, const struct wav2vec2_wav2_vec2_no_layer_norm_conv_layer * m,
         struct ggml_tensor * x) {
-    struct ggml_tensor * cur = conv1d_get_rows(ctx, &m->conv, x);
+    struct ggml_tensor * cur = conv1d(ctx, &m->conv, x);
     cur = ggml_gelu_erf(ctx, cur);
     return named(cur, m->name);
 }
@@ -127,9 +96,7 @@ static struct ggml_tensor * wav2_vec2_feature_encoder(
 // model.feature_projection.layer_norm
 static struct ggml_tensor * layer_norm(
         struct ggml_context * ctx, const struct wav2vec2_layer_norm * m, struct ggml_tensor * x) {
-    struct ggml_tensor * cur = ggml_mean(ctx, x);
-    cur = ggml_sub(ctx, x, cur); // or CUDA and Vulkan give NaN on a constant row
-    cur = ggml_norm(ctx, cur, 1e-05f);
+    struct ggml_tensor * cur = safe_norm(ctx, x, 1e-05f);
     cur = ggml_mul(ctx, cur, m->weight);
     cur = ggml_add(ctx, cur, m->bias);
     return named(cur, m->name);
@@ -157,11 +124,11 @@ static struct ggml_tensor * wav2_vec2_feature_projection(
 static struct ggml_tensor * parametrized_conv1d(
         struct ggml_context * ctx, const struct wav2vec2_parametrized_conv1d * m, struct ggml_tensor * x) {
     struct ggml_tensor * cur = ggml_cont(ctx, ggml_permute(ctx, x, 1, 0, 2, 3));
-    cur = ggml_reshape_4d(ctx, cur, x->ne[1], 1, 32, x->ne[2]);
-    cur = ggml_im2col(ctx, ggml_reshape_3d(ctx, ggml_arange(ctx, 0, 256, 1), 8, 1, 32), cur, 1, 1, 4, 0, 1, 1, true,
-            GGML_TYPE_F32);
-    cur = ggml_reshape_3d(ctx, cur, 128, 2, ggml_nrows(cur));
+    cur = ggml_reshape_4d(ctx, cur, x->ne[1], 1, 16, 2*x->ne[2]);
+    cur = planar_windows(ctx, cur, 8, 1, 4);
+    cur = ggml_reshape_3d(ctx, cur, 128*cur->ne[1], 2, x->ne[2]);
     cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
+    cur = ggml_reshape_3d(ctx, cur, 128, ggml_nelements(cur)/256, 2);
     cur = f32_sums(ggml_mul_mat(ctx, m->parametrizations_weight_original1, cur));
     cur = ggml_add(ctx, cur, m->bias);
     cur = ggml_reshape_4d(ctx, cur, 16, x->ne[1] + 1, x->ne[2], 2);
@@ -181,61 +148,23 @@ static struct ggml_tensor * wav2_vec2_positional_conv_embedding(
     return named(cur, m->name);
 }
 
-// Wav2Vec2Attention: (batch, inputs_0_1//10 - 1, 32) -> (batch, 2, inputs_0_1//10 - 1, 16) in the order (0, 2, 1, 3),
-// (batch, 2, inputs_0_1//10 - 1, 16) in the order (0, 2, 1, 3), ...
-static void wav2_vec2_attention(
-        struct ggml_context * ctx, const struct wav2vec2_wav2_vec2_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor ** out_0, struct ggml_tensor ** out_1, struct ggml_tensor ** out_2) {
+// Wav2Vec2Attention: (batch, inputs_0_1//10 - 1, 32) -> (batch, inputs_0_1//10 - 1, 32)
+static struct ggml_tensor * wav2_vec2_attention(
+        struct ggml_context * ctx, const struct wav2vec2_wav2_vec2_attention * m, struct ggml_tensor * x) {
     struct ggml_tensor * q = linear(ctx, &m->q_proj, x);
     struct ggml_tensor * k = linear(ctx, &m->k_proj, x);
-    struct ggml_tensor * v = linear(ctx, &m->v_proj, x);
-    struct ggml_tensor * cur = ggml_reshape_4d(ctx, q, 16, 2, x->ne[1], x->ne[2]);
-    *out_0 = named(cur, m->name);
-    cur = ggml_reshape_4d(ctx, k, 16, 2, x->ne[1], x->ne[2]);
-    *out_1 = cur;
-    cur = ggml_reshape_4d(ctx, v, 16, 2, x->ne[1], x->ne[2]);
-    *out_2 = cur;
-}
-
-// Wav2Vec2EncoderLayer: (batch, inputs_0_1//10 - 1, 32) -> (batch, 2, inputs_0_1//10 - 1, 16) in the order (0, 2, 1,
-// 3), (batch, 2, inputs_0_1//10 - 1, 16) in the order (0, 2, 1, 3), ...
-static void wav2_vec2_encoder_layer(
-        struct ggml_context * ctx, const struct wav2vec2_wav2_vec2_encoder_layer * m, struct ggml_tensor * x,
-        struct ggml_tensor ** out_0, struct ggml_tensor ** out_1, struct ggml_tensor ** out_2) {
-    struct ggml_tensor * attention = NULL;
-    struct ggml_tensor * attention_2 = NULL;
-    struct ggml_tensor * attention_3 = NULL;
-    wav2_vec2_attention(ctx, &m->attention, x, &attention, &attention_2, &attention_3);
-    *out_0 = named(attention, m->name);
-    *out_1 = attention_2;
-    *out_2 = attention_3;
-}
-
-// Wav2Vec2Attention: (batch, 2, inputs_0_1//10 - 1, 16) in the order (0, 2, 1, 3), (batch, 2, inputs_0_1//10 - 1, 16)
-// in the order (0, 2, 1, 3), ... -> (batch, inputs_0_1//10 - 1, 32)
-static struct ggml_tensor * wav2_vec2_attention_2(
-        struct ggml_context * ctx, const struct wav2vec2_wav2_vec2_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor * layers_0_2, struct ggml_tensor * part, struct ggml_tensor * x_2) {
-    struct ggml_tensor * cur = ggml_reshape_3d(ctx, layers_0_2, 32, x->ne[2], x->ne[3]);
+    struct ggml_tensor * cur = linear(ctx, &m->v_proj, x);
     struct ggml_tensor * v = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    struct ggml_tensor * k = ggml_cont(ctx, ggml_permute(ctx, x, 0, 2, 1, 3));
-    cur = ggml_cont(ctx, ggml_permute(ctx, x_2, 0, 2, 1, 3));
-    struct ggml_tensor * scores = f32_sums(ggml_mul_mat(ctx, k, cur));
-    cur = ggml_sum_rows(ctx, part);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    struct ggml_tensor * part_2 = cur;
-    cur = ggml_scale_bias(ctx, cur, -1.0f, 1.0f);
-    cur = ggml_add(ctx, part, cur);
-    cur = broadcasting(ctx, cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_log(ctx, cur);
-    cur = ggml_soft_max_ext(ctx, scores, cur, 0.25f, 0.0f);
-    cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, v, x->ne[2], 16, 2, x->ne[3]), cur));
-    cur = ggml_mul(ctx, cur, part_2);
+    k = ggml_cont(ctx, ggml_permute(ctx, ggml_reshape_4d(ctx, k, 16, 2, x->ne[1], x->ne[2]), 0, 2, 1, 3));
+    cur = ggml_reshape_4d(ctx, q, 16, 2, x->ne[1], x->ne[2]);
     cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    cur = ggml_reshape_3d(ctx, cur, 32, x->ne[2], x->ne[3]);
+    cur = f32_sums(ggml_mul_mat(ctx, k, cur));
+    cur = ggml_reshape_2d(ctx, cur, x->ne[1], ggml_nrows(cur));
+    cur = ggml_soft_max_ext(ctx, cur, NULL, 0.25f, 0.0f);
+    cur = ggml_reshape_4d(ctx, cur, x->ne[1], x->ne[1], 2, x->ne[2]);
+    cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, v, x->ne[1], 16, 2, x->ne[2]), cur));
+    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
+    cur = ggml_reshape(ctx, cur, x);
     cur = linear(ctx, &m->out_proj, cur);
     return named(cur, m->name);
 }
@@ -249,61 +178,10 @@ static struct ggml_tensor * wav2_vec2_feed_forward(
     return named(cur, m->name);
 }
 
-// Wav2Vec2EncoderLayer: (batch, 2, inputs_0_1//10 - 1, 16) in the order (0, 2, 1, 3), (batch, 2, inputs_0_1//10 - 1,
-// 16) in the order (0, 2, 1, 3), ... -> (batch, inputs_0_1//10 - 1, 32)
-static struct ggml_tensor * wav2_vec2_encoder_layer_2(
-        struct ggml_context * ctx, const struct wav2vec2_wav2_vec2_encoder_layer * m, struct ggml_tensor * layer_norm_2,
-        struct ggml_tensor * layers_0_2, struct ggml_tensor * part, struct ggml_tensor * x,
-        struct ggml_tensor * layer_norm_3) {
-    struct ggml_tensor * cur = wav2_vec2_attention_2(ctx, &m->attention, layer_norm_2, layers_0_2, part, x);
-    cur = ggml_add(ctx, layer_norm_3, cur);
-    cur = layer_norm(ctx, &m->layer_norm, cur);
-    struct ggml_tensor * residual = cur;
-    cur = wav2_vec2_feed_forward(ctx, &m->feed_forward, cur);
-    cur = ggml_add(ctx, residual, cur);
-    cur = layer_norm(ctx, &m->final_layer_norm, cur);
-    return named(cur, m->name);
-}
-
-// Wav2Vec2Attention: (batch, inputs_0_1//10 - 1, 32), (batch, 1, inputs_0_1//10 - 1, inputs_0_1//10 - 1) -> (batch,
-// inputs_0_1//10 - 1, 32)
-static struct ggml_tensor * wav2_vec2_attention_3(
-        struct ggml_context * ctx, const struct wav2vec2_wav2_vec2_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor * part) {
-    struct ggml_tensor * q = linear(ctx, &m->q_proj, x);
-    struct ggml_tensor * k = linear(ctx, &m->k_proj, x);
-    struct ggml_tensor * cur = linear(ctx, &m->v_proj, x);
-    struct ggml_tensor * v = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
-    cur = ggml_reshape_4d(ctx, k, 16, 2, x->ne[1], x->ne[2]);
-    k = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    cur = ggml_reshape_4d(ctx, q, 16, 2, x->ne[1], x->ne[2]);
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    struct ggml_tensor * scores = f32_sums(ggml_mul_mat(ctx, k, cur));
-    cur = ggml_sum_rows(ctx, part);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    struct ggml_tensor * part_2 = cur;
-    cur = ggml_scale_bias(ctx, cur, -1.0f, 1.0f);
-    cur = ggml_add(ctx, part, cur);
-    cur = broadcasting(ctx, cur);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_log(ctx, cur);
-    cur = ggml_soft_max_ext(ctx, scores, cur, 0.25f, 0.0f);
-    cur = f32_sums(ggml_mul_mat(ctx, ggml_reshape_4d(ctx, v, x->ne[1], 16, 2, x->ne[2]), cur));
-    cur = ggml_mul(ctx, cur, part_2);
-    cur = ggml_cont(ctx, ggml_permute(ctx, cur, 0, 2, 1, 3));
-    cur = ggml_reshape(ctx, cur, x);
-    cur = linear(ctx, &m->out_proj, cur);
-    return named(cur, m->name);
-}
-
-// Wav2Vec2EncoderLayer: (batch, inputs_0_1//10 - 1, 32), (batch, 1, inputs_0_1//10 - 1, inputs_0_1//10 - 1) -> (batch,
-// inputs_0_1//10 - 1, 32)
-static struct ggml_tensor * wav2_vec2_encoder_layer_3(
-        struct ggml_context * ctx, const struct wav2vec2_wav2_vec2_encoder_layer * m, struct ggml_tensor * x,
-        struct ggml_tensor * part) {
-    struct ggml_tensor * cur = wav2_vec2_attention_3(ctx, &m->attention, x, part);
+// Wav2Vec2EncoderLayer: (batch, inputs_0_1//10 - 1, 32) -> (batch, inputs_0_1//10 - 1, 32)
+static struct ggml_tensor * wav2_vec2_encoder_layer(
+        struct ggml_context * ctx, const struct wav2vec2_wav2_vec2_encoder_layer * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = wav2_vec2_attention(ctx, &m->attention, x);
     cur = ggml_add(ctx, x, cur);
     cur = layer_norm(ctx, &m->layer_norm, cur);
     struct ggml_tensor * residual = cur;
@@ -319,20 +197,10 @@ static struct ggml_tensor * wav2_vec2_encoder(
     struct ggml_tensor * cur = wav2_vec2_positional_conv_embedding(ctx, &m->pos_conv_embed, x);
     cur = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
     cur = ggml_add(ctx, x, cur);
-    struct ggml_tensor * layer_norm_2 = layer_norm(ctx, &m->layer_norm, cur);
-    struct ggml_tensor * layers_0 = NULL;
-    struct ggml_tensor * layer_norm_2_2 = NULL;
-    struct ggml_tensor * layers_0_2 = NULL;
-    wav2_vec2_encoder_layer(ctx, &m->layers_0[0], layer_norm_2, &layers_0, &layer_norm_2_2, &layers_0_2);
-    cur = ggml_scale_bias(ctx, ggml_arange(ctx, 0, x->ne[1], 1), 1.0f, 1.0f);
-    cur = ggml_sgn(ctx, cur);
-    cur = ggml_relu(ctx, cur); // Vulkan's ggml_step may give 1 at 0
-    cur = ggml_reshape_2d(ctx, cur, 1, x->ne[1]);
-    struct ggml_tensor * part = ggml_repeat_4d(ctx, cur, x->ne[1], ggml_nrows(x), 1, 1);
-    cur = wav2_vec2_encoder_layer_2(ctx, &m->layers_0[1], layer_norm_2_2, layers_0_2,
-            ggml_reshape_4d(ctx, part, x->ne[1], x->ne[1], 1, x->ne[2]), layers_0, layer_norm_2);
-    cur = wav2_vec2_encoder_layer_3(ctx, &m->layers_1, cur, ggml_reshape_4d(ctx, part, x->ne[1], x->ne[1], 1,
-            x->ne[2]));
+    cur = layer_norm(ctx, &m->layer_norm, cur);
+    for (int64_t i = 0; i < 2; i++) {
+        cur = wav2_vec2_encoder_layer(ctx, &m->layers[i], cur);
+    }
     return named(cur, m->name);
 }
 
@@ -345,6 +213,32 @@ static struct ggml_tensor * wav2_vec2_model(
     return named(cur, m->name);
 }
 
+//
+// the model
+//
+
+static bool unmet(char * error, const char * condition, const char * names, const int64_t * values, size_t count) {
+    int used = snprintf(error, 256, "%.140s does not hold for %.60s =", condition, names);
+    for (size_t i = 0; i < count && used < 230; i++) {
+        used += snprintf(error + used, 24, "%s %lld", i ? "," : "", (long long) values[i]);
+    }
+    return false;
+}
+
+// Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
+#define REQUIRE(condition, ...) \
+    if (!(condition)) { \
+        const int64_t listed_sizes[] = { __VA_ARGS__ }; \
+        return unmet(error, #condition, #__VA_ARGS__, listed_sizes, sizeof(listed_sizes) / sizeof(int64_t)); \
+    }
+
+static bool has_type(char * error, struct ggml_tensor * const inputs[], int place, enum ggml_type type) {
+    if (inputs[place]->type != type) {
+        snprintf(error, 256, "inputs[%d] is %.16s, not %.16s", place, ggml_type_name(inputs[place]->type), ggml_type_name(type));
+    }
+    return inputs[place]->type == type;
+}
+
 bool wav2vec2_check(struct ggml_tensor * const inputs[], char error[256]) {
     if (!has_type(error, inputs, 0, GGML_TYPE_F32)) {
         return false;
@@ -355,7 +249,7 @@ bool wav2vec2_check(struct ggml_tensor * const inputs[], char error[256]) {
     REQUIRE(batch > 0, batch);
     REQUIRE(30 <= inputs_0_1, inputs_0_1);
     REQUIRE(inputs_0_1 <= 167772169, inputs_0_1);
-    REQUIRE(batch*(inputs_0_1/5) + 1 - batch <= 16777216, batch, inputs_0_1);
+    REQUIRE(batch*(inputs_0_1/5) - batch <= 134217727, batch, inputs_0_1);
     const int64_t inputs_0_1_10 = inputs_0_1/10;
     REQUIRE(batch*inputs_0_1_10 <= 8388607, batch, inputs_0_1_10);
     REQUIRE(batch*inputs_0_1_10*inputs_0_1_10 + batch - batch*inputs_0_1_10*2 <= 1073741823, batch, inputs_0_1_10);
@@ -394,6 +288,12 @@ static struct binder child(struct binder b, const char * name) {
     const int length = snprintf(b.path + used, room, "%s%s", used && *name ? "." : "", name);
     GGML_ASSERT((size_t) length < room);
     return b;
+}
+
+static struct binder item(struct binder b, const char * list, int64_t i) {
+    char number[24];
+    snprintf(number, sizeof(number), "%lld", (long long) i);
+    return child(child(b, list), number);
 }
 
 // ggml's names have 63 bytes. A longer one becomes its FNV-1a hash, a tilde, and its last 54 bytes.
@@ -440,9 +340,11 @@ static struct ggml_tensor * weight(
 }
 
 static void bind_conv1d(
-        struct binder b, struct wav2vec2_conv1d * m, int64_t in_channels, int64_t kernel_size, bool is_weight_changed) {
+        struct binder b, struct wav2vec2_conv1d * m, int64_t stride, int64_t kernel_size, int64_t in_channels) {
     stored_name(m->name, b.path);
-    m->weight = weight(b, is_weight_changed ? "weight.changed" : "weight", ANY_TYPE, in_channels*kernel_size, 16, 1, 1);
+    m->stride = stride;
+    m->kernel_size = kernel_size;
+    m->weight = weight(b, "weight", ANY_TYPE, kernel_size*in_channels, 16, 1, 1);
 }
 
 static void bind_group_norm(struct binder b, struct wav2vec2_group_norm * m) {
@@ -453,14 +355,14 @@ static void bind_group_norm(struct binder b, struct wav2vec2_group_norm * m) {
 
 static void bind_wav2_vec2_group_norm_conv_layer(struct binder b, struct wav2vec2_wav2_vec2_group_norm_conv_layer * m) {
     stored_name(m->name, b.path);
-    bind_conv1d(child(b, "conv"), &m->conv, 1, 10, false);
+    bind_conv1d(child(b, "conv"), &m->conv, 5, 10, 1);
     bind_group_norm(child(b, "layer_norm"), &m->layer_norm);
 }
 
 static void bind_wav2_vec2_no_layer_norm_conv_layer(
         struct binder b, struct wav2vec2_wav2_vec2_no_layer_norm_conv_layer * m) {
     stored_name(m->name, b.path);
-    bind_conv1d(child(b, "conv"), &m->conv, 16, 3, true);
+    bind_conv1d(child(b, "conv"), &m->conv, 2, 3, 16);
 }
 
 static void bind_wav2_vec2_feature_encoder(struct binder b, struct wav2vec2_wav2_vec2_feature_encoder * m) {
@@ -500,21 +402,12 @@ static void bind_wav2_vec2_positional_conv_embedding(
     bind_parametrized_conv1d(child(b, "conv"), &m->conv);
 }
 
-static void bind_wav2_vec2_attention(
-        struct binder b, struct wav2vec2_wav2_vec2_attention * m, bool has_q_proj, bool has_out_proj) {
+static void bind_wav2_vec2_attention(struct binder b, struct wav2vec2_wav2_vec2_attention * m) {
     stored_name(m->name, b.path);
-    if (has_q_proj) {
-        bind_linear(child(b, "q_proj"), &m->q_proj, 32, 32);
-    }
-    if (has_q_proj) {
-        bind_linear(child(b, "k_proj"), &m->k_proj, 32, 32);
-    }
-    if (has_q_proj) {
-        bind_linear(child(b, "v_proj"), &m->v_proj, 32, 32);
-    }
-    if (has_out_proj) {
-        bind_linear(child(b, "out_proj"), &m->out_proj, 32, 32);
-    }
+    bind_linear(child(b, "q_proj"), &m->q_proj, 32, 32);
+    bind_linear(child(b, "k_proj"), &m->k_proj, 32, 32);
+    bind_linear(child(b, "v_proj"), &m->v_proj, 32, 32);
+    bind_linear(child(b, "out_proj"), &m->out_proj, 32, 32);
 }
 
 static void bind_wav2_vec2_feed_forward(struct binder b, struct wav2vec2_wav2_vec2_feed_forward * m) {
@@ -523,19 +416,12 @@ static void bind_wav2_vec2_feed_forward(struct binder b, struct wav2vec2_wav2_ve
     bind_linear(child(b, "output_dense"), &m->output_dense, 64, 32);
 }
 
-static void bind_wav2_vec2_encoder_layer(
-        struct binder b, struct wav2vec2_wav2_vec2_encoder_layer * m, bool has_q_proj, bool has_out_proj) {
+static void bind_wav2_vec2_encoder_layer(struct binder b, struct wav2vec2_wav2_vec2_encoder_layer * m) {
     stored_name(m->name, b.path);
-    bind_wav2_vec2_attention(child(b, "attention"), &m->attention, has_q_proj, has_out_proj);
-    if (has_out_proj) {
-        bind_layer_norm(child(b, "layer_norm"), &m->layer_norm, 32);
-    }
-    if (has_out_proj) {
-        bind_wav2_vec2_feed_forward(child(b, "feed_forward"), &m->feed_forward);
-    }
-    if (has_out_proj) {
-        bind_layer_norm(child(b, "final_layer_norm"), &m->final_layer_norm, 32);
-    }
+    bind_wav2_vec2_attention(child(b, "attention"), &m->attention);
+    bind_layer_norm(child(b, "layer_norm"), &m->layer_norm, 32);
+    bind_wav2_vec2_feed_forward(child(b, "feed_forward"), &m->feed_forward);
+    bind_layer_norm(child(b, "final_layer_norm"), &m->final_layer_norm, 32);
 }
 
 static void bind_wav2_vec2_encoder(struct binder b, struct wav2vec2_wav2_vec2_encoder * m) {
@@ -543,9 +429,8 @@ static void bind_wav2_vec2_encoder(struct binder b, struct wav2vec2_wav2_vec2_en
     bind_wav2_vec2_positional_conv_embedding(child(b, "pos_conv_embed"), &m->pos_conv_embed);
     bind_layer_norm(child(b, "layer_norm"), &m->layer_norm, 32);
     for (int64_t i = 0; i < 2; i++) {
-        bind_wav2_vec2_encoder_layer(child(b, "layers.0"), &m->layers_0[i], i == 0, i != 0);
+        bind_wav2_vec2_encoder_layer(item(b, "layers", i), &m->layers[i]);
     }
-    bind_wav2_vec2_encoder_layer(child(b, "layers.1"), &m->layers_1, true, true);
 }
 
 static void bind_wav2_vec2_model(struct binder b, struct wav2vec2_wav2_vec2_model * m) {

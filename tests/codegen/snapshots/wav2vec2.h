@@ -14,10 +14,11 @@ extern "C" {
 
 #define WAV2VEC2_N_INPUTS   1
 #define WAV2VEC2_N_OUTPUTS  1
-#define WAV2VEC2_GRAPH_SIZE 768 // enough for its nodes, and for the tensors that it adds to a context
-#define WAV2VEC2_ID         "ca06a236c7acda90" // the key ggml_nd.port.id of the weights that were saved with this C
+#define WAV2VEC2_GRAPH_SIZE 512 // enough for its nodes, and for the tensors that it adds to a context
+#define WAV2VEC2_ID         "ee834c29fdb5847c" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct wav2vec2_conv1d {
+    int64_t stride, kernel_size;
     struct ggml_tensor * weight;
     char name[64];
 };
@@ -95,7 +96,7 @@ struct wav2vec2_wav2_vec2_encoder_layer {
 struct wav2vec2_wav2_vec2_encoder {
     struct wav2vec2_wav2_vec2_positional_conv_embedding pos_conv_embed;
     struct wav2vec2_layer_norm layer_norm;
-    struct wav2vec2_wav2_vec2_encoder_layer layers_0[2], layers_1;
+    struct wav2vec2_wav2_vec2_encoder_layer layers[2];
     char name[64];
 };
 

@@ -121,6 +121,24 @@ def prefers_polynomial_gelu(options: Options, count: Size) -> bool:
 
 
 @dataclass(frozen=True)
+class FiniteOr(Elementwise):
+    """Replaces each infinity and NaN by a number."""
+
+    number: float
+
+    def interval(self, value: Value, operands: Sequence[Interval], analysis: RangeAnalysis) -> Interval:
+        (x,) = operands
+        return union(Interval(x.low, x.high, reach=x.reach), Interval(self.number, self.number))
+
+    def calls(self, site: Site, x: Node) -> Node:
+        return call("finite_or", [x], self.number)
+
+
+def finite_or(x: Value, number: float) -> Value:
+    return Value(FiniteOr(number), [x], x.shape)
+
+
+@dataclass(frozen=True)
 class Gated(Op):
     """An activation of the first operand, times the second."""
 

@@ -15,7 +15,7 @@ from ggml_nd.shapes.size import Size, minimum
 BY_NEIGHBOURS, BY_HALVES = Named("GGML_ROPE_TYPE_NORMAL", 0), Named("GGML_ROPE_TYPE_NEOX", 2)
 HEADS_OUTSIDE = (0, 2, 1, 3)  # the permutation that swaps heads and tokens
 MOST_CAUSAL_KEYS = 200_000  # with more, the mask of one piece would pass ggml's limit on elements
-_LEAST_PIECE, _MOST_PIECES = 2048, 32
+_LEAST_PIECE, _MOST_PIECES = 512, 32
 _HIDING = 1e38  # in f16, this is infinite
 
 
@@ -50,16 +50,18 @@ def band(n_cols: Size, n_rows: Size, first: Size, last: Size) -> Node:
 
 def whole_causal_mask(n_rows: Size, n_keys: Size, window: int) -> Node:
     """The mask in f16 of the last `n_rows` queries, each of which sees `window` keys up to its own, or with 0 all."""
-    last = n_keys - n_rows
-    visible = band(n_keys, n_rows, last + 1 - (window or n_keys), last)
-    return call("cast", [call("scale_bias", [visible], _HIDING, -_HIDING)], F16)
+    length = n_keys + n_rows
+    line = call("scale_bias", [band(length, 1, n_keys - (window or n_keys), n_keys - 1)], _HIDING, -_HIDING)
+    lines = call("repeat", [line], (length, n_rows, 1, 1))
+    skewed = call("view", [lines], (n_keys, n_rows, 1, 1), (length - 1,), n_rows - 1)
+    return call("cast", [call("cont", [skewed])], F16)
 
 
 def _within_keys(mask: Node) -> list[Condition]:
     return [Condition(1, "<=", mask.args[0]), Condition(mask.ne[0], "<=", MOST_CAUSAL_KEYS)]
 
 
-@helper("int64_t n_queries, int64_t n_keys", "int64_t window", "band", 10, needs_sizes=True, limits=_within_keys)
+@helper("int64_t n_queries, int64_t n_keys", "int64_t window", "band", 14, needs_sizes=True, limits=_within_keys)
 def causal_mask(n_queries: Size, n_keys: Size, window: int) -> Node:
     return whole_causal_mask(piece_length(n_queries), n_keys, window)
 

@@ -151,7 +151,7 @@ def test_a_long_causal_attention_goes_in_pieces(tmp_path, native):
     model = each_of([lambda m, x, f=f: f(m, x[:, :2], x[:, 2:3], x[:, 3:], None) for f in ATTENTIONS[:2]])
     ported = Ported(tmp_path, model, (heads(1, 9, 4),), [(2,)], ctx=nd.Context(native=native))
     assert calls(ported, "causal_attention") == 2
-    for n_tokens in (2114, 2115, 4500):  # one piece, one with a single query after it, and three
+    for n_tokens in (528, 529, 1500):  # one piece, one with a single query after it, and three
         ported.assert_right(x := heads(1, n_tokens, 4))
     assert_right(ported.program(x.numpy()), results_of(model, [x]))
 

@@ -210,7 +210,8 @@ def test_a_large_convolution_in_pieces(monkeypatch, stride, padding, dilation):
 
 
 @pytest.mark.parametrize("keywords", [{"is_causal": True}, {"attn_mask": floats(9, 11)}, {"attn_mask": floats(11) > 0}])
-def test_large_attention_in_pieces(ctx, monkeypatch, keywords):
+def test_large_attention_in_pieces(monkeypatch, keywords):
+    ctx = nd.Context(target="any")  # which has no flash attention for heads of this size
     q, k, v = (ctx.tensor(floats(2, heads, tokens, 3, seed=heads)) for heads, tokens in ((4, 9), (2, 11), (2, 11)))
     y = F.scaled_dot_product_attention(q, k, v.sin(), enable_gqa=True, **keywords)
     whole = y.numpy()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from ggml_nd.calls.builders import call, reshape
@@ -10,8 +11,9 @@ from ggml_nd.calls.node import Node
 from ggml_nd.calls.targets import VULKAN
 from ggml_nd.shapes.dtypes import I32
 from ggml_nd.shapes.reals import Number
-from ggml_nd.shapes.size import product
+from ggml_nd.shapes.size import numbers, product
 
+MOST_SUMMED_ROWS = 8
 # A minimax fit of logit(ndtr(x)) / x in x^2, highest power first, up to where the sigmoid is 0 or 1 in f32.
 _ERF_SLOPE, _ERF_REACH = (2.22526424e-06, -6.09344114e-05, -2.50952324e-04, 7.29398614e-02, 1.59565515), 5.3
 _TANH_SLOPE, _TANH_REACH = (0.044715 * math.sqrt(8 / math.pi), math.sqrt(8 / math.pi)), 10.0
@@ -54,6 +56,13 @@ def finite_or(x: Node, value: Number) -> Node:
 @helper("tensor table, tensor rows, tensor places", most_tensors=2)
 def with_rows(table: Node, rows: Node, places: Node) -> Node:
     return call("set_rows", [call("dup", [table]), rows, places])
+
+
+@helper("tensor x", most_tensors=2 * MOST_SUMMED_ROWS)
+def summed_rows(x: Node) -> Node:
+    width, n_rows, count, _ = x.ne
+    rows = (call("view", [x], (width, count, 1, 1), x.nb[2:3], i * x.nb[1]) for i in range(*numbers([n_rows])))
+    return functools.reduce(lambda a, b: call("add", [a, b]), rows)
 
 
 def _gelu(x: Node, slope: tuple[float, ...], reach: float) -> Node:

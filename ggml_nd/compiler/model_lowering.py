@@ -104,6 +104,7 @@ class _ModelLowerer:
                 ports.append(RoutineTensor(node, value.shape, _own(value.shape)))
         whole = ((value, x.node) for value, x in lowerer.placed.items() if product(value.shape) == x.node.count)
         labels = {node: value.label for value, node in whole if value.label and not node.is_leaf}
+        labels |= {port.node: value.label for value, port in zip(outputs, ports) if value.label and value.is_moved}
         return self._finished(subgraph, inputs, ports, constants, space.gatherer.shapes, labels)
 
     def _call(

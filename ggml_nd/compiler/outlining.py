@@ -115,9 +115,10 @@ class _Outliner:
     def _child(self, values: list[Value], frame: Frame, depth: int) -> tuple[Module, list[Value], list[Value]]:
         inside, end = set(values), self._places[values[-1]]
         taken = {x: None for value in values for x in value.inputs if x not in inside and x not in self._floating}
-        given = [value for value in values if self._last_use[value] > end]
+        *others, last = (value for value in values if self._last_use[value] > end)
+        given = [last, *others]  # the first result gets the module's name
         # The activation that the module works on comes first, and masks and positions last.
-        inputs = sorted(taken, key=lambda x: (-self._dependences[x], x.shape != given[-1].shape))
+        inputs = sorted(taken, key=lambda x: (-self._dependences[x], x.shape != last.shape))
         return self.module(values, inputs, given, frame, depth), inputs, given
 
     def module(

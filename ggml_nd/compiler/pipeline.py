@@ -137,6 +137,7 @@ STEPS = [
     _applying(activations.gated),
     _applying(rope.rope_of_sums),
     _applying(rope.rope_of_parts),
+    _applying(identities.known_part),
     _applying(attention.written_attention),
     _applying(attention.called_attention),
     _applying(attention.grouped_product),

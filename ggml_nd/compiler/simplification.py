@@ -13,10 +13,10 @@ from ggml_nd.compiler.ir.progressions import constant_gap
 from ggml_nd.compiler.ir.scopes import within
 from ggml_nd.compiler.ir.value import Value, needed, rewritten
 from ggml_nd.compiler.ir.value_ranges import ValueRanges, size_limits
-from ggml_nd.compiler.ir.views import repeated_axes, unexpanded
+from ggml_nd.compiler.ir.views import behind_moves, repeated_axes, unexpanded
 from ggml_nd.compiler.rules.identities import negated
 from ggml_nd.shapes.conditions import Condition, nonzero
-from ggml_nd.shapes.dtypes import F32
+from ggml_nd.shapes.dtypes import EXACT_LIMIT, F32
 
 
 class Simplified(NamedTuple):
@@ -60,6 +60,13 @@ def _sums_rows_of_band(total: Value) -> bool:
     return bool(band and band.inside > 0 <= band.outside and band.meets_every_row(*total.inputs[0].shape[-2:]))
 
 
+def _is_exact(value: Value, x: Value, ranges: ValueRanges) -> bool:
+    """Whether both are whole numbers that f32 has not rounded."""
+    return is_whole(value) and all(
+        r.is_finite and max(-r.low, r.high) < EXACT_LIMIT for r in (ranges[value], ranges[x])
+    )
+
+
 def _simpler(value: Value, ranges: ValueRanges) -> Value | None:
     if (number := _number(ranges[value])) is not None:
         return ops.full(number, value.shape)
@@ -83,6 +90,9 @@ def _simpler(value: Value, ranges: ValueRanges) -> Value | None:
             return x
         case ops.Affine(1.0) if value.ndim and constant_gap(value, positions := ops.arange(value.shape[-1])) == 0:
             return positions
+        case ops.Affine(1.0, float(bias)) if x.unmoved.op == ops.Affine(1.0, -bias) and _is_exact(value, x, ranges):
+            inner, moves = behind_moves(x)
+            return inner.inputs[0].moved(*moves)
         case ops.Unary("abs") if own.is_finite and own.low >= 0:
             return x
         case ops.Clamp(float(least), float(most)) if own.is_finite and least <= own.low and own.high <= most:
@@ -105,6 +115,10 @@ def _narrowed(value: Value) -> Value:
     if isinstance(value.op, ops.Reduce):
         (x,), axes = value.inputs, repeated[0] - set(value.op.axes)
         return ops.reduce(value.op.name, unexpanded(x, axes), value.op.axes) if _repeats(x, axes) else value
+    if isinstance(value.op, ops.Concat):
+        axes = set.intersection(*repeated) - {value.op.axis}
+        is_smaller = _repeats(value, axes - {0})  # a repeat of the whole batch afterwards would fix the layout
+        return ops.concat([unexpanded(x, axes) for x in value.inputs], value.op.axis) if is_smaller else value
     if not value.op.is_elementwise or not any(map(_repeats, value.inputs, repeated)):
         return value
     operands = ops.broadcast(*map(unexpanded, value.inputs))

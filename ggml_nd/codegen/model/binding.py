@@ -52,6 +52,7 @@ class Binding:
         self.name, self._struct, self._bindings, self._weights = name, struct, bindings, weights
         self._taken, self._holes = taken | {"b", "m", "i"}, list[Hole]()
         self.parameters: list[Readable] = []
+        self._last_if = frozenset[Instance](), list[Statement]()  # its modules and its body, which later members share
         self.aliases: dict[str, str] = {}  # maps the name of a tied weight to the one that the file has it under
         self.body: list[Statement] = [
             Assignment(Member(MODULE, setting.name), self._hole(setting.values, setting.role))
@@ -89,7 +90,12 @@ class Binding:
         """The statements, under an `if` unless every module has this member."""
         if len(present) == len(self._struct.instances):
             return list(statements)
-        return [If(self._hole({x: x in present for x in self._struct.instances}, f"has_{name}"), list(statements))]
+        if frozenset(present) == self._last_if[0]:
+            self._last_if[1].extend(statements)
+            return []
+        test = If(self._hole({x: x in present for x in self._struct.instances}, f"has_{name}"), list(statements))
+        self._last_if = frozenset(present), test.bodies()[0]
+        return [test]
 
     def _tensor(self, tensor: WeightMember) -> list[Statement]:
         changes = {x: weight.is_changed for x, weight in tensor.weights.items()}

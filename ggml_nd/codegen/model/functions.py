@@ -40,6 +40,7 @@ from ggml_nd.shapes.conditions import Facts
 from ggml_nd.shapes.expressions import Expression, Initializer, Member, Name, Prefix, Subscript, Token
 from ggml_nd.shapes.size import Shape, Size, Symbolic, sole_atom, terms_of
 
+_MOST_SHAPES, _LONGEST_LATER_SHAPE = 3, 32  # in the comment of a function, for its operands and for its results
 _PUBLIC = ("bind", "fits", "check", "build", "get_tensor")
 _RESERVED = {*BUILDING, *CHECKING, *BINDING, "ANY_TYPE", "inputs", "outputs", "model", "get", "user", "shape"}
 _RESERVED |= {*PARAMETER_ARRAYS, "axes", "which", "b", "sqrt", "error", "listed_sizes"}
@@ -65,7 +66,9 @@ def shapes_text(ports: Sequence[RoutineTensor], plain: Facts) -> str:
         order = " channels last" if list(port.order) == [0, *own[2:], 1] else f" in the order {port.order}"
         return f"{tuple(map(plain.simplify, port.shape))}{order * (list(port.order) != own)}"
 
-    return ", ".join([*map(one, ports[:1]), *["..."] * (len(ports) > 1)]) or "nothing"
+    texts = list(map(one, ports[:_MOST_SHAPES]))
+    texts[1:] = itertools.takewhile(lambda text: len(text) <= _LONGEST_LATER_SHAPE, texts[1:])
+    return ", ".join([*texts, *["..."] * (len(ports) > len(texts))]) or "nothing"
 
 
 def _places(instance: Instance) -> list[str]:

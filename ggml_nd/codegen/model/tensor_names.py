@@ -23,7 +23,14 @@ _RESULT_NAMES = {
     **{"sub": "difference", "div": "quotient", "sin": "sines", "cos": "cosines", "sigmoid": "gate", "abs": "magnitude"},
     **{"arange": "range", "concat": "joined", "get_rows": "rows", "view": "part", "cumsum": "running_sum"},
     **{"repeat": "repeated", "scalar": "number", "band": "visible", "causal_mask": "mask", "sqr": "square"},
-    **{"argsort": "order", "clamp": "clamped", "safe_clamp": "clamped", "neg": "negated", "mul_mat_id": "experts"},
+    **{
+        "argsort": "order",
+        "clamp": "clamped",
+        "safe_clamp": "clamped",
+        "neg": "negated",
+        "mul_mat_id": "experts",
+        "summed_rows": "sum",
+    },
     **{"rope": "rotated", "attention": "attended", "causal_attention": "attended", "where": "chosen"},
 }
 _KEEPS_VALUES = ("reshape", "permute", "cont", "cast", "mark", "dup")
@@ -63,7 +70,7 @@ def parameter_names(root: Instance, names: Sequence[str], groups: Sequence[Seque
 
 def result_names(instance: Instance) -> list[str]:
     """The parameters through which a function gives several results."""
-    return [f"out_{_own_name(instance, port.node)}" for port in instance.routine.outputs]
+    return ["out", *(f"out_{_own_name(instance, x.node).removesuffix('_out')}" for x in instance.routine.outputs[1:])]
 
 
 def _own_name(instance: Instance, node: Node) -> str:
@@ -75,11 +82,14 @@ def _own_name(instance: Instance, node: Node) -> str:
         return snake_case(label) or "part"
     if isinstance(node, RoutineResult):
         child, made = node.origin(instance)
-        if len(child.routine.outputs) > 1:
+        if node.place > 0 or (
+            len(child.routine.outputs) > 1 and not _VAGUE.fullmatch(child.routine.labels.get(made, ""))
+        ):
             return _own_name(child, made)
         words = [word for word in child.path.split(".") if not word.isdecimal()]
-        name = re.sub(r"^to_|_(proj|layer|linear)$", "", snake_case(child.alias or "".join(words[-1:])))
-        return "part" if name in ("", CURRENT) else name
+        own = snake_case(child.alias or "".join(words[-1:]))
+        name = re.sub(r"^to_|_(proj|layer|linear)$", "", own)
+        return "part" if name in ("", CURRENT) else f"{name}_out" if name == own and not child.alias else name
     if node.op == "view" and node.sources[0].op == "argsort":
         return "indices"
     return (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ggml_nd.calls.arguments import Named
+from ggml_nd.calls.arithmetic_helpers import MOST_SUMMED_ROWS
 from ggml_nd.calls.builders import call, reshape
 from ggml_nd.calls.definitions import exceeds
 from ggml_nd.calls.faults import METAL_NORM_FAULTS
@@ -20,6 +21,7 @@ from ggml_nd.shapes.moves import Permute
 from ggml_nd.shapes.reals import Number
 from ggml_nd.shapes.size import product
 
+_LONG_ROW = 32
 POOLS = {"max": Named("GGML_OP_POOL_MAX", 0), "avg": Named("GGML_OP_POOL_AVG", 1)}
 
 
@@ -95,6 +97,15 @@ def softmax(space: Space, x: Placed, scale: Number, mask: Placed | None) -> Plac
     return Placed.whole(call("soft_max_ext", [space.dense(x, (*plane, *outer)), distinct], scale, 0.0), x.shape)
 
 
+def _sum_of_few_rows(space: Space, x: Placed, axis: int) -> Node | None:
+    """A sum over a short axis outside long rows, as over a token's experts."""
+    count, width = x.shape[axis], product(x.shape[axis + 1 :])
+    is_few = isinstance(count, int) and 2 <= count <= MOST_SUMMED_ROWS and isinstance(width, int) and width >= _LONG_ROW
+    if not space.options.has_passes or not is_few or x.layout != Layout.dense(x.shape) or 0 in x.shape:
+        return None
+    return call("summed_rows", [space.dense(x, (width, count, product(x.shape[:axis]), 1))])
+
+
 def reduce(space: Space, x: Placed, name: str, axes: Sequence[int]) -> Placed:
     """Reduces along rows.
 
@@ -103,6 +114,8 @@ def reduce(space: Space, x: Placed, name: str, axes: Sequence[int]) -> Placed:
     kept = [axis for axis in range(len(x.shape)) if axis not in axes]
     shape, width = tuple(x.shape[axis] for axis in kept), product(x.shape[axis] for axis in axes)
     order = outermost_first(x, kept)
+    if name == "sum_rows" and len(axes) == 1 and (node := _sum_of_few_rows(space, x, axes[0])):
+        return Placed.whole(node, shape)
     source = space.moved(x, Permute((*order, *outermost_first(x, axes))))
     if name == "max":
         window = (width, 1)

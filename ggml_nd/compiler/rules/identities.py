@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
+
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.value import Moved, Value
+from ggml_nd.compiler.ir.views import behind_moves
 from ggml_nd.compiler.rules.matching import (
     Capture,
     op,
     rule,
 )
 from ggml_nd.shapes.dtypes import F32
+from ggml_nd.shapes.moves import Slice
 
 x, ones = Capture("x"), Capture("ones", lambda value: ops.fill_of(value) == 1.0)
 
@@ -18,6 +22,18 @@ x, ones = Capture("x"), Capture("ones", lambda value: ops.fill_of(value) == 1.0)
 def identity(x: Value) -> Value:
     """Models multiply by 1 where they have a scale and do not use it."""
     return x
+
+
+@rule(op(Moved))
+def known_part(value: Value) -> Value | None:
+    """A slice that is one of the parts of a concat."""
+    base, moves = behind_moves(value)
+    match base.op, moves:
+        case ops.Concat(axis), [Slice(own, start, count, 1), *rest] if own == axis:
+            starts = itertools.accumulate((part.shape[axis] for part in base.inputs), initial=0)
+            found = (part for part, at in zip(base.inputs, starts) if (at, part.shape[axis]) == (start, count))
+            return next((part.moved(*rest) for part in found), None)
+    return None
 
 
 def negated(truth: Value) -> Value:

@@ -46,7 +46,7 @@ def weight(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
     return Tensor(ctx._space, exchange.constant(tensor.float().numpy(), F32, name), carrier_of(tensor.dtype))
 
 
-def table(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
+def _table(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
     """A constant for a tensor that PyTorch has computed.
 
     Outer axes along which it only repeats are stored once and broadcast.
@@ -64,6 +64,20 @@ def table(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
     found = weight(ctx, distinct.contiguous(), name)
     assert isinstance(found, Tensor)
     return found.broadcast_to(shape)
+
+
+class Tables:
+    """Makes one constant of a table that a module computes again in each of its calls."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx, self._made = ctx, dict[str, tuple[Any, Tensor | Complex]]()
+
+    def table(self, tensor: Any, name: str) -> Tensor | Complex:
+        data, made = self._made.get(name, (None, None))
+        is_same = data is not None and data.dtype == tensor.dtype and not tensor.is_meta and torch.equal(data, tensor)
+        if not is_same or not isinstance(made, Tensor) or not isinstance(made._value.op, ops.Constant):
+            self._made[name] = tensor, _table(self._ctx, tensor, name)
+        return self._made[name][1]
 
 
 def model_input(ctx: Context, name: str, shape: Any, dtype: Any) -> Tensor:

@@ -152,6 +152,7 @@ class Importer:
         self._static: set[Any] = set()
         self._names: dict[Any, str] = {}
         self._tables: dict[Any, Any] = {}
+        self._stored = constants.Tables(ctx)
         self._variables: dict[Any, str] = {}
         self._positions: dict[Any, tuple[tuple[Frame, ...], float]] = {}  # for the values that are made only when read
         self._substitutes: dict[Any, Substitute] = {}
@@ -188,7 +189,8 @@ class Importer:
 
     def _labelled(self, node: Any, found: Any) -> Any:
         """An op that changes nothing gives its operand's value, whose first name stays."""
-        if isinstance(found, Tensor) and found._value.serial >= self._positions[node][1]:
+        maker = node.args[0] if node.target is operator.getitem else node
+        if isinstance(found, Tensor) and found._value.serial >= self._positions[maker][1]:
             found._value.label = self._variables.get(node, "")
         return found
 
@@ -370,7 +372,7 @@ class Importer:
             # A table must not have a weight's name, or a converter would put the checkpoint's data in its place.
             is_misleading = node not in self._names and name in self.exported.state_dict
             with within(*self._positions.get(node, next_position())):
-                self._tables[node] = constants.table(self._ctx, value, f"{name}_table" if is_misleading else name)
+                self._tables[node] = self._stored.table(value, f"{name}_table" if is_misleading else name)
         return self._tables[node]
 
     def _table_name(self, node: Any) -> str:

@@ -11,22 +11,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ggml_nd.calls.helpers import ggml_calls
 from ggml_nd.codegen.model.main_program import Tolerances
 from ggml_nd.compiler.half_range import operands_in
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.arguments import Example, as_numpy
 from ggml_nd.frontends.torch.comparing import allowed_error, error_of, first_difference, is_rounding
 from ggml_nd.frontends.torch.exporting import Imported
-from ggml_nd.frontends.torch.size_search import other_sizes
+from ggml_nd.frontends.torch.size_search import Sizes, other_sizes
 from ggml_nd.runtime.memory import Array
+from ggml_nd.runtime.runner import Runner
 from ggml_nd.runtime.saved_port import TOLERANCES, Port
-from ggml_nd.shapes.size import names_in
+from ggml_nd.shapes.size import names_in, numbers, substitute
 from ggml_nd.tools.port.executable import Executable, compiler
 
 _UNRECORDED = "No module differs from the exported graph, so the model does something that torch.export did not record."
 # A tolerance is a multiple of each error that was measured. Another CPU sums in another order, and rounds anew. The
 # weights' own rounding is the same everywhere. A GPU rounds at more places than the products that we imitate.
 _F32_MARGIN, _WEIGHTS_MARGIN, _GPU_MARGIN = 16, 2, 8
+_MOST_ELEMENTS = 1 << 27  # a size whose only limit is ggml's would take all memory at its greatest
 _LEAST = Tolerances(1e-5, 1e-3)
 
 
@@ -37,6 +40,11 @@ class Difference(Exception):
 class _Run(NamedTuple):
     inputs: Example
     outputs: list[Array]
+
+
+def _largest_tensor(runner: Runner, sizes: Sizes) -> int:
+    counts = {node.count for node in ggml_calls(runner.calls.nodes) if node.is_computed}
+    return max(numbers(substitute(count, sizes) for count in counts), default=0)
 
 
 class Check:
@@ -53,7 +61,8 @@ class Check:
         own = {name: importer.scalars.example[name] for name in names_in(size for x in shapes for size in x)}
         exact = port.runner(is_narrowed=False)
         stored = exact if port.type == "f32" else port.runner(is_narrowed=True)
-        tried, errors = [own, *other_sizes(port.files.conditions, own)], list[tuple[float, float]]()
+        room, errors = max(_MOST_ELEMENTS, 8 * _largest_tensor(exact, own)), list[tuple[float, float]]()
+        tried = [own, *(x for x in other_sizes(port.files.conditions, own) if _largest_tensor(exact, x) <= room)]
         for sizes in tried:
             inputs = self._example.at(shapes, sizes)
             label = ", ".join(f"{name}={value}" for name, value in sizes.items()) or "the example"

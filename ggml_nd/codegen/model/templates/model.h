@@ -26,6 +26,7 @@ $fits
 // As ${name}_fits. Where they do not fit, `error` gets the condition that fails, with its sizes.
 $check
 // Adds the model's nodes to the context, which may be no_alloc.
+// Under ggml's allocator, pass each output to ggml_set_output, or its view_src if it has one.
 $build
 #ifdef __cplusplus
 }

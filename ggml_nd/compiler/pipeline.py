@@ -130,6 +130,7 @@ STEPS = [
     _applying(identities.outer_product),
     PipelineStep("simplify", _simplify, _optimizes),
     _applying(identities.identity),
+    _applying(norms.layer_norm),
     _applying(norms.rms_norm),
     _rewriting("spread_rows", with_spread_rows_marked, lambda c: _has_modules(c) and c.options.is_port),
     _applying(activations.tanh_gelu),

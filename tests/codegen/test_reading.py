@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import pytest
-from support import TESTS
+from support import ROOT, TESTS, blocks
 
 from ggml_nd.runtime.saved_port import Port
 
@@ -53,23 +53,21 @@ def test_names_come_from_the_model(tmp_path):
     assert "* log_spectrum = " in source and "cosines" not in source
 
 
-def test_a_llama_layer_has_few_nodes():
-    transformers = pytest.importorskip("zoo") and pytest.importorskip("transformers")
+def test_a_llama_layer_is_what_the_manual_says(tmp_path):
+    pytest.importorskip("zoo")
+    transformers = pytest.importorskip("transformers")
 
     def nodes(n_layers):
-        sizes = {
-            "hidden_size": 128,
-            "intermediate_size": 32,
-            "num_attention_heads": 2,
-            "num_key_value_heads": 1,
-            "vocab_size": 9,
-        }
-        llama = transformers.LlamaModel(transformers.LlamaConfig(num_hidden_layers=n_layers, **sizes))
-        model, ids = Net(lambda m, ids: m.llama(ids, use_cache=False)[0], llama=llama), torch.randint(9, (2, 5))
-        graph = program_of(model, (ids,), [(0, 1)])._graph
-        runner = Port(graph, "model", "any", None, False).runner(False)
-        runner(graph.fitted((ids,)), None)
+        """A model with SmolLM2's heads."""
+        heads = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}
+        config = transformers.LlamaConfig(num_hidden_layers=n_layers, intermediate_size=32, vocab_size=9, **heads)
+        model = Net(lambda m, ids: m.llama(ids, use_cache=False)[0], llama=transformers.LlamaModel(config))
+        program = program_of(model, (ids := torch.randint(9, (2, 5)),), [(0, 1)])
+        program.save(tmp_path, name="smol")
+        runner = Port(program._graph, "smol", "any", None, False).runner(False)
+        runner(program._graph.fitted((ids,)), None)
         return Counter(node.op for node in next(iter(runner.built.values())).graph.nodes if node.is_computed)
 
-    layer = nodes(2) - nodes(1)
-    assert layer.total() <= 20 and (layer["rope_ext"], layer["flash_attn_ext"], layer["cont"]) == (2, 1, 0)
+    layer = nodes(3) - nodes(2)
+    assert (layer.total(), layer["rope_ext"], layer["flash_attn_ext"], layer["cont"]) == (17, 2, 1, 0)
+    assert blocks(ROOT / "docs" / "idioms.md", "c")[0] in (tmp_path / "smol.c").read_text()

@@ -75,6 +75,7 @@ ROTATIONS = [
     lambda m, x: torch.cat([by_halves(x[..., :16], angles(x, m.uneven[:8])), x[..., 16:]], -1),
     lambda m, x: by_neighbours(x, angles(x, m.plain).cos(), angles(x, m.plain).sin()),
     lambda m, x: by_neighbours(x, stored(m.cos, x), stored(m.sin, x)),
+    lambda m, x: by_neighbours(x, *(table[(x[0, 0, :, 0] > 0) * 90] for table in (m.cos, m.sin))),
     lambda m, x: by_complex_numbers(x, angles(x, m.plain)),
 ]
 NO_ROTATIONS = [
@@ -83,6 +84,7 @@ NO_ROTATIONS = [
     lambda m, x: by_halves(x, angles(x, m.plain) + 0.1),
     lambda m, x: by_neighbours(x, angles(x, m.plain).cos(), angles(x, m.uneven).sin()),
     lambda m, x: by_neighbours(x, stored(m.cos, x), stored(m.dented, x)),
+    lambda m, x: by_neighbours(x, stored(m.exact_cos, x), stored(m.exact_sin, x)),
 ]
 
 
@@ -90,7 +92,9 @@ NO_ROTATIONS = [
 def test_rope(tmp_path, functions, is_match):
     dented = TABLE.sin()
     dented[100, 3] += 0.01
-    ported = Ported(tmp_path, each_of(functions, dented=dented, **TABLES), (heads(2, 9),), [(0, 2)])
+    exact = torch.arange(8192.0).double()[:, None] * FREQUENCIES
+    tables = TABLES | {"dented": dented, "exact_cos": exact.cos().float(), "exact_sin": exact.sin().float()}
+    ported = Ported(tmp_path, each_of(functions, **tables), (heads(2, 9),), [(0, 2)])
     assert calls(ported, "rope") == is_match * len(functions)
     assert (calls(ported, "ggml_sin") == 0) == is_match
     for batch, n_tokens in ((1, 1), (3, 128)):
@@ -120,11 +124,13 @@ ATTENTIONS = [
     lambda m, q, k, v, kept: written(q, k, v, lambda x, d: x + (1 - kept[:, None, None].float()) * LOWEST),
     lambda m, q, k, v, kept: written(q, k, v, lambda x, d: ((x / 2).tanh() * 2).masked_fill(d < 0, LOWEST)),
     lambda m, q, k, v, kept: written(q, k, v, lambda x, d: (x - m.slopes * d).masked_fill(d < 0, LOWEST)),
+    lambda m, q, k, v, kept: written(q, k, v, lambda x, d: x + m.slopes * ((d < 0).float() * -5)),
 ]
-# f16 would round these biases, and the last one's weights have another reader.
+# f16 would round the first two biases, the third fill rounds the scores, and the last weights have another reader.
 PLAIN_ATTENTIONS = [
     lambda m, q, k, v, kept: grouped(q, k, v, distances(q, k) * 0.1),
     lambda m, q, k, v, kept: written(q, k, v, lambda x, d: x - m.slopes * 1.1 * d),
+    lambda m, q, k, v, kept: written(q, k, v, lambda x, d: x + (kept[:, None, None] == 0).float() * -9e8),
     lambda m, q, k, v, kept: (weights := (q[:, :2] @ k.mT).softmax(-1)) @ v + weights.amax(-1, True),
 ]
 
@@ -170,6 +176,22 @@ def test_gated_activations(tmp_path):
     expected = {"ggml_swiglu": 1, "ggml_swiglu_split": 1, "ggml_reglu_split": 1, "gelu_tanh": 1, "ggml_tanh": 1}
     assert {name: calls(ported, name) for name in expected} == expected
     ported.assert_right(torch.randn(3, 5, 16) * 4, tolerance=2e-6)
+
+
+def test_a_layer_norm_that_is_written_out(tmp_path):
+    def written(x, axis, other):
+        return (x - x.mean(axis, True)) * ((x - x.mean(other, True)).pow(2).mean(axis, True) + 1e-5).rsqrt()
+
+    functions = [lambda m, x, axes=axes: written(x, *axes) for axes in ((-1, -1), (1, 1), (-1, 1))]
+    ported = Ported(tmp_path, each_of(functions), (torch.randn(2, 32, 32),), [(0,)])
+    assert (calls(ported, "safe_norm"), calls(ported, "ggml_sqr")) == (2, 1)
+    ported.assert_right(torch.randn(3, 32, 32) + 2)
+
+
+def test_a_few_long_rows_are_summed_without_a_copy(tmp_path):
+    ported = Ported(tmp_path, each_of([lambda m, x: x.sum(1)]), (torch.randn(2, 3, 40),), [(0,)])
+    assert (calls(ported, "summed_rows"), calls(ported, "ggml_sum_rows")) == (1, 0)
+    ported.assert_right(torch.randn(5, 3, 40))
 
 
 def test_rows_are_written_without_a_sort(tmp_path):

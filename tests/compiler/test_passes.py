@@ -225,3 +225,9 @@ def test_windows_are_copied_once_before_they_are_cut_into_heads(ctx):
     windows = x.view(-1, 2, 2, 3, 2, 8).permute(0, 1, 3, 2, 4, 5).reshape(-1, 6, 4, 8)
     q, k = (windows @ floats(8, 16)).unflatten(-1, (2, 2, 4)).permute(3, 0, 1, 4, 2, 5).unbind(0)
     assert ctx.compile(x, q @ k.mT).copies == 1
+
+
+def test_a_flipped_axis_that_repeats_in_part_is_not_taken_as_constant(ctx):
+    x, y = floats(2, 3), floats(2, 6, seed=1)
+    found = ctx.tensor(x).repeat_interleave(2, 1)[:, ::-1] * ctx.tensor(y)
+    np.testing.assert_allclose(found.numpy(), x.repeat(2, 1)[:, ::-1] * y)

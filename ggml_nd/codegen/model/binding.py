@@ -7,9 +7,10 @@ from typing import Any
 
 from ggml_nd.calls.model import Instance
 from ggml_nd.codegen.model import numbers
+from ggml_nd.codegen.model.heads import MOST_PARAMETERS
 from ggml_nd.codegen.model.numbers import EXTENTS, TURN, Hole, Readable
 from ggml_nd.codegen.model.readable_numbers import Hints, hint_terms
-from ggml_nd.codegen.model.statements import MODULE, MOST_PARAMETERS
+from ggml_nd.codegen.model.statements import MODULE
 from ggml_nd.codegen.model.structs import Child, Struct, WeightMember
 from ggml_nd.codegen.model.weights import CHANGED, Weights, joined
 from ggml_nd.codegen.names import numbered

@@ -6,7 +6,6 @@ import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from ggml_nd.calls.model import Instance
 from ggml_nd.calls.node import Node, dense_nb
 from ggml_nd.codegen.model import numbers
 from ggml_nd.codegen.model.declarations import declare_tensors
+from ggml_nd.codegen.model.heads import FunctionHead
 from ggml_nd.codegen.model.numbers import EXTENTS, TURN, Hole, Readable
 from ggml_nd.codegen.model.readable_numbers import Hints, extent_terms, hint_terms
 from ggml_nd.codegen.model.sizes import size_name
@@ -23,7 +23,6 @@ from ggml_nd.codegen.model.statements import (
     CURRENT,
     FACTOR,
     MODULE,
-    MOST_PARAMETERS,
     ChildCall,
     ModuleStatement,
     NumberSlot,
@@ -77,26 +76,8 @@ from ggml_nd.shapes.size import Symbolic
 # budget. The number then becomes a member of the struct, or a parameter if it depends on open sizes.
 _FIRST_INPUT, _OPERAND, _OTHER_INPUT, _HINT, _WEIGHT, _EARLIER, _GUARDED_EARLIER = 1.0, 1.05, 1.06, 1.08, 1.1, 2.3, 3.0
 _BUDGET, _OPEN_BUDGET, _LOOP_BUDGET, _ROOT_BUDGET = 3.9, 6.0, 2.0, 1.2
-PARAMETER_ARRAYS = ("tensors", "sizes", "results")
 _GROUPING = {FACTOR: Looseness.PRODUCT, "stride": Looseness.QUOTIENT}
 _RESULT_EXTENTS = dict.fromkeys(("planar_windows", "windows", "pool"), ("n_window", "width", "height", "n_images"))
-
-
-@dataclass(eq=False)
-class FunctionHead:
-    name: str
-    inputs: list[str]
-    results: list[str]  # pointers, if it gives more than one
-    sizes: list[Readable] = field(default_factory=list)  # the open sizes that its caller passes
-
-    @property
-    def arrays(self) -> list[str]:
-        """For the inputs, the sizes and the results: the array that holds them, if they are too many to list."""
-        counts, packed = [len(self.inputs), len(self.sizes), len(self.results)], set[int]()
-        while 2 + sum(counts) > MOST_PARAMETERS:
-            packed.add(kind := counts.index(max(counts)))
-            counts[kind] = 1
-        return [name * (kind in packed) for kind, name in enumerate(PARAMETER_ARRAYS)]
 
 
 def _flag_name(statements: Sequence[Statement], steps: Iterable[ModuleStatement]) -> str:

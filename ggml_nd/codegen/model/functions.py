@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from ggml_nd.calls.model import Instance, Model, RoutineTensor
 from ggml_nd.calls.node import in_order
 from ggml_nd.codegen.model.binding import BINDER, Binding
-from ggml_nd.codegen.model.bodies import PARAMETER_ARRAYS, Body, FunctionHead
+from ggml_nd.codegen.model.bodies import Body
+from ggml_nd.codegen.model.heads import PARAMETER_ARRAYS, FunctionHead
 from ggml_nd.codegen.model.helper_functions import BINDING, BUILDING, CHECKING, HelperFunctions
 from ggml_nd.codegen.model.readable_numbers import Hints
 from ggml_nd.codegen.model.sizes import ERROR, INPUTS, OpenSizes

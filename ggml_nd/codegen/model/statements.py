@@ -15,7 +15,6 @@ from ggml_nd.shapes.expressions import Expression, Name, TreeNode
 from ggml_nd.shapes.size import Shape
 
 CURRENT = "cur"
-MOST_PARAMETERS = 10  # of a printed function; more travel in arrays
 FACTOR = "count"  # the role of a size that is an operand of C's operators
 MODULE = Name("m")  # the parameter that points to the module's struct
 

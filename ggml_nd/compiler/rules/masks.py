@@ -13,7 +13,7 @@ from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.diagonals import Diagonals, diagonals_of, on_numbers
 from ggml_nd.compiler.ir.intervals import HIDING
 from ggml_nd.compiler.ir.origins import is_whole
-from ggml_nd.compiler.ir.value import Value
+from ggml_nd.compiler.ir.value import Value, needed
 from ggml_nd.compiler.ir.value_ranges import ValueRanges
 from ggml_nd.compiler.ir.views import Moves, array_in, as_view, behind_moves, layout_after, offsets_of, unexpanded
 from ggml_nd.compiler.rules.matching import Capture, rule
@@ -22,6 +22,7 @@ from ggml_nd.shapes.dtypes import F16
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.size import Shape, is_known, is_nonnegative, numbers
 
+_BLURRING = 2.0**15  # from here, adding a fill in f32 rounds a score visibly, which matters in a row that is all fill
 _MAX_BIAS = 8.0  # the exponent of ALiBi's least slope, in every model that has it
 
 
@@ -122,6 +123,12 @@ def _relative(mask: Value, scores: Shape, max_bias: float) -> Masking:
     return Masking(_dense(ops.binary("sub", mask, top), scores), False, max_bias, is_scored if may_absorb else None)
 
 
+def _has_number(mask: Value, least: float, end: float = math.inf) -> bool:
+    """Whether the mask is made with a factor or a fill of such a magnitude."""
+    found = (x.op.scale if isinstance(x.op, ops.Affine) else ops.fill_of(x) for x in needed([mask]))
+    return any(isinstance(number, float) and least <= abs(number) < end for number in found)
+
+
 def _only_hides(mask: Value) -> bool:
     """Whether each element is 0, or hides its score even when it is multiplied by the least of ALiBi's slopes."""
     match mask.unmoved.op:
@@ -136,7 +143,7 @@ def _with_alibi(parts: list[Value]) -> tuple[list[Value], float]:
         others, n_heads = [*parts[:place], *parts[place + 1 :]], part.shape[-3]
         is_by_head = isinstance(n_heads, int) and n_heads > 1 and all(map(_only_hides, others))
         if is_by_head and (distances := _without_slopes(part, *numbers([n_heads]))):
-            return [distances, *others], _MAX_BIAS
+            return (parts, 0.0) if _has_number(distances, _BLURRING) else ([distances, *others], _MAX_BIAS)
     return parts, 0.0
 
 
@@ -164,5 +171,5 @@ def flash_masking(terms: Sequence[Value], scores: Shape, has_keys: bool, options
         return None
     is_level = band and band.inside == 0 >= band.outside and band.meets_every_row(*mask.shape[-2:])
     if is_level or (has_keys and isinstance(mask.unmoved.op, ops.Hiding)):
-        return Masking(_dense(mask, scores))
-    return _relative(mask, scores, max_bias)
+        return Masking(_dense(mask, scores), max_bias=max_bias)
+    return None if _has_number(mask, _BLURRING, HIDING) else _relative(mask, scores, max_bias)

@@ -42,6 +42,9 @@ class GraphPattern:
     def __truediv__(self, other: GraphPattern) -> GraphPattern:
         return op(ops.Binary, moved(self), moved(other), name="div")
 
+    def __sub__(self, other: GraphPattern) -> GraphPattern:
+        return op(ops.Binary, moved(self), moved(other), name="sub")
+
     def __add__(self, other: GraphPattern) -> GraphPattern:
         if isinstance(other, Attribute):
             return op(ops.Affine, moved(self), scale=1.0, bias=other)

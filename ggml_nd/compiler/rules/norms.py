@@ -28,6 +28,15 @@ def rms_norm(x: Value, axis: int, eps: float = 0.0) -> Value:
     return ops.normalize("rms_norm", x.swapaxes(axis, -1), eps).swapaxes(axis, -1)
 
 
+centred = x - mean(x, axis)
+variance = mean(square(centred), axis) + eps
+
+
+@rule(centred * unary("rsqrt", variance) | centred / unary("sqrt", variance))
+def layer_norm(x: Value, axis: int, eps: float) -> Value:
+    return ops.normalize("norm", x.swapaxes(axis, -1), eps).swapaxes(axis, -1)
+
+
 def _is_1d_result(x: Value) -> bool:
     """Whether x only drops the axis of size 1 that a 1-d convolution gets in order to be a 2-d one."""
     shape = x.inputs[0].shape

@@ -24,6 +24,7 @@ from ggml_nd.shapes.moves import Reshape, Slice
 from ggml_nd.shapes.size import Size, exact_divide, is_known, product
 
 _ROUNDING = 6e-7  # of a frequency or an angle that took a few steps in f32, as a share of it
+_DRIFT, _TOLERATED = 2.4e-8, 5e-5  # ggml's error for each radian of an angle, and the error that `port` accepts
 _MOST_DIGITS = 7
 
 
@@ -41,13 +42,15 @@ class _Turn(NamedTuple):
     positions: tuple[Value | None, tuple[Axis, ...], Size]
     frequency: float
     magnitude: float
+    n_rows: int = 0  # of a stored table
+    table_error: float = 0.0  # how far that lies from the true cosines and sines
 
 
 def _terms(channel: Polynomial) -> list[_Term]:
     """The channel's two products, in the order of their elements of x in memory. It is empty for any other channel."""
     found = []
     for term, coefficient in channel.items():
-        tables = [x for x in term if x.wave or x.source.is_constant or _looked_up(x.source)]
+        tables = [x for x in term if x.wave or x.source.is_constant or _looked_up(x.source) is not None]
         if len(term) != 2 or len(tables) != 1:
             return []
         (x,) = term - set(tables)
@@ -97,7 +100,13 @@ def _stored_turn(a: _Term, b: _Term, c: _Term, d: _Term) -> _Turn | None:
     wanted = np.arange(len(angles)) * frequency
     gaps = [cos - magnitude * np.cos(wanted), sin - magnitude * np.sin(wanted), cos - other_cos, sin + minus_sin]
     is_fit = magnitude > 0 and (np.abs(gaps) <= _ROUNDING * magnitude * (1 + abs(wanted))).all()
-    return _Turn(columns[0][0], frequency, magnitude) if is_fit else None
+    return _Turn(columns[0][0], frequency, magnitude, len(cos), np.abs(gaps).max() / magnitude) if is_fit else None
+
+
+def _loses_accuracy(turns: Sequence[_Turn]) -> bool:
+    """Whether a long table that was computed in f64 is much more exact than ggml's angles in f32."""
+    drift = _DRIFT * max(abs(turn.frequency) * turn.n_rows for turn in turns)
+    return drift > max(_TOLERATED, 16 * max(turn.table_error for turn in turns))
 
 
 def _turn(first: Sequence[_Term], second: Sequence[_Term]) -> _Turn | None:
@@ -167,7 +176,7 @@ def _factors(frequencies: tuple[float, ...]) -> Value:
 
 def _with_one_source(terms: list[list[_Term]]) -> list[list[_Term]]:
     """Positions that the model computes twice, for the cosines and for the sines, become one value."""
-    sources = list(dict.fromkeys(term.table.source for own in terms for term in own if term.table.wave))
+    sources = list(dict.fromkeys(term.table.source for own in terms for term in own))
     merged = dict(zip(sources, without_common_subexpressions(sources))) if len(sources) > 1 else {}
 
     def changed(term: _Term) -> _Term:
@@ -184,7 +193,7 @@ def _recognised(value: Value, axis: int) -> Value | None:
     is_by_halves = terms[0][0].x != terms[1][0].x
     pairs = list(zip(terms[:half], terms[half:]) if is_by_halves else zip(terms[::2], terms[1::2]))
     turns = [turn for pair in pairs if (turn := _turn(*pair))]
-    if len(turns) < half or len({turn.positions for turn in turns}) > 1:
+    if len(turns) < half or len({turn.positions for turn in turns}) > 1 or _loses_accuracy(turns):
         return None
     sides = [[first[side].x for first, _ in pairs] for side in (0, 1)]
     x = _operand([*sides[0], *sides[1]] if is_by_halves else [element for pair in zip(*sides) for element in pair])

@@ -231,6 +231,14 @@ def test_no_number_is_divided_by_one_that_another_module_has_as_0(tmp_path):
     assert_close(outputs_of(*compiled(model, x, None, tmp_path / "port"), [x]), [model(x)])
 
 
+def test_a_size_that_only_ggml_limits_is_not_tried_at_its_greatest(cli, tmp_path):
+    (tmp_path / "wide.py").write_text(
+        "import torch\ndef wide(): return torch.nn.Linear(2, 3_000_000), (torch.randn(2, 2),)"
+    )
+    status, output, _ = cli("port", f"{tmp_path / 'wide.py'}:wide", "-o", tmp_path / "port", "--shape", "batch,2")
+    assert status == 0 and "batch <= 715" in output and "batch=715" not in output
+
+
 def test_positions_past_their_table_do_not_fit():
     model = Lambda(
         lambda m, x: x + m.places(torch.arange(x.shape[0]) + 2), places=nn.Embedding(16, 3).requires_grad_(False)

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ggml_nd as nd
@@ -17,13 +15,11 @@ MODELS = ("vit_small_patch16_224", "resnet50", "convnext_tiny", "swin_tiny_patch
 _PORTS = {"any": ("any", False), "cpu": ("cpu", False), "native": ("cpu", True)}
 
 
-def ported(model: Any, image: Any, threads: int, kind: str, folder: Path) -> Callable[[], object]:
+def ported(model: Any, image: Any, threads: int, kind: str) -> Callable[[], object]:
     target, native = _PORTS[kind]
-    port = Port(
-        nd.from_torch(model, image, ctx=nd.Context(threads=threads, native=native)), "model", target, None, False
-    )
-    port.save(folder, True, {})
-    runner, arrays = port.runner(folder), [image.numpy()]
+    program = nd.from_torch(model, image, ctx=nd.Context(threads=threads, native=native))
+    port = Port(program._graph, "model", target, None, False)
+    runner, arrays = port.runner(is_narrowed=False), [image.numpy()]
     return lambda: runner(arrays, None)
 
 
@@ -43,9 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
         for name in (name for name in MODELS if arguments.only in name):
             model, image = timm.create_model(name).eval(), torch.randn(1, 3, 224, 224)
             eager = torch.no_grad()(lambda model=model, image=image: model(image))
-            with tempfile.TemporaryDirectory() as folder:
-                ours = [ported(model, image, threads, kind, Path(folder, kind)) for kind in _PORTS]
-                theirs, *others = median_seconds([eager, eager, *ours], max(arguments.seconds, 8))
+            ours = [ported(model, image, threads, kind) for kind in _PORTS]
+            theirs, *others = median_seconds([eager, eager, *ours], max(arguments.seconds, 8))
             rows[name] = [*(theirs / seconds for seconds in others), 1e3 * theirs]
             print_row(name, rows[name])
         print_summary(rows)

@@ -49,7 +49,7 @@ def _swin(path: Path, device: str, threads: int, native: bool, torch: ModuleType
     with nd.Context(device, threads, native=native) as ctx:
         model, start = swin.Swin(ctx, path), time.perf_counter()
         program = model.compile()
-        graph = program._runner._build({"batch": 1}).graph
+        graph = program._runner._build({"batch": 1}, {}).graph
         built = time.perf_counter() - start
         graph.compute()  # so that its memory holds numbers
         contestants = [lambda: program(pixels), lambda: program(pixels), _moves_alone(graph)]

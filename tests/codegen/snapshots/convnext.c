@@ -198,6 +198,7 @@ static bool unmet(char * error, const char * condition, const char * names, cons
 }
 
 // Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
+// Large limits keep each tensor below the 2^31 elements that ggml can copy, or each count exact in f32.
 #define REQUIRE(condition, ...) \
     if (!(condition)) { \
         const int64_t listed_sizes[] = { __VA_ARGS__ }; \
@@ -377,8 +378,6 @@ static void bind_conv_next_stage(
     bind_conv_next_block(item(b, "blocks", 0), &m->blocks[0], n_cols);
     if (has_downsample_0) {
         bind_layer_norm2d(child(b, "downsample.0"), &m->downsample_0, normalized_shape);
-    }
-    if (has_downsample_0) {
         const int64_t downsample_1_given[] = { 2, normalized_shape, n_cols, 1, is_reordered, is_reordered,
                 is_weight_changed, true, false };
         bind_conv2d(child(b, "downsample.1"), &m->downsample_1, downsample_1_given);

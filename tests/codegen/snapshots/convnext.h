@@ -15,7 +15,7 @@ extern "C" {
 #define CONVNEXT_N_INPUTS   1
 #define CONVNEXT_N_OUTPUTS  1
 #define CONVNEXT_GRAPH_SIZE 768 // enough for its nodes, and for the tensors that it adds to a context
-#define CONVNEXT_ID         "9318bd64f73d3783" // the key ggml_nd.port.id of the weights that were saved with this C
+#define CONVNEXT_ID         "686ed766d9135951" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct convnext_conv2d {
     bool is_reordered, has_planar_windows;
@@ -93,6 +93,7 @@ bool convnext_fits(struct ggml_tensor * const inputs[]);
 bool convnext_check(struct ggml_tensor * const inputs[], char error[256]);
 
 // Adds the model's nodes to the context, which may be no_alloc.
+// Under ggml's allocator, pass each output to ggml_set_output, or its view_src if it has one.
 void convnext_build(struct ggml_context * ctx, const struct convnext * m, struct ggml_tensor * const inputs[],
         struct ggml_tensor * outputs[]);
 

@@ -66,20 +66,18 @@ static struct ggml_tensor * timesteps(
         struct ggml_context * ctx, const struct dit_timesteps * m, struct ggml_tensor * x) {
     struct ggml_tensor * cur = ggml_reshape_2d(ctx, x, 1, 2);
     cur = ggml_repeat_4d(ctx, cur, 128, 2, 1, 1);
-    if (m->table) {
-        cur = ggml_mul(ctx, cur, m->table);
-    } else {
-        cur = ggml_mul(ctx, cur, m->table2);
-    }
+    cur = ggml_mul(ctx, cur, m->table);
     struct ggml_tensor * product = cur;
-    struct ggml_tensor * sines = ggml_sin(ctx, cur);
-    cur = ggml_cos(ctx, product);
-    cur = ggml_concat(ctx, sines, cur, 0);
-    struct ggml_tensor * emb = cur;
-    struct ggml_tensor * part = ggml_cont(ctx, ggml_view_2d(ctx, cur, 128, 2, cur->nb[1], 128*sizeof(float)));
-    cur = ggml_cont(ctx, ggml_view_2d(ctx, emb, 128, 2, emb->nb[1], 0));
-    cur = ggml_concat(ctx, part, cur, 0);
+    struct ggml_tensor * cosines = ggml_cos(ctx, cur);
+    cur = ggml_sin(ctx, product);
+    cur = ggml_concat(ctx, cosines, cur, 0);
     return named(cur, m->name);
+}
+
+// emb: (2,) -> (2, 256)
+static struct ggml_tensor * emb(struct ggml_context * ctx, const struct dit_emb * m, struct ggml_tensor * x) {
+    struct ggml_tensor * cur = timesteps(ctx, &m->time_proj, x);
+    return cur;
 }
 
 // Linear: (2, 256) -> (2, 32), as in model.transformer_blocks.0.norm1.emb.timestep_embedder.linear_1
@@ -114,43 +112,46 @@ static struct ggml_tensor * label_embedding(
     return named(cur, m->name);
 }
 
-// CombinedTimestepLabelEmbeddings: (2,), ... -> (2, 32)
+// CombinedTimestepLabelEmbeddings: (2, 256), (2,) -> (2, 32), as in model.transformer_blocks.0.norm1.emb
 static struct ggml_tensor * combined_timestep_label_embeddings(
         struct ggml_context * ctx, const struct dit_combined_timestep_label_embeddings * m, struct ggml_tensor * x,
         struct ggml_tensor * inputs_2) {
-    struct ggml_tensor * cur = timesteps(ctx, &m->time_proj, x);
+    struct ggml_tensor * cur = x;
+    if (m->has_time_proj) {
+        cur = timesteps(ctx, &m->time_proj, cur);
+    }
     struct ggml_tensor * timesteps_emb = timestep_embedding(ctx, &m->timestep_embedder, cur);
     cur = label_embedding(ctx, &m->class_embedder, inputs_2);
     cur = ggml_add(ctx, timesteps_emb, cur);
     return named(cur, m->name);
 }
 
-// AdaLayerNormZero: (2, 16, 32), ... -> (2, 32), ...
+// AdaLayerNormZero: (2, 16, 32), (2, 256), (2,) -> (2, 16, 32), (2, 32), (2, 32), ..., as in
+// model.transformer_blocks.0.norm1
 static void ada_layer_norm_zero(
         struct ggml_context * ctx, const struct dit_ada_layer_norm_zero * m, struct ggml_tensor * x,
-        struct ggml_tensor * inputs_1, struct ggml_tensor * inputs_2, struct ggml_tensor ** out_part,
-        struct ggml_tensor ** out_part_2, struct ggml_tensor ** out_part_3, struct ggml_tensor ** out_part_4,
-        struct ggml_tensor ** out_sum) {
-    struct ggml_tensor * cur = combined_timestep_label_embeddings(ctx, &m->emb, inputs_1, inputs_2);
+        struct ggml_tensor * other, struct ggml_tensor * inputs_2, struct ggml_tensor ** out,
+        struct ggml_tensor ** out_gate_msa, struct ggml_tensor ** out_shift_mlp, struct ggml_tensor ** out_scale_mlp,
+        struct ggml_tensor ** out_gate_mlp) {
+    struct ggml_tensor * cur = combined_timestep_label_embeddings(ctx, &m->emb, other, inputs_2);
     cur = ggml_silu(ctx, cur);
-    cur = linear(ctx, &m->linear, cur);
-    struct ggml_tensor * emb = cur;
-    struct ggml_tensor * part = ggml_cont(ctx, ggml_view_2d(ctx, cur, 32, 2, cur->nb[1], 64*sizeof(float)));
-    struct ggml_tensor * part_2 = ggml_cont(ctx, ggml_view_2d(ctx, emb, 32, 2, emb->nb[1], 96*sizeof(float)));
-    struct ggml_tensor * part_3 = ggml_cont(ctx, ggml_view_2d(ctx, emb, 32, 2, emb->nb[1], 128*sizeof(float)));
-    struct ggml_tensor * part_4 = ggml_cont(ctx, ggml_view_2d(ctx, emb, 32, 2, emb->nb[1], 160*sizeof(float)));
+    struct ggml_tensor * emb_2 = linear(ctx, &m->linear, cur);
     struct ggml_tensor * normalized = safe_norm(ctx, x, 1e-06f);
-    cur = ggml_cont(ctx, ggml_view_2d(ctx, emb, 32, 2, emb->nb[1], 32*sizeof(float)));
+    cur = ggml_cont(ctx, ggml_view_2d(ctx, emb_2, 32, 2, emb_2->nb[1], 32*sizeof(float)));
     cur = ggml_reshape_3d(ctx, cur, 32, 1, 2);
     cur = ggml_scale_bias(ctx, cur, 1.0f, 1.0f);
     struct ggml_tensor * product = ggml_mul(ctx, normalized, cur);
-    cur = ggml_cont(ctx, ggml_view_2d(ctx, emb, 32, 2, emb->nb[1], 0));
+    cur = ggml_cont(ctx, ggml_view_2d(ctx, emb_2, 32, 2, emb_2->nb[1], 0));
     struct ggml_tensor * sum = ggml_add(ctx, product, ggml_reshape_3d(ctx, cur, 32, 1, 2));
-    *out_part = named(part, m->name);
-    *out_part_2 = part_2;
-    *out_part_3 = part_3;
-    *out_part_4 = part_4;
-    *out_sum = sum;
+    struct ggml_tensor * gate_msa = ggml_cont(ctx, ggml_view_2d(ctx, emb_2, 32, 2, emb_2->nb[1], 64*sizeof(float)));
+    struct ggml_tensor * shift_mlp = ggml_cont(ctx, ggml_view_2d(ctx, emb_2, 32, 2, emb_2->nb[1], 96*sizeof(float)));
+    struct ggml_tensor * scale_mlp = ggml_cont(ctx, ggml_view_2d(ctx, emb_2, 32, 2, emb_2->nb[1], 128*sizeof(float)));
+    struct ggml_tensor * gate_mlp = ggml_cont(ctx, ggml_view_2d(ctx, emb_2, 32, 2, emb_2->nb[1], 160*sizeof(float)));
+    *out = named(sum, m->name);
+    *out_gate_msa = gate_msa;
+    *out_shift_mlp = shift_mlp;
+    *out_scale_mlp = scale_mlp;
+    *out_gate_mlp = gate_mlp;
 }
 
 // Attention: (2, 16, 32) -> (2, 16, 32)
@@ -187,49 +188,49 @@ static struct ggml_tensor * feed_forward(
     return named(cur, m->name);
 }
 
-// BasicTransformerBlock: (2, 16, 32), ... -> (2, 16, 32)
+// BasicTransformerBlock: (2, 16, 32), (2, 256), (2,) -> (2, 16, 32), as in model.transformer_blocks.0
 static struct ggml_tensor * basic_transformer_block(
         struct ggml_context * ctx, const struct dit_basic_transformer_block * m, struct ggml_tensor * x,
-        struct ggml_tensor * inputs_1, struct ggml_tensor * inputs_2) {
-    struct ggml_tensor * part = NULL;
-    struct ggml_tensor * part_2 = NULL;
-    struct ggml_tensor * part_3 = NULL;
-    struct ggml_tensor * part_4 = NULL;
-    struct ggml_tensor * sum = NULL;
-    ada_layer_norm_zero(ctx, &m->norm1, x, inputs_1, inputs_2, &part, &part_2, &part_3, &part_4, &sum);
-    struct ggml_tensor * cur = attention(ctx, &m->attn1, sum);
-    cur = ggml_mul(ctx, cur, ggml_reshape_3d(ctx, part, 32, 1, 2));
+        struct ggml_tensor * other, struct ggml_tensor * inputs_2) {
+    struct ggml_tensor * norm1_out = NULL;
+    struct ggml_tensor * gate_msa = NULL;
+    struct ggml_tensor * shift_mlp = NULL;
+    struct ggml_tensor * scale_mlp = NULL;
+    struct ggml_tensor * gate_mlp = NULL;
+    ada_layer_norm_zero(ctx, &m->norm1, x, other, inputs_2, &norm1_out, &gate_msa, &shift_mlp, &scale_mlp, &gate_mlp);
+    struct ggml_tensor * cur = attention(ctx, &m->attn1, norm1_out);
+    cur = ggml_mul(ctx, cur, ggml_reshape_3d(ctx, gate_msa, 32, 1, 2));
     cur = ggml_add(ctx, cur, x);
-    sum = cur;
+    struct ggml_tensor * sum = cur;
     struct ggml_tensor * norm_hidden_states = safe_norm(ctx, cur, 1e-05f);
-    cur = ggml_scale_bias(ctx, part_3, 1.0f, 1.0f);
+    cur = ggml_scale_bias(ctx, scale_mlp, 1.0f, 1.0f);
     cur = ggml_reshape_3d(ctx, cur, 32, 1, 2);
     cur = ggml_mul(ctx, norm_hidden_states, cur);
-    cur = ggml_add(ctx, cur, ggml_reshape_3d(ctx, part_2, 32, 1, 2));
+    cur = ggml_add(ctx, cur, ggml_reshape_3d(ctx, shift_mlp, 32, 1, 2));
     cur = feed_forward(ctx, &m->ff, cur);
-    cur = ggml_mul(ctx, cur, ggml_reshape_3d(ctx, part_4, 32, 1, 2));
+    cur = ggml_mul(ctx, cur, ggml_reshape_3d(ctx, gate_mlp, 32, 1, 2));
     cur = ggml_add(ctx, cur, sum);
     return named(cur, m->name);
 }
 
-// DiTTransformer2DModel: (2, 4, 8, 8), ... -> (2, 4, 8, 8) channels last
+// DiTTransformer2DModel: (2, 4, 8, 8), (2,), (2,) -> (2, 4, 8, 8) channels last
 static struct ggml_tensor * di_t_transformer2d_model(
         struct ggml_context * ctx, const struct dit_di_t_transformer2d_model * m, struct ggml_tensor * x,
         struct ggml_tensor * inputs_1, struct ggml_tensor * inputs_2) {
-    struct ggml_tensor * cur = patch_embed(ctx, &m->pos_embed, x);
-    for (int64_t i = 0; i < 2; i++) {
-        cur = basic_transformer_block(ctx, &m->transformer_blocks[i], cur, inputs_1, inputs_2);
-    }
-    struct ggml_tensor * transformer_blocks = cur;
-    cur = combined_timestep_label_embeddings(ctx, &m->transformer_blocks_norm1_emb[0], inputs_1, inputs_2);
+    struct ggml_tensor * pos_embed_out = patch_embed(ctx, &m->pos_embed, x);
+    struct ggml_tensor * emb_2 = emb(ctx, &m->emb, inputs_1);
+    struct ggml_tensor * cur = basic_transformer_block(ctx, &m->transformer_blocks[0], pos_embed_out, emb_2, inputs_2);
+    struct ggml_tensor * transformer_blocks_out = basic_transformer_block(ctx, &m->transformer_blocks[1], cur, inputs_1,
+            inputs_2);
+    cur = combined_timestep_label_embeddings(ctx, &m->transformer_blocks_norm1_emb[0], emb_2, inputs_2);
     cur = ggml_silu(ctx, cur);
-    struct ggml_tensor * proj_out_1 = linear(ctx, &m->proj_out_1, cur);
-    struct ggml_tensor * normalized = safe_norm(ctx, transformer_blocks, 1e-06f);
-    cur = ggml_cont(ctx, ggml_view_2d(ctx, proj_out_1, 32, 2, proj_out_1->nb[1], 32*sizeof(float)));
+    struct ggml_tensor * proj_out_1_out = linear(ctx, &m->proj_out_1, cur);
+    struct ggml_tensor * normalized = safe_norm(ctx, transformer_blocks_out, 1e-06f);
+    cur = ggml_cont(ctx, ggml_view_2d(ctx, proj_out_1_out, 32, 2, proj_out_1_out->nb[1], 32*sizeof(float)));
     cur = ggml_reshape_3d(ctx, cur, 32, 1, 2);
     cur = ggml_scale_bias(ctx, cur, 1.0f, 1.0f);
     struct ggml_tensor * product = ggml_mul(ctx, normalized, cur);
-    cur = ggml_cont(ctx, ggml_view_2d(ctx, proj_out_1, 32, 2, proj_out_1->nb[1], 0));
+    cur = ggml_cont(ctx, ggml_view_2d(ctx, proj_out_1_out, 32, 2, proj_out_1_out->nb[1], 0));
     cur = ggml_reshape_3d(ctx, cur, 32, 1, 2);
     cur = ggml_add(ctx, product, cur);
     cur = linear(ctx, &m->proj_out_2, cur);
@@ -252,6 +253,7 @@ static bool unmet(char * error, const char * condition, const char * names, cons
 }
 
 // Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
+// Large limits keep each tensor below the 2^31 elements that ggml can copy, or each count exact in f32.
 #define REQUIRE(condition, ...) \
     if (!(condition)) { \
         const int64_t listed_sizes[] = { __VA_ARGS__ }; \
@@ -385,14 +387,14 @@ static void bind_patch_embed(struct binder b, struct dit_patch_embed * m) {
     bind_conv2d(child(b, "proj"), &m->proj);
 }
 
-static void bind_timesteps(struct binder b, struct dit_timesteps * m, bool has_table, bool has_table2) {
+static void bind_timesteps(struct binder b, struct dit_timesteps * m) {
     stored_name(m->name, b.path);
-    if (has_table) {
-        m->table = weight(b, "table", GGML_TYPE_F32, 128, 1, 1, 1);
-    }
-    if (has_table2) {
-        m->table2 = weight(b, "table2", GGML_TYPE_F32, 128, 1, 1, 1);
-    }
+    m->table = weight(b, "table", GGML_TYPE_F32, 128, 1, 1, 1);
+}
+
+static void bind_emb(struct binder b, struct dit_emb * m) {
+    stored_name(m->name, b.path);
+    bind_timesteps(child(b, "time_proj"), &m->time_proj);
 }
 
 static void bind_linear(struct binder b, struct dit_linear * m, int64_t out_features, int64_t in_features) {
@@ -418,16 +420,19 @@ static void bind_label_embedding(struct binder b, struct dit_label_embedding * m
 }
 
 static void bind_combined_timestep_label_embeddings(
-        struct binder b, struct dit_combined_timestep_label_embeddings * m, bool has_table, bool has_table2) {
+        struct binder b, struct dit_combined_timestep_label_embeddings * m, bool has_time_proj) {
     stored_name(m->name, b.path);
-    bind_timesteps(child(b, "time_proj"), &m->time_proj, has_table, has_table2);
+    m->has_time_proj = has_time_proj;
     bind_timestep_embedding(child(b, "timestep_embedder"), &m->timestep_embedder);
     bind_label_embedding(child(b, "class_embedder"), &m->class_embedder);
+    if (has_time_proj) {
+        bind_timesteps(child(b, "time_proj"), &m->time_proj);
+    }
 }
 
-static void bind_ada_layer_norm_zero(struct binder b, struct dit_ada_layer_norm_zero * m) {
+static void bind_ada_layer_norm_zero(struct binder b, struct dit_ada_layer_norm_zero * m, bool has_time_proj) {
     stored_name(m->name, b.path);
-    bind_combined_timestep_label_embeddings(child(b, "emb"), &m->emb, true, false);
+    bind_combined_timestep_label_embeddings(child(b, "emb"), &m->emb, has_time_proj);
     bind_linear(child(b, "linear"), &m->linear, 192, 32);
 }
 
@@ -450,9 +455,9 @@ static void bind_feed_forward(struct binder b, struct dit_feed_forward * m) {
     bind_linear(child(b, "net.2"), &m->net_2, 32, 128);
 }
 
-static void bind_basic_transformer_block(struct binder b, struct dit_basic_transformer_block * m) {
+static void bind_basic_transformer_block(struct binder b, struct dit_basic_transformer_block * m, bool has_time_proj) {
     stored_name(m->name, b.path);
-    bind_ada_layer_norm_zero(child(b, "norm1"), &m->norm1);
+    bind_ada_layer_norm_zero(child(b, "norm1"), &m->norm1, has_time_proj);
     bind_attention(child(b, "attn1"), &m->attn1);
     bind_feed_forward(child(b, "ff"), &m->ff);
 }
@@ -460,11 +465,12 @@ static void bind_basic_transformer_block(struct binder b, struct dit_basic_trans
 static void bind_di_t_transformer2d_model(struct binder b, struct dit_di_t_transformer2d_model * m) {
     stored_name(m->name, b.path);
     bind_patch_embed(child(b, "pos_embed"), &m->pos_embed);
+    bind_emb(child(b, "transformer_blocks.0.norm1.emb"), &m->emb);
     for (int64_t i = 0; i < 2; i++) {
-        bind_basic_transformer_block(item(b, "transformer_blocks", i), &m->transformer_blocks[i]);
+        bind_basic_transformer_block(item(b, "transformer_blocks", i), &m->transformer_blocks[i], i != 0);
     }
     bind_combined_timestep_label_embeddings(child(item(b, "transformer_blocks", 0), "norm1.emb"),
-            &m->transformer_blocks_norm1_emb[0], false, true);
+            &m->transformer_blocks_norm1_emb[0], false);
     bind_linear(child(b, "proj_out_1"), &m->proj_out_1, 64, 32);
     bind_linear(child(b, "proj_out_2"), &m->proj_out_2, 16, 32);
 }

@@ -16,8 +16,8 @@ extern "C" {
 
 #define DIT_N_INPUTS   3
 #define DIT_N_OUTPUTS  1
-#define DIT_GRAPH_SIZE 1024 // enough for its nodes, and for the tensors that it adds to a context
-#define DIT_ID         "37b47ee2e810d001" // the key ggml_nd.port.id of the weights that were saved with this C
+#define DIT_GRAPH_SIZE 768 // enough for its nodes, and for the tensors that it adds to a context
+#define DIT_ID         "3e44009b2bb78cd0" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct dit_conv2d {
     struct ggml_tensor * weight;
@@ -32,8 +32,12 @@ struct dit_patch_embed {
 };
 
 struct dit_timesteps {
-    struct ggml_tensor * table; // or NULL
-    struct ggml_tensor * table2; // or NULL
+    struct ggml_tensor * table;
+    char name[64];
+};
+
+struct dit_emb {
+    struct dit_timesteps time_proj;
     char name[64];
 };
 
@@ -59,9 +63,10 @@ struct dit_label_embedding {
 };
 
 struct dit_combined_timestep_label_embeddings {
-    struct dit_timesteps time_proj;
+    bool has_time_proj;
     struct dit_timestep_embedding timestep_embedder;
     struct dit_label_embedding class_embedder;
+    struct dit_timesteps time_proj;
     char name[64];
 };
 
@@ -96,6 +101,7 @@ struct dit_basic_transformer_block {
 
 struct dit_di_t_transformer2d_model {
     struct dit_patch_embed pos_embed;
+    struct dit_emb emb;
     struct dit_basic_transformer_block transformer_blocks[2];
     struct dit_combined_timestep_label_embeddings transformer_blocks_norm1_emb[1];
     struct dit_linear proj_out_1, proj_out_2;
@@ -120,6 +126,7 @@ bool dit_fits(struct ggml_tensor * const inputs[]);
 bool dit_check(struct ggml_tensor * const inputs[], char error[256]);
 
 // Adds the model's nodes to the context, which may be no_alloc.
+// Under ggml's allocator, pass each output to ggml_set_output, or its view_src if it has one.
 void dit_build(struct ggml_context * ctx, const struct dit * m, struct ggml_tensor * const inputs[],
         struct ggml_tensor * outputs[]);
 

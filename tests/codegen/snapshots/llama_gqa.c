@@ -80,7 +80,8 @@ static struct ggml_tensor * linear(
     return named(cur, m->name);
 }
 
-// LlamaAttention: (batch, inputs_0_1, 32), ... -> (batch, inputs_0_1, 32)
+// LlamaAttention: (batch, inputs_0_1, 32), (1, 1, inputs_0_1), (1, 1, inputs_0_1, inputs_0_1) -> (batch, inputs_0_1,
+// 32)
 static struct ggml_tensor * llama_attention(
         struct ggml_context * ctx, const struct llama_gqa_llama_attention * m, struct ggml_tensor * x,
         struct ggml_tensor * positions, struct ggml_tensor * mask) {
@@ -117,7 +118,8 @@ static struct ggml_tensor * llama_mlp(
     return named(cur, m->name);
 }
 
-// LlamaDecoderLayer: (batch, inputs_0_1, 32), ... -> (batch, inputs_0_1, 32)
+// LlamaDecoderLayer: (batch, inputs_0_1, 32), (1, 1, inputs_0_1), (1, 1, inputs_0_1, inputs_0_1) -> (batch, inputs_0_1,
+// 32)
 static struct ggml_tensor * llama_decoder_layer(
         struct ggml_context * ctx, const struct llama_gqa_llama_decoder_layer * m, struct ggml_tensor * x,
         struct ggml_tensor * positions, struct ggml_tensor * mask) {
@@ -167,6 +169,7 @@ static bool unmet(char * error, const char * condition, const char * names, cons
 }
 
 // Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
+// Large limits keep each tensor below the 2^31 elements that ggml can copy, or each count exact in f32.
 #define REQUIRE(condition, ...) \
     if (!(condition)) { \
         const int64_t listed_sizes[] = { __VA_ARGS__ }; \

@@ -15,7 +15,7 @@ extern "C" {
 #define LLAMA_GQA_N_INPUTS   1
 #define LLAMA_GQA_N_OUTPUTS  1
 #define LLAMA_GQA_GRAPH_SIZE 512 // enough for its nodes, and for the tensors that it adds to a context
-#define LLAMA_GQA_ID         "7899ab6d50a31cb5" // the key ggml_nd.port.id of the weights that were saved with this C
+#define LLAMA_GQA_ID         "f4474df9b7874770" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct llama_gqa_embedding {
     struct ggml_tensor * weight;
@@ -81,6 +81,7 @@ bool llama_gqa_fits(struct ggml_tensor * const inputs[]);
 bool llama_gqa_check(struct ggml_tensor * const inputs[], char error[256]);
 
 // Adds the model's nodes to the context, which may be no_alloc.
+// Under ggml's allocator, pass each output to ggml_set_output, or its view_src if it has one.
 void llama_gqa_build(struct ggml_context * ctx, const struct llama_gqa * m, struct ggml_tensor * const inputs[],
         struct ggml_tensor * outputs[]);
 

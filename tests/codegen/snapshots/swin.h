@@ -15,7 +15,7 @@ extern "C" {
 #define SWIN_N_INPUTS   1
 #define SWIN_N_OUTPUTS  1
 #define SWIN_GRAPH_SIZE 768 // enough for its nodes, and for the tensors that it adds to a context
-#define SWIN_ID         "24da26ed507f3180" // the key ggml_nd.port.id of the weights that were saved with this C
+#define SWIN_ID         "0308a56fd052ff69" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct swin_conv2d {
     struct ggml_tensor * weight;
@@ -109,6 +109,7 @@ bool swin_fits(struct ggml_tensor * const inputs[]);
 bool swin_check(struct ggml_tensor * const inputs[], char error[256]);
 
 // Adds the model's nodes to the context, which may be no_alloc.
+// Under ggml's allocator, pass each output to ggml_set_output, or its view_src if it has one.
 void swin_build(struct ggml_context * ctx, const struct swin * m, struct ggml_tensor * const inputs[],
         struct ggml_tensor * outputs[]);
 

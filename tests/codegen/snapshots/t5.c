@@ -134,7 +134,7 @@ static struct ggml_tensor * linear(struct ggml_context * ctx, const struct t5_li
     return named(cur, m->name);
 }
 
-// T5Attention: (batch, inputs_0_1, 32), ... -> (batch, inputs_0_1, 32), as in
+// T5Attention: (batch, inputs_0_1, 32), (1, 4, inputs_0_1, inputs_0_1) -> (batch, inputs_0_1, 32), as in
 // model.encoder.block.0.layer.0.SelfAttention
 static struct ggml_tensor * attention_self_attention(
         struct ggml_context * ctx, const struct t5_attention * m, struct ggml_tensor * x, struct ggml_tensor * mask) {
@@ -154,7 +154,8 @@ static struct ggml_tensor * attention_self_attention(
     return named(cur, m->name);
 }
 
-// T5LayerSelfAttention: (batch, inputs_0_1, 32), ... -> (batch, inputs_0_1, 32), as in model.encoder.block.0.layer.0
+// T5LayerSelfAttention: (batch, inputs_0_1, 32), (1, 4, inputs_0_1, inputs_0_1) -> (batch, inputs_0_1, 32), as in
+// model.encoder.block.0.layer.0
 static struct ggml_tensor * layer_self_attention(
         struct ggml_context * ctx, const struct t5_layer_self_attention * m, struct ggml_tensor * x,
         struct ggml_tensor * mask) {
@@ -182,7 +183,7 @@ static struct ggml_tensor * layer_ff(struct ggml_context * ctx, const struct t5_
     return named(cur, m->name);
 }
 
-// T5Block: (batch, inputs_0_1, 32), ... -> (batch, inputs_0_1, 32)
+// T5Block: (batch, inputs_0_1, 32), (1, 4, inputs_0_1, inputs_0_1) -> (batch, inputs_0_1, 32)
 static struct ggml_tensor * block_encoder(
         struct ggml_context * ctx, const struct t5_block * m, struct ggml_tensor * x, struct ggml_tensor * mask) {
     struct ggml_tensor * cur = layer_self_attention(ctx, &m->layer_0, x, mask);
@@ -220,9 +221,7 @@ static struct ggml_tensor * attention_bias_decoder(
     struct ggml_tensor * is_small = cur;
     struct ggml_tensor * product = ggml_mul(ctx, cur, relative_position);
     struct ggml_tensor * scaled = ggml_scale_bias(ctx, is_small, -1.0f, 1.0f);
-    cur = ggml_scale_bias(ctx, relative_position, 1.0f, 1.0f);
-    cur = ggml_scale_bias(ctx, cur, 1.0f, -1.0f);
-    cur = ggml_div(ctx, cur, scalar(ctx, 16.0f));
+    cur = ggml_div(ctx, relative_position, scalar(ctx, 16.0f));
     cur = ggml_log(ctx, cur);
     cur = ggml_div(ctx, cur, scalar(ctx, 2.0794415f));
     cur = ggml_scale(ctx, cur, 16.0f);
@@ -244,13 +243,13 @@ static struct ggml_tensor * attention_bias_decoder(
     return cur;
 }
 
-// T5Attention: (batch, inputs_1_1, 32), ... -> (batch, inputs_1_1, 32)
+// T5Attention: (batch, inputs_1_1, 32), (batch, inputs_0_1, 32) -> (batch, inputs_1_1, 32)
 static struct ggml_tensor * attention_enc_dec_attention(
         struct ggml_context * ctx, const struct t5_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor * encoder) {
+        struct ggml_tensor * encoder_out) {
     struct ggml_tensor * q = linear(ctx, &m->q, x);
-    struct ggml_tensor * k = linear(ctx, &m->k, encoder);
-    struct ggml_tensor * cur = linear(ctx, &m->v, encoder);
+    struct ggml_tensor * k = linear(ctx, &m->k, encoder_out);
+    struct ggml_tensor * cur = linear(ctx, &m->v, encoder_out);
     struct ggml_tensor * v = ggml_cont(ctx, ggml_permute(ctx, cur, 1, 0, 2, 3));
     k = ggml_cont(ctx, ggml_permute(ctx, ggml_reshape_4d(ctx, k, 8, 4, k->ne[1], x->ne[2]), 0, 2, 1, 3));
     cur = ggml_reshape_4d(ctx, q, 8, 4, x->ne[1], x->ne[2]);
@@ -266,27 +265,27 @@ static struct ggml_tensor * attention_enc_dec_attention(
     return named(cur, m->name);
 }
 
-// T5LayerCrossAttention: (batch, inputs_1_1, 32), ... -> (batch, inputs_1_1, 32)
+// T5LayerCrossAttention: (batch, inputs_1_1, 32), (batch, inputs_0_1, 32) -> (batch, inputs_1_1, 32)
 static struct ggml_tensor * layer_cross_attention(
         struct ggml_context * ctx, const struct t5_layer_cross_attention * m, struct ggml_tensor * x,
-        struct ggml_tensor * encoder) {
+        struct ggml_tensor * encoder_out) {
     struct ggml_tensor * cur = layer_norm(ctx, &m->layer_norm, x);
-    cur = attention_enc_dec_attention(ctx, &m->EncDecAttention, cur, encoder);
+    cur = attention_enc_dec_attention(ctx, &m->EncDecAttention, cur, encoder_out);
     cur = ggml_add(ctx, x, cur);
     return named(cur, m->name);
 }
 
-// T5Block: (batch, inputs_1_1, 32), ... -> (batch, inputs_1_1, 32)
+// T5Block: (batch, inputs_1_1, 32), (batch, inputs_0_1, 32), (1, 4, inputs_1_1, inputs_1_1) -> (batch, inputs_1_1, 32)
 static struct ggml_tensor * block_decoder(
-        struct ggml_context * ctx, const struct t5_block * m, struct ggml_tensor * x, struct ggml_tensor * encoder,
+        struct ggml_context * ctx, const struct t5_block * m, struct ggml_tensor * x, struct ggml_tensor * encoder_out,
         struct ggml_tensor * mask) {
     struct ggml_tensor * cur = layer_self_attention(ctx, &m->layer_0, x, mask);
-    cur = layer_cross_attention(ctx, &m->layer_1_2, cur, encoder);
+    cur = layer_cross_attention(ctx, &m->layer_1_2, cur, encoder_out);
     cur = layer_ff(ctx, &m->layer_2, cur);
     return named(cur, m->name);
 }
 
-// T5Stack: (batch, inputs_0_1, 32), ... -> (batch, inputs_1_1, 32)
+// T5Stack: (batch, inputs_0_1, 32), (batch, inputs_1_1) -> (batch, inputs_1_1, 32)
 static struct ggml_tensor * stack_decoder(
         struct ggml_context * ctx, const struct t5_stack * m, struct ggml_tensor * x, struct ggml_tensor * inputs_1) {
     struct ggml_tensor * inputs_embeds = embedding(ctx, &m->embed_tokens, inputs_1);
@@ -300,7 +299,7 @@ static struct ggml_tensor * stack_decoder(
     return named(cur, m->name);
 }
 
-// T5ForConditionalGeneration: (batch, inputs_0_1), ... -> (batch, inputs_1_1, 100)
+// T5ForConditionalGeneration: (batch, inputs_0_1), (batch, inputs_1_1) -> (batch, inputs_1_1, 100)
 static struct ggml_tensor * for_conditional_generation(
         struct ggml_context * ctx, const struct t5_for_conditional_generation * m, struct ggml_tensor * x,
         struct ggml_tensor * inputs_1) {
@@ -324,6 +323,7 @@ static bool unmet(char * error, const char * condition, const char * names, cons
 }
 
 // Gives up unless the condition holds, and reports it with the values of the sizes that are listed after it.
+// Large limits keep each tensor below the 2^31 elements that ggml can copy, or each count exact in f32.
 #define REQUIRE(condition, ...) \
     if (!(condition)) { \
         const int64_t listed_sizes[] = { __VA_ARGS__ }; \
@@ -519,8 +519,6 @@ static void bind_block(struct binder b, struct t5_block * m, bool has_layer_1, b
     }
     if (has_layer_1_2) {
         bind_layer_cross_attention(child(b, "layer.1"), &m->layer_1_2);
-    }
-    if (has_layer_1_2) {
         bind_layer_ff(child(b, "layer.2"), &m->layer_2);
     }
 }

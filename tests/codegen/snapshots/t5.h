@@ -16,7 +16,7 @@ extern "C" {
 #define T5_N_INPUTS   2
 #define T5_N_OUTPUTS  1
 #define T5_GRAPH_SIZE 1536 // enough for its nodes, and for the tensors that it adds to a context
-#define T5_ID         "b9a2c53dd982fba1" // the key ggml_nd.port.id of the weights that were saved with this C
+#define T5_ID         "a9a798e0bfbd5677" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct t5_embedding {
     struct ggml_tensor * weight;
@@ -106,6 +106,7 @@ bool t5_fits(struct ggml_tensor * const inputs[]);
 bool t5_check(struct ggml_tensor * const inputs[], char error[256]);
 
 // Adds the model's nodes to the context, which may be no_alloc.
+// Under ggml's allocator, pass each output to ggml_set_output, or its view_src if it has one.
 void t5_build(struct ggml_context * ctx, const struct t5 * m, struct ggml_tensor * const inputs[],
         struct ggml_tensor * outputs[]);
 

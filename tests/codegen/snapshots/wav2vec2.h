@@ -15,7 +15,7 @@ extern "C" {
 #define WAV2VEC2_N_INPUTS   1
 #define WAV2VEC2_N_OUTPUTS  1
 #define WAV2VEC2_GRAPH_SIZE 512 // enough for its nodes, and for the tensors that it adds to a context
-#define WAV2VEC2_ID         "ee834c29fdb5847c" // the key ggml_nd.port.id of the weights that were saved with this C
+#define WAV2VEC2_ID         "28b1cc0468b67387" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct wav2vec2_conv1d {
     int64_t stride, kernel_size;
@@ -125,6 +125,7 @@ bool wav2vec2_fits(struct ggml_tensor * const inputs[]);
 bool wav2vec2_check(struct ggml_tensor * const inputs[], char error[256]);
 
 // Adds the model's nodes to the context, which may be no_alloc.
+// Under ggml's allocator, pass each output to ggml_set_output, or its view_src if it has one.
 void wav2vec2_build(struct ggml_context * ctx, const struct wav2vec2 * m, struct ggml_tensor * const inputs[],
         struct ggml_tensor * outputs[]);
 

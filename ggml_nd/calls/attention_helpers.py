@@ -16,7 +16,7 @@ BY_NEIGHBOURS, BY_HALVES = Named("GGML_ROPE_TYPE_NORMAL", 0), Named("GGML_ROPE_T
 HEADS_OUTSIDE = (0, 2, 1, 3)  # the permutation that swaps heads and tokens
 MOST_CAUSAL_KEYS = 200_000  # with more, the mask of one piece would pass ggml's limit on elements
 _LEAST_PIECE, _MOST_PIECES = 512, 32
-_HIDING = 1e38  # in f16, this is infinite
+_INFINITE_IN_F16 = 1e38
 
 
 def piece_length(n_queries: Size) -> Size:
@@ -51,7 +51,9 @@ def band(n_cols: Size, n_rows: Size, first: Size, last: Size) -> Node:
 def whole_causal_mask(n_rows: Size, n_keys: Size, window: int) -> Node:
     """The mask in f16 of the last `n_rows` queries, each of which sees `window` keys up to its own, or with 0 all."""
     length = n_keys + n_rows
-    line = call("scale_bias", [band(length, 1, n_keys - (window or n_keys), n_keys - 1)], _HIDING, -_HIDING)
+    line = call(
+        "scale_bias", [band(length, 1, n_keys - (window or n_keys), n_keys - 1)], _INFINITE_IN_F16, -_INFINITE_IN_F16
+    )
     lines = call("repeat", [line], (length, n_rows, 1, 1))
     skewed = call("view", [lines], (n_keys, n_rows, 1, 1), (length - 1,), n_rows - 1)
     return call("cast", [call("cont", [skewed])], F16)

@@ -1,7 +1,7 @@
 """Helpers: short series of calls that a port prints once, as a function with its comment.
 
-Each idiom and each workaround for a backend is one. A helper is a single node until it is run or printed flat, when its
-expansion takes its place. Its C is `codegen/model/templates/helpers/NAME.c`, and must make the same calls.
+Idioms and workarounds that take several calls are helpers. Each is a single node until it is run or printed flat, when
+its expansion takes its place. Its C is `codegen/model/templates/helpers/NAME.c`, and must make the same calls.
 """
 
 from __future__ import annotations

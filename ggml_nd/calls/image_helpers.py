@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ggml_nd.calls.arguments import Named
+from ggml_nd.calls.arithmetic_helpers import scalar
 from ggml_nd.calls.builders import call, reshape
 from ggml_nd.calls.helpers import helper
 from ggml_nd.calls.node import Node
@@ -26,8 +27,7 @@ def windows(x: Node, kernel_w: Size, kernel_h: Size, *numbers: Size) -> Node:
     count, first = width * height * batch, int(numbers[2:4] != (0, 0))
     pixels = reshape(x, (channels, count, 1, 1))
     if first:
-        zero = call("fill", [call("arange", [], 0, 1, 1)], 0.0)
-        pixels = call("concat", [call("repeat", [zero], (channels, 1, 1, 1)), pixels], 1)
+        pixels = call("concat", [call("repeat", [scalar(0.0)], (channels, 1, 1, 1)), pixels], 1)
     numbered = reshape(call("arange", [], first, count + first, 1), (width, height, 1, batch))
     places = call("cast", [planar_windows(numbered, kernel_w, kernel_h, *numbers)], I32)
     rows = call("get_rows", [pixels, reshape(places, (places.count, 1, 1, 1))])

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.origins import Dependence, dependences
-from ggml_nd.compiler.ir.scopes import Frame, kind_of, within
+from ggml_nd.compiler.ir.scopes import Frame, common_scope, kind_of, within
 from ggml_nd.compiler.ir.value import Leaf, Value, needed, rewritten
-from ggml_nd.compiler.ir.views import behind_moves
 from ggml_nd.shapes.dtypes import I32
 from ggml_nd.traversal import postorder
 
 Scope = tuple[Frame, ...]
 _MOST_INLINE_STEPS = 12  # more become a function of their own
-
-
-def _common(scopes: Iterable[Scope]) -> Scope:
-    return tuple(frames[0] for frames in itertools.takewhile(lambda frames: len(set(frames)) == 1, zip(*scopes)))
 
 
 def _is_worth_sharing(value: Value) -> bool:
@@ -50,7 +44,7 @@ def _merged(outputs: Sequence[Value]) -> tuple[list[Value], dict[Value, Scope]]:
             value.remade([made[x] for x in value.inputs]) if first.get(value, value) is value else made[first[value]]
         )
     shared = (group for group in copies.values() if len(group) > 1 and first[group[0]] in made)
-    return [made[x] for x in outputs], {made[first[group[0]]]: _common(x.scope for x in group) for group in shared}
+    return [made[x] for x in outputs], {made[first[group[0]]]: common_scope(x.scope for x in group) for group in shared}
 
 
 def _passed_on(values: Sequence[Value], kinds: dict[Value, Dependence]) -> dict[Value, Scope]:
@@ -62,7 +56,7 @@ def _passed_on(values: Sequence[Value], kinds: dict[Value, Dependence]) -> dict[
     found = {}
     for value in (x for x in values if kinds[x] < Dependence.ACTIVATION and x.unmoved.inputs):
         for reader in readers[value]:
-            depth = len(outer := _common([value.scope, reader.scope]))
+            depth = len(outer := common_scope([value.scope, reader.scope]))
             kinds_there = [kind_of(frame) for x in (value, reader) for frame in x.scope[depth : depth + 1]]
             is_sibling = len(kinds_there) == 2 and len(set(kinds_there)) == 1
             if is_sibling and any(_is_within(x, value.scope[: depth + 1]) for x in readers[value]):
@@ -98,7 +92,7 @@ def _new_scopes(part: Sequence[Value], outer: Scope, staying: set[Frame]) -> dic
     inner = {value: tuple(frame for frame in value.scope[len(outer) :] if frame not in staying) for value in part}
     if sum(not value.is_moved for value in part) <= _MOST_INLINE_STEPS and not any(inner.values()):
         return dict.fromkeys(part, outer)
-    owner = [frame for frame in _common(value.scope for value in part) if frame in staying][-1]
+    owner = [frame for frame in common_scope(value.scope for value in part) if frame in staying][-1]
     own = Frame(owner.path, _name_of(part), owner.entry, is_hoisted=True)
     return {value: (*outer, own, *inner[value]) for value in part}
 
@@ -138,20 +132,3 @@ def _moved_out(outputs: Sequence[Value], targets: dict[Value, Scope]) -> list[Va
         return moved
 
     return rewritten(outputs, change)
-
-
-def with_blanks(outputs: Sequence[Value]) -> list[Value]:
-    """Wraps each fill that a module gets in place of an activation, as DETR's first decoder layer gets zeros."""
-    values, blanks = needed(outputs), set[Value]()
-    for layer in (value for value in values if isinstance(value.op, ops.Matmul | ops.Conv | ops.Normalize | ops.Cast)):
-        x = layer.inputs[0]
-        if ops.fill_of(x) is not None:
-            while x.is_moved and x.scope != _common([x.scope, behind_moves(x)[0].scope]):
-                x = x.inputs[0]
-            blanks |= {x} if len(x.scope) < len(layer.scope) and x.is_moved else set()
-
-    def change(old: Value, value: Value) -> Value:
-        with within(value.scope, value.serial):
-            return Value(ops.Blank(), [value], value.shape) if old in blanks else value
-
-    return rewritten(outputs, change) if blanks else list(outputs)

@@ -102,7 +102,10 @@ class _ModelLowerer:
             else:
                 node = left_as_view(space.gatherer, x) if is_view else space.gatherer.contiguous(x)
                 ports.append(RoutineTensor(node, value.shape, _own(value.shape)))
-        whole = ((value, x.node) for value, x in lowerer.placed.items() if product(value.shape) == x.node.count)
+        # A node keeps the name of the value that it computes. That of a part or a transpose would be untrue.
+        whole = (
+            (value, x.node) for value, x in reversed(lowerer.placed.items()) if product(value.shape) == x.node.count
+        )
         labels = {node: value.label for value, node in whole if value.label and not node.is_leaf}
         labels |= {port.node: value.label for value, port in zip(outputs, ports) if value.label and value.is_moved}
         return self._finished(subgraph, inputs, ports, constants, space.gatherer.shapes, labels)

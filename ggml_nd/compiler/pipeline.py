@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from ggml_nd.calls.model import Model
 from ggml_nd.compiler import cleanups, dump, hoisting
+from ggml_nd.compiler.blanks import with_blanks
 from ggml_nd.compiler.constant_folding import with_constants_folded
 from ggml_nd.compiler.guard_settling import with_guards_settled
 from ggml_nd.compiler.ir.index_bounds import lookup_conditions
@@ -126,7 +127,7 @@ STEPS = [
     PipelineStep("index_bounds", lambda c: c.demanded.extend(lookup_conditions(c.outputs))),
     _applying(norms.batch_norm_into_conv, _folds),
     _applying(norms.batch_norm_statistics, _folds),
-    _rewriting("blanks", hoisting.with_blanks, _has_modules),
+    _rewriting("blanks", with_blanks, _has_modules),
     _applying(identities.outer_product),
     PipelineStep("simplify", _simplify, _optimizes),
     _applying(identities.identity),

@@ -14,7 +14,6 @@ from ggml_nd.compiler.ir.scopes import within
 from ggml_nd.compiler.ir.value import Value, needed, rewritten
 from ggml_nd.compiler.ir.value_ranges import ValueRanges, size_limits
 from ggml_nd.compiler.ir.views import behind_moves, repeated_axes, unexpanded
-from ggml_nd.compiler.rules.identities import negated
 from ggml_nd.shapes.conditions import Condition, nonzero
 from ggml_nd.shapes.dtypes import EXACT_LIMIT, F32
 
@@ -44,20 +43,30 @@ def _weighted(truth: Value, x: Value) -> Value:
 
 def _chosen(truth: Value, a: Value, b: Value) -> Value:
     """A `where` of finite operands, as arithmetic."""
-    for kept, zero, other in ((truth, a, b), (negated(truth), b, a)):
+    for kept, zero, other in ((truth, a, b), (ops.negated(truth), b, a)):
         if ops.fill_of(zero) == 0 and isinstance(number := ops.fill_of(other), float):
             return ops.affine(kept, -number, number)
     if isinstance(number := ops.fill_of(b), float):
         return ops.binary("add", _weighted(truth, a), ops.affine(truth, -number, number))
-    return ops.binary("add", _weighted(truth, a), _weighted(negated(truth), b))
+    return ops.binary("add", _weighted(truth, a), _weighted(ops.negated(truth), b))
 
 
 def _sums_rows_of_band(total: Value) -> bool:
     """Whether each of these sums is positive, since it is that of a row of a causal or sliding mask."""
-    if not isinstance(total.op, ops.Reduce) or total.op != ops.Reduce("sum_rows", (total.inputs[0].ndim - 1,)):
-        return False
-    band = diagonals_of(total.inputs[0], reads_constants=False)
-    return bool(band and band.inside > 0 <= band.outside and band.meets_every_row(*total.inputs[0].shape[-2:]))
+    match total.op, total.inputs:
+        case ops.Reduce("sum_rows", [axis]), [mask] if axis == mask.ndim - 1:
+            band = diagonals_of(mask, reads_constants=False)
+            return bool(band and band.inside > 0 <= band.outside and band.meets_every_row(*mask.shape[-2:]))
+    return False
+
+
+def _undone(value: Value) -> Value | None:
+    """x, if the value is `x + b - b` or `b - (b - x)`."""
+    inner, moves = behind_moves(value.inputs[0])
+    match value.op, inner.op:
+        case ops.Affine(1.0 | -1.0 as sign, float(bias)), ops.Affine(first_sign, first_bias):
+            return inner.inputs[0].moved(*moves) if (first_sign, first_bias) == (sign, -sign * bias) else None
+    return None
 
 
 def _is_exact(value: Value, x: Value, ranges: ValueRanges) -> bool:
@@ -90,15 +99,12 @@ def _simpler(value: Value, ranges: ValueRanges) -> Value | None:
             return x
         case ops.Affine(1.0) if value.ndim and constant_gap(value, positions := ops.arange(value.shape[-1])) == 0:
             return positions
-        case ops.Affine(1.0, float(bias)) if x.unmoved.op == ops.Affine(1.0, -bias) and _is_exact(value, x, ranges):
-            inner, moves = behind_moves(x)
-            return inner.inputs[0].moved(*moves)
+        case ops.Affine() if (before := _undone(value)) and _is_exact(value, x, ranges):
+            return before
         case ops.Unary("abs") if own.is_finite and own.low >= 0:
             return x
         case ops.Clamp(float(least), float(most)) if own.is_finite and least <= own.low and own.high <= most:
             return x
-        case ops.Affine(-1.0, 1.0) if x.op == value.op and is_whole(x) and 0 <= own.low <= own.high <= 1:
-            return x.inputs[0]
         case ops.Where() if (truth := _number(own)) is not None:
             return value.inputs[1 if truth else 2]
         case ops.Where() if all(ranges[operand].is_finite for operand in value.inputs):

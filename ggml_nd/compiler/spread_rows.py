@@ -20,6 +20,7 @@ from ggml_nd.shapes.size import is_known, numbers
 
 _LONGEST_SHORT_ROW = 15  # so few channels can be equal by chance
 _MOST_COMMON = 0.99  # the share of a weight's energy that all its channels may have in common
+_NEGLIGIBLE = 1e-8  # the rounding error of a variance with this squared mean lies below any norm's epsilon
 _SAMPLED = 64
 
 
@@ -43,7 +44,7 @@ def _varies(constant: Value, axis: int, may_be_small: bool = False) -> bool:
     lines = data.reshape(numbers(found[0].shape)).swapaxes(found[1], -1)
     lines = lines[(slice(_SAMPLED),) * (lines.ndim - 1)].astype("f8")
     common = (lines.mean(-1) ** 2).mean()
-    return bool(common <= _MOST_COMMON * (lines**2).mean() or (may_be_small and common < 1e-2))
+    return bool(common <= _MOST_COMMON * (lines**2).mean() or (may_be_small and common < _NEGLIGIBLE))
 
 
 def with_spread_rows_marked(outputs: Sequence[Value]) -> list[Value]:
@@ -64,7 +65,9 @@ def with_spread_rows_marked(outputs: Sequence[Value]) -> list[Value]:
                 return axis == value.ndim - 1
             case ops.Affine(_, 0.0) | ops.Binary("mul") if len(activations) == 1:
                 return is_spread(activations[0], axis)
-            case ops.Binary("add") | ops.Concat() if activations and value.op != ops.Concat(axis):
+            case ops.Concat(joined) if joined == axis:
+                return False
+            case ops.Binary("add") | ops.Concat() if activations:
                 constants = (x for x in value.inputs if x not in activations)
                 return all(is_spread(x, axis) for x in activations) and all(_varies(x, axis, True) for x in constants)
         return False

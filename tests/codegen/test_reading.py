@@ -53,6 +53,16 @@ def test_names_come_from_the_model(tmp_path):
     assert "* log_spectrum = " in source and "cosines" not in source
 
 
+def test_a_tensor_does_not_get_the_name_of_its_transpose(tmp_path):
+    def forward(_, x):
+        by_text = x.sin()
+        by_image = by_text.t()
+        return by_image, by_text
+
+    program_of(Net(forward), (torch.randn(3, 4),)).save(tmp_path)
+    assert "outputs[1] = by_image" not in (source := (tmp_path / "model.c").read_text()) and "by_text" in source
+
+
 def test_a_llama_layer_is_what_the_manual_says(tmp_path):
     pytest.importorskip("zoo")
     transformers = pytest.importorskip("transformers")

@@ -64,7 +64,7 @@ def stored(table, x):
 TABLE = torch.arange(128.0)[:, None] * FREQUENCIES
 TABLES = {
     "plain": FREQUENCIES,
-    "uneven": FREQUENCIES / (1 + 7 * torch.rand(32)),
+    "uneven": FREQUENCIES / (1 + torch.arange(32) % 7),
     "cos": TABLE.cos(),
     "sin": TABLE.sin(),
 }

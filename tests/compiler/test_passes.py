@@ -231,3 +231,10 @@ def test_a_flipped_axis_that_repeats_in_part_is_not_taken_as_constant(ctx):
     x, y = floats(2, 3), floats(2, 6, seed=1)
     found = ctx.tensor(x).repeat_interleave(2, 1)[:, ::-1] * ctx.tensor(y)
     np.testing.assert_allclose(found.numpy(), x.repeat(2, 1)[:, ::-1] * y)
+
+
+def test_printed_functions_hold_for_other_data_in_their_constants(ctx):
+    x = ctx.input((2, 3, 64))
+    assert "ggml_floor" in ctx.compile(x, x * ctx.tensor(np.ones(64, "f4") * np.arange(64, dtype="f4")).floor()).to_c()
+    attended = F.scaled_dot_product_attention(x, x, x, ctx.tensor(np.eye(3, dtype="f4")))
+    assert "GGML_TYPE_F16" not in ctx.compile(x, attended).to_c()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -144,8 +144,9 @@ class Body:
         """All statements. A run of them that only some modules make stands under an `if`, or under the last `else`."""
         everyone, before = frozenset(self._variant.instances), frozenset[Instance]()
         found: list[Statement] = []
-        for makers, run in itertools.groupby(self._variant.blocks, lambda block: frozenset(block.ranges)):
-            blocks, count, is_plain, self._makers = list(run), len(self.holes), makers == everyone, len(makers)
+        runs = [(key, list(run)) for key, run in itertools.groupby(self._variant.blocks, lambda x: frozenset(x.ranges))]
+        for place, (makers, blocks) in enumerate(runs):
+            count, is_plain, self._makers = len(self.holes), makers == everyone, len(makers)
             inner = self._extents_after_branch(blocks[0]) if is_plain and found and isinstance(found[-1], If) else []
             inner, is_rest = [*inner, *self._stretches(blocks, is_plain)], bool(before) and makers == everyone - before
             if is_plain:
@@ -155,16 +156,22 @@ class Body:
                 found[-1].bodies()[1].extend(inner)
             else:
                 steps = (sample(step) for block in blocks for step in block.steps)
-                found.append(If(self._guard(makers, _flag_name(inner, steps)), inner))
+                branches = (block for _, run in runs[place : place + 2] for block in run)
+                read = {use.variable for block in branches for step in block.steps for use in sample(step).uses}
+                found.append(If(self._guard(makers, _flag_name(inner, steps), read), inner))
             before = frozenset() if is_plain or is_rest else makers
         return found
 
-    def _guard(self, makers: frozenset[Instance], flag_name: str) -> Expression:
-        """A test that holds for exactly these modules. A new member is the last resort."""
+    def _guard(self, makers: frozenset[Instance], flag_name: str, read: Container[object]) -> Expression:
+        """A test that holds for exactly these modules. A new member is the last resort.
+
+        A weight serves only if it is `read` in or right after the branch, as any other would be right by chance.
+        """
         instances, struct = self._variant.instances, self._variant.struct
         truth = {x: x in makers for x in instances}
+        weights = (tensor for tensor in struct.tensors.values() if tensor in read)
         tests: list[tuple[str, dict[Instance, Any]]] = [
-            (tensor.name, {x: x in tensor.weights for x in instances}) for tensor in struct.tensors.values()
+            (w.name, {x: x in w.weights for x in instances}) for w in weights
         ]
         tests += [(s.name, {x: s.values.get(x) for x in instances}) for s in struct.settings if s.c_type == "bool"]
         for name, values in tests:

@@ -90,7 +90,7 @@ def _own_name(instance: Instance, node: Node) -> str:
         own = snake_case(child.alias or "".join(words[-1:]))
         name = re.sub(r"^to_|_(proj|layer|linear)$", "", own)
         return "part" if name in ("", CURRENT) else f"{name}_out" if name == own and not child.alias else name
-    if node.op == "view" and node.sources[0].op == "argsort":
+    if node.is_view and ggml_op(node.owner) == "argsort":
         return "indices"
     return (
         _RESULT_NAMES.get(ggml_op(node), "result" if node.traits.is_helper else ggml_op(node))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from enum import IntEnum
 
@@ -46,8 +47,8 @@ def _has_whole(number: object) -> bool:
     return ops.as_whole(number) is not None or (isinstance(number, float) and np.isinf(number))  # type: ignore[arg-type]
 
 
-def _whole_if(value: Value) -> Sequence[Value] | None:
-    """The operands whose being whole makes the value so, or None if nothing does."""
+def _whole_if(value: Value, reads_constants: bool) -> Sequence[Value] | None:
+    """The operands that must be whole for the value to be whole, or None if that cannot be proven."""
     if value.dtype not in FLOATS:
         return None if value.dtype.quantized else []
     match value.op:
@@ -55,8 +56,10 @@ def _whole_if(value: Value) -> Sequence[Value] | None:
             return []
         case ops.Full(number) if _has_whole(number):
             return []
-        case ops.Constant() if (array := array_in(value)) is not None and (array == np.floor(array)).all():
+        case ops.Constant(source) if source.carrier.kind in "biu":
             return []
+        case ops.Constant() if reads_constants and (array := array_in(value)) is not None:
+            return [] if (array == np.floor(array)).all() else None
         case ops.Affine(float(scale), bias) if abs(scale) >= HUGE and _has_whole(bias):
             return []  # every float from 2^23 up is whole
         case ops.Affine(a, b) | ops.Clamp(a, b) if _has_whole(a) and _has_whole(b):
@@ -76,6 +79,7 @@ def _whole_if(value: Value) -> Sequence[Value] | None:
     return None
 
 
-def is_whole(value: Value) -> bool:
-    """Whether each finite element is a whole number."""
-    return all(_whole_if(x) is not None for x in postorder([value], lambda x: _whole_if(x) or ()))
+def is_whole(value: Value, reads_constants: bool = False) -> bool:
+    """Whether each finite element is a whole number. Without `reads_constants`, that holds for any constants' data."""
+    operands = functools.partial(_whole_if, reads_constants=reads_constants)
+    return all(operands(x) is not None for x in postorder([value], lambda x: operands(x) or ()))

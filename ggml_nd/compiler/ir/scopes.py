@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -53,3 +53,7 @@ def kind_of(frame: Frame) -> str:
     """The scope's class. One that has none is named after its path, so that `blocks.3` is a "block"."""
     last = re.sub(r"(\.\d+)+$", "", frame.path).rpartition(".")[2]
     return frame.kind or (last.removesuffix("s") or last if frame.path[-1:].isdigit() else last)
+
+
+def common_scope(scopes: Iterable[tuple[Frame, ...]]) -> tuple[Frame, ...]:
+    return tuple(frames[0] for frames in itertools.takewhile(lambda frames: len(set(frames)) == 1, zip(*scopes)))

@@ -37,7 +37,7 @@ def layout_after(layout: Layout | None, moves: Sequence[Move]) -> Layout | None:
 def as_view(value: Value, moves: Moves = ()) -> tuple[Value, Layout] | None:
     """The value behind the moves, and where in it each element lies. None if the moves need a copy on the way.
 
-    Reshapes that another module makes of its own result are not looked behind, so that it keeps that result.
+    The search stops at another module's final reshapes, so that the module's function keeps its result's shape.
     """
     scope, skipped = next_position()[0] or value.scope, moves
     while value.is_moved:

@@ -12,7 +12,7 @@ from ggml_nd.compiler.ir.intervals import HUGE
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.compiler.ir.views import as_view, strided, unexpanded
 from ggml_nd.compiler.rules import masks
-from ggml_nd.compiler.rules.matching import Capture, behind_reshapes, op, rule
+from ggml_nd.compiler.rules.matching import Capture, RowsOf, behind_reshapes, op, rule
 from ggml_nd.compiler.rules.softmax import fill_as_mask
 from ggml_nd.planner.options import Options
 from ggml_nd.shapes.dtypes import F32
@@ -150,12 +150,18 @@ def _with_heads(scores: _Scores, q: Value) -> Shape:
     return (shape if product(shape) == product(scores.shape[:-2]) else scores.shape[:-2]) or (1,)
 
 
-@rule(op(ops.Matmul, Capture("weights"), Capture("values", lambda values: values.dtype == F32)))
+@rule(
+    op(
+        ops.Matmul,
+        RowsOf(op(ops.Softmax, Capture("_"), scale=1.0)).named("weights"),
+        Capture("values", lambda values: values.dtype == F32),
+    )
+)
 def written_attention(
     value: Value, weights: Value, values: Value, readers: Mapping[Value, int], options: Options
 ) -> Value | None:
     weights = _own_behind_reshapes(weights, readers)
-    if weights.op != ops.Softmax(1.0) or len(weights.inputs) > 1 or readers[weights] != 1 or weights.ndim < 2:
+    if weights.is_moved or readers[weights] != 1 or weights.ndim < 2:
         return None
     scores = _scores_in(weights.inputs[0], readers)
     if not scores or not scores.product or product(value.shape[:-2]) != product(scores.shape[:-2]):

@@ -70,7 +70,7 @@ def _repeating(shape: Shape) -> list[Axis]:
 
 
 def _of_concat(joined: Value, own_axis: int, moves: Moves, axis: int, level: Level) -> list[Polynomial] | None:
-    """The moves are followed twice: for which channel of the parts each channel is, and for where its rows lie."""
+    """Applies the moves twice: to find each channel's source channel, and to update each element's row layout."""
     start, count = own_axis, product(functools.reduce(lambda x, move: shape_after(move, x), moves, joined.shape)[axis:])
     while start and is_known(joined.shape[start - 1 :]) and exceeds(count, product(joined.shape[start:])):
         start -= 1  # the channels reach further out than the axis that is joined, as they do in a stack of pairs

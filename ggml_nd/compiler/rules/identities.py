@@ -36,11 +36,6 @@ def known_part(value: Value) -> Value | None:
     return None
 
 
-def negated(truth: Value) -> Value:
-    """1 - truth, without negating twice."""
-    return truth.inputs[0] if truth.op == ops.Affine(-1.0, 1.0) else ops.affine(truth, -1.0, 1.0)
-
-
 @rule(
     op(ops.Matmul, Capture("a", lambda a: a.shape[-1] == 1 and a.dtype == F32), Capture("b", lambda b: b.dtype == F32))
 )

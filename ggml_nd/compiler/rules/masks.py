@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from ggml_nd.shapes.dtypes import F16
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.size import Shape, is_known, is_nonnegative, numbers
 
-_BLURRING = 2.0**15  # from here, adding a fill in f32 rounds a score visibly, which matters in a row that is all fill
+_BLURRING = 2.0**15  # a fill of this magnitude visibly rounds the f32 scores, which changes a fully masked row
 _MAX_BIAS = 8.0  # the exponent of ALiBi's least slope, in every model that has it
 
 
@@ -30,12 +31,13 @@ class Masking(NamedTuple):
     mask: Value | None = None
     is_in_pieces: bool = False
     max_bias: float = 0.0
-    is_scored: Value | None = None  # 0 for each query whose scores all vanish in a huge fill, which evens its weights
+    # A factor on the queries. It is 0 where a huge fill absorbs a whole row, which evens its weights as in PyTorch.
+    is_scored: Value | None = None
 
 
 @rule(Capture("mask", lambda value: value.op.is_elementwise and value.is_constant))
 def diagonal_band(mask: Value, options: Options) -> Value | None:
-    """Builds a causal or sliding mask in one call, and then gives it its two numbers."""
+    """Replaces a causal or sliding mask by a `Band`, scaled to the mask's two values."""
     found = diagonals_of(mask, options.reads_constants)
     if found is None or (found.first, found.last) == (None, None) or 1 in mask.shape[-2:]:
         return None
@@ -72,15 +74,15 @@ def _alibi_slopes(n_heads: int) -> Any:
 def _without_slopes(term: Value, n_heads: int) -> Value | None:
     """Whole numbers that are the same for all heads, if the term is those times ALiBi's slopes."""
     slopes, (base, moves) = _alibi_slopes(n_heads), behind_moves(term)
-    if base.op == ops.Unary("neg"):
-        found = _without_slopes(base.inputs[0].moved(*moves), n_heads)
-        return found and ops.each("neg", found)
-    if base.op == ops.Binary("mul"):
-        a, b = (unexpanded(x.moved(*moves)) for x in base.inputs)
-        for factor, distances in ((a, b), (b, a)):
-            is_by_head = factor.shape == (*[1] * (term.ndim - 3), n_heads, 1, 1) and distances.shape[-3] == 1
-            if is_by_head and (own := _elements(factor)) is not None and np.allclose(own.ravel(), slopes, 1e-6, 0):
-                return distances
+    match base.op:
+        case ops.Unary("neg"):
+            found = _without_slopes(base.inputs[0].moved(*moves), n_heads)
+            return found and ops.each("neg", found)
+        case ops.Binary("mul"):
+            for factor, distances in itertools.permutations(unexpanded(x.moved(*moves)) for x in base.inputs):
+                is_by_head = factor.shape == (*[1] * (term.ndim - 3), n_heads, 1, 1) and distances.shape[-3] == 1
+                if is_by_head and (own := _elements(factor)) is not None and np.allclose(own.ravel(), slopes, 1e-6, 0):
+                    return distances
     view, data = as_view(term), array_in(term)
     if not view or data is None or data.size % n_heads or view[1].axes[-3] != ((n_heads, data.size // n_heads),):
         return None
@@ -133,7 +135,7 @@ def _only_hides(mask: Value) -> bool:
     """Whether each element is 0, or hides its score even when it is multiplied by the least of ALiBi's slopes."""
     match mask.unmoved.op:
         case ops.Affine(float(scale), bias) if bias == -scale and abs(scale) > HIDING * 2**_MAX_BIAS:
-            return is_whole(mask.unmoved.inputs[0])
+            return is_whole(mask.unmoved.inputs[0], reads_constants=True)
     return isinstance(mask.unmoved.op, ops.Hiding)
 
 
@@ -167,7 +169,7 @@ def flash_masking(terms: Sequence[Value], scores: Shape, has_keys: bool, options
             is_exact = ((known.astype("f2") == known) | (known <= -HIDING)).all()
         if is_exact and (known.max(-1) > -HIDING).all():
             return Masking(_dense(mask, scores))
-    if not is_whole(mask):
+    if not is_whole(mask, options.reads_constants):
         return None
     is_level = band and band.inside == 0 >= band.outside and band.meets_every_row(*mask.shape[-2:])
     if is_level or (has_keys and isinstance(mask.unmoved.op, ops.Hiding)):

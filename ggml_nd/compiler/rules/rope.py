@@ -15,7 +15,7 @@ from ggml_nd.compiler.ir.origins import is_whole
 from ggml_nd.compiler.ir.value import Source, Value
 from ggml_nd.compiler.ir.views import array_in, as_view, behind_moves, in_rows, offsets_of, strided, unexpanded
 from ggml_nd.compiler.rules.channels import Element, Level, Polynomial, channels
-from ggml_nd.compiler.rules.matching import moved, op, rule
+from ggml_nd.compiler.rules.matching import Attribute, moved, op, rule
 from ggml_nd.planner.options import Options
 from ggml_nd.shapes.collapse import Factor
 from ggml_nd.shapes.dtypes import F32, I32
@@ -37,7 +37,7 @@ class _Term(NamedTuple):
 
 
 class _Turn(NamedTuple):
-    """How one pair turns. `positions` is a view of a tensor of them, or without a source it holds them as addresses."""
+    """One pair's rotation. `positions` is (source, axes, offset). Without a source, the offsets are the positions."""
 
     positions: tuple[Value | None, tuple[Axis, ...], Size]
     frequency: float
@@ -90,7 +90,7 @@ def _column(entry: Element) -> tuple[tuple[Value | None, tuple[Axis, ...], Size]
 
 
 def _stored_turn(a: _Term, b: _Term, c: _Term, d: _Term) -> _Turn | None:
-    """Fits a frequency to tables whose row is the position, and holds it against every row."""
+    """Fits a frequency to stored cosines and sines, and checks every row against it."""
     columns = [column for term in (a, b, c, d) if (column := _column(term.table))]
     if len(columns) < 4 or len({(positions, len(data)) for positions, data in columns}) > 1 or len(columns[0][1]) < 2:
         return None
@@ -127,7 +127,7 @@ def _positions(source: Value | None, rows: tuple[Axis, ...], offset: Size) -> Va
     if source is None:
         end = offset + sum((size - 1) * stride for axis in rows for size, stride in axis) + 1
         source = ops.arange(end)
-    found = strided(source, Layout(rows, offset)) if is_whole(source) else None
+    found = strided(source, Layout(rows, offset)) if is_whole(source, reads_constants=True) else None
     return found and ops.cast(unexpanded(found), I32)
 
 
@@ -152,7 +152,7 @@ def _operand(elements: Sequence[Element]) -> Value | None:
 
 
 def _round(number: float, is_right: Any) -> float | None:
-    """The number with the fewest digits that is right."""
+    """Rounds the number to the fewest digits that `is_right` accepts."""
     return next(filter(is_right, (float(f"{number:.{digits}e}") for digits in range(_MOST_DIGITS))), None)
 
 
@@ -232,6 +232,7 @@ def _with_unturned(turned: Value, rest: Value) -> Value | None:
 
 
 weighted = moved(op(ops.Binary, name="mul"))
+any_sum = moved(op(ops.Binary, name="add") | op(ops.Binary, name="sub"))
 
 
 @rule(op(ops.Binary, weighted, weighted, name="add") | op(ops.Binary, weighted, weighted, name="sub"))
@@ -239,16 +240,16 @@ def rope_of_sums(value: Value, options: Options) -> Value | None:
     return _rotation(value) if options.reads_constants and not value.is_constant else None
 
 
-@rule(op(ops.Concat))
-def rope_of_parts(value: Value, options: Options) -> Value | None:
+@rule(op(ops.Concat, axis=Attribute("axis")))
+def rope_of_parts(value: Value, axis: int, options: Options) -> Value | None:
     """Halves or neighbours that are turned apart and then joined, and a rotation that is joined with what stays."""
     *parts, rest = value.inputs
     if not options.reads_constants or value.is_constant or not parts:
         return None
-    is_sum = parts[0].unmoved.op in (ops.Binary("add"), ops.Binary("sub"))
+    is_sum = any(any_sum.matches(parts[0], (), {"value": value}))
     if is_sum and (found := _rotation(value)):
         return found
-    if value.op != ops.Concat(value.ndim - 1):
+    if axis != value.ndim - 1:
         return None
     turned = _rotation(ops.concat(parts, value.ndim - 1)) if is_sum and len(parts) > 1 else parts[0]
     return _with_unturned(turned, rest) if turned and turned.shape[-1] + rest.shape[-1] == value.shape[-1] else None

@@ -8,7 +8,6 @@ from ggml_nd.compiler.ir import ops
 from ggml_nd.compiler.ir.intervals import HUGE
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.compiler.ir.views import as_view, repeated_axes, unexpanded
-from ggml_nd.compiler.rules.identities import negated
 from ggml_nd.compiler.rules.matching import (
     Attribute,
     Capture,
@@ -46,7 +45,7 @@ def _is_likelier_mask(x: Value) -> tuple[bool, bool]:
 def fill_as_mask(chosen: Value, scores: Value, fill: float) -> Value:
     """What to add to the scores in place of a `where`: 0 where a score is kept, and the fill elsewhere."""
     condition = unexpanded(chosen.inputs[0])
-    kept = condition if chosen.inputs[1] is scores else negated(condition)
+    kept = condition if chosen.inputs[1] is scores else ops.negated(condition)
     return ops.hiding(kept) if math.isinf(fill) else ops.affine(kept, -fill, fill)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ggml_nd.calls.targets import Target
 from ggml_nd.compiler.ir.intervals import Interval, Nan, nan_among
-from ggml_nd.compiler.ir.ops.elementwise import affine, binary, common_shape
+from ggml_nd.compiler.ir.ops.elementwise import affine, common_shape
 from ggml_nd.compiler.ir.ops.joins import concat
 from ggml_nd.compiler.ir.ops.masks import band
 from ggml_nd.compiler.ir.ops.products import matmul
@@ -77,8 +77,7 @@ def _by_products(value: Value, scale: Number, is_causal: bool) -> Value:
             has_rows = masks[0].ndim > 1 and masks[0].shape[-2] != 1
             mask = masks[0].moved(Slice(masks[0].ndim - 2, start, count, 1)) if has_rows else masks[0]
         if is_causal:
-            hidden = affine(band((count, keys), None, start), -_HIDDEN, _HIDDEN)
-            mask = hidden if mask is None else binary("add", mask, hidden)
+            mask = affine(band((count, keys), None, start), -_HIDDEN, _HIDDEN)
         weights = softmax(scores, scale, mask).moved(Reshape((*queries.shape[:-1], keys)))
         return matmul(weights, values.mT).moved(Reshape((*batch, heads, count, v.shape[-1])))
 
@@ -88,7 +87,7 @@ def _by_products(value: Value, scale: Number, is_causal: bool) -> Value:
     width, length = numbers([size if isinstance(size, int) else 1, keys])
     rows = max(tokens * width // length, math.ceil(tokens / _MOST_PIECES))
     # A causal piece needs no key past its last query. Key counts are rounded up, so that pieces share their copies.
-    step = math.ceil(length / _KEY_LENGTHS) if is_causal and not masks else length
+    step = math.ceil(length / _KEY_LENGTHS) if is_causal else length
     pieces = [(start, min(rows, tokens - start)) for start in range(0, tokens, rows)]
     return concat(
         [attended(at, count, min(-(-(at + count) // step) * step, length)) for at, count in pieces], q.ndim - 2

@@ -11,7 +11,7 @@ from ggml_nd.calls import attention_helpers
 from ggml_nd.calls.builders import call
 from ggml_nd.calls.node import Node
 from ggml_nd.compiler.ir.intervals import UNIT, Interval, applied
-from ggml_nd.compiler.ir.ops.elementwise import Elementwise
+from ggml_nd.compiler.ir.ops.elementwise import Affine, Elementwise, affine
 from ggml_nd.compiler.ir.value import Op, RangeAnalysis, Site, Value
 from ggml_nd.planner.placed import Placed
 from ggml_nd.shapes.conditions import Assumptions
@@ -75,7 +75,7 @@ def dense_mask(mask: Value, dtype: DType) -> Value:
 
 @dataclass(frozen=True)
 class CausalMask(Op):
-    """The f16 mask under which each query sees `window` keys up to its own, or with 0 all. The last sees the last."""
+    """A causal f16 mask, aligned so that the last query sees the last key. `window` is 0 for no limit."""
 
     n_queries: Size
     window: int
@@ -91,3 +91,11 @@ class CausalMask(Op):
 def causal_mask(n_queries: Size, n_keys: Size, window: int, is_in_pieces: bool) -> Value:
     n_rows = attention_helpers.piece_length(n_queries) if is_in_pieces else n_queries
     return Value(CausalMask(n_queries, window), (), (n_rows, n_keys), F16, Assumptions().facts)
+
+
+def negated(truth: Value) -> Value:
+    """1 - truth, without negating twice."""
+    match truth.op:
+        case Affine(-1.0, 1.0):
+            return truth.inputs[0]
+    return affine(truth, -1.0, 1.0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -76,8 +77,11 @@ class Binding:
         if not self._packed:
             return parameters, []
         given = Name(numbered("given", self._taken))
-        items = [Declarator(term.read().text(), Subscript(given, Token(at))) for at, term in enumerate(self._packed)]
-        return [*parameters, declared("const int64_t", given.name, length="")], [Declaration("const int64_t", items)]
+        items = defaultdict[str, list[Declarator]](list)
+        for at, term in enumerate(self._packed):
+            items[numbers.c_type_of(term.values)].append(Declarator(term.read().text(), Subscript(given, Token(at))))
+        unpacking: list[Statement] = [Declaration(f"const {c_type}", own) for c_type, own in items.items()]
+        return [*parameters, declared("const int64_t", given.name, length="")], unpacking
 
     def _parameter(self, role: str, values: Mapping[Instance, Any]) -> Expression:
         self.parameters.append(Readable(Name(numbered(role, self._taken)), values))

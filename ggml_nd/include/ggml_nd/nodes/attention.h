@@ -41,14 +41,15 @@ static inline void ggml_nd_i_add_visible(const uint16_t * row, int64_t keys, int
 
 // Scales a row of scores and adds the mask. As in ggml, a hidden score is minus infinity whatever it was.
 GGML_ND_I_AVX2 static inline void ggml_nd_i_add_mask(float * scores, const uint16_t * row, int64_t keys, float scale) {
+    const float hidden = ggml_fp16_to_fp32(GGML_ND_I_HIDDEN);
     int64_t i = 0;
     for (; i + 8 <= keys; i += 8) {
         const __m256 added = GGML_ND_I_LOAD_f16_256(row + i);
         const __m256 sum   = _mm256_fmadd_ps(_mm256_loadu_ps(scores + i), _mm256_set1_ps(scale), added);
-        _mm256_storeu_ps(scores + i, _mm256_blendv_ps(sum, added, _mm256_cmp_ps(added, _mm256_set1_ps(-INFINITY), _CMP_EQ_OQ)));
+        _mm256_storeu_ps(scores + i, _mm256_blendv_ps(sum, added, _mm256_cmp_ps(added, _mm256_set1_ps(hidden), _CMP_EQ_OQ)));
     }
     for (; i < keys; i++) {
-        scores[i] = row[i] == GGML_ND_I_HIDDEN ? -INFINITY : scores[i]*scale + ggml_fp16_to_fp32(row[i]);
+        scores[i] = row[i] == GGML_ND_I_HIDDEN ? hidden : scores[i]*scale + ggml_fp16_to_fp32(row[i]);
     }
 }
 

@@ -10,6 +10,7 @@ from support import ROOT, run, tool
 @pytest.mark.slow
 def test_a_portable_wheel_from_the_sdist_works_outside_the_checkout(tmp_path):
     options = ["--outdir", tmp_path, "-Ccmake.define.GGML_ND_PORTABLE=ON"]
+    options += [f"-Ccmake.define.CMAKE_{language}_FLAGS_RELEASE=-DNDEBUG" for language in ("C", "CXX")]  # builds sooner
     run([sys.executable, "-m", "build", "--sdist", *options, ROOT])
     with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as sdist:
         assert not any("ggml-cuda/" in name for name in sdist.getnames())

@@ -151,6 +151,7 @@ RULES = [
 ]  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rule", "names", "breaks", "make", "shapes"), RULES, ids=[entry[0] for entry in RULES])
 def test_a_rule_is_met_and_changes_no_value(rule, names, breaks, make, shapes):
     def result(target):

@@ -152,6 +152,7 @@ int pthread_create(void * a, void * b, void * c, void * d) {
         assert subprocess.run([*command, *words], capture_output=True).returncode == 2
 
 
+@pytest.mark.slow
 def test_the_cpu_takes_what_the_device_lacks_or_would_abort_on(tmp_path):
     ctx = nd.Context()
 
@@ -179,6 +180,7 @@ def test_mesas_wrong_matrix_cores_are_avoided(tmp_path):
     assert run([main, weights, given, tmp_path / "out.gguf", "vulkan"], env=variables).endswith("ok\n")
 
 
+@pytest.mark.slow
 def test_a_weight_that_is_too_large_for_the_device_stays_on_the_cpu(tmp_path):
     """Mesa's device binds at most 128 MB."""
     ctx = nd.Context()
@@ -195,6 +197,7 @@ def test_a_device_outside_the_target_is_refused(tmp_path):
     assert status == 2 and "for the target cpu, and may be wrong on Vulkan0" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_old", [False, True])
 def test_an_allocator_that_is_used_again_at_other_sizes(tmp_path, is_old):
     """Its first plan is for a batch of 1, where nothing is broadcast, and no tensor is larger the second time."""

@@ -133,6 +133,7 @@ def random_size(rng, depth):
     return on_sizes(a, b), lambda n, k: on_numbers(f(n, k), g(n, k))
 
 
+@pytest.mark.slow
 def test_a_size_has_one_value_in_python_in_c_and_in_json(tmp_path):
     rng = random.Random(0)
     sizes = [random_size(rng, 3) for _ in range(300)]
@@ -184,6 +185,7 @@ def cuda_misreads(lib, result):
     return False
 
 
+@pytest.mark.slow
 def test_no_copy_of_a_slice_misleads_cuda(tmp_path):
     orders = list(itertools.permutations(range(3)))
     lines = [f"x[{cut}].permute{order}" for cut in ("..., :d", ":, :d", "..., ::d", ":d, 1:, 1:") for order in orders]

@@ -18,6 +18,7 @@ def parameters(code):
     return re.findall(r"int64_t (\w+)[,)]", code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [False, True])
 def test_one_symbolic_function_at_several_sizes(tmp_path, native):
     code = nd.plan_pattern(UNSHUFFLE, native=native).to_c("unshuffle")
@@ -32,6 +33,7 @@ def test_one_symbolic_function_at_several_sizes(tmp_path, native):
                 )
 
 
+@pytest.mark.slow
 def test_every_model_as_symbolic_and_as_concrete_c(tmp_path):
     functions = []
     for case in cases("models"):
@@ -50,6 +52,7 @@ def test_every_model_as_symbolic_and_as_concrete_c(tmp_path):
                 assert_same_bytes(raw.compute(y), stored(expected))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [
@@ -100,6 +103,7 @@ def test_json_has_the_promised_keys():
     assert_same_bytes(nd.Plan.from_json(json.dumps({"version": 1, "steps": steps})).run(x), x.swapaxes(2, 3))
 
 
+@pytest.mark.slow
 def test_json_round_trips():
     for case in cases("models"):
         for plan in (
@@ -110,6 +114,7 @@ def test_json_round_trips():
             assert (again, again.to_c(), again.explain()) == (plan, plan.to_c(), plan.explain())
 
 
+@pytest.mark.slow
 def test_plans_that_split_a_dim_for_threads_load_and_name_their_axes():
     rng, splits = random.Random(0), 0
     for _ in range(120):

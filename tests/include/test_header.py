@@ -71,6 +71,7 @@ def rounded_kinds(program, *options):
     return {kind for kind, taken, _ in nodes(program, "inexact", 100, *options) if taken == "1"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", BUILDS.values(), ids=BUILDS)
 def test_the_kernels(build, command):
     program = build("kernel_test.c", *command, ggml=ggml_flags())
@@ -86,10 +87,12 @@ def test_the_kernels(build, command):
         )
 
 
+@pytest.mark.slow
 def test_the_kernels_on_a_second_ggml(build):
     assert kinds_taken(build("kernel_test.c", "cc", "-std=c99", ggml=conda_flags())) == KINDS | {"pad"}
 
 
+@pytest.mark.slow
 def test_the_kernels_with_neon(build, tmp_path):
     source = ROOT / "vendor" / "ggml" / "source" / "src"
     if not source.is_dir():
@@ -117,6 +120,7 @@ def test_the_kernels_with_neon(build, tmp_path):
     assert rounded_kinds(program) == {"gelu_erf", "soft_max"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", WINDOWS_BUILDS.values(), ids=WINDOWS_BUILDS)
 def test_it_compiles_for_windows(cli, tmp_path, command):
     (tmp_path / "ggml_nd.h").write_text(cli("header")[1])
@@ -128,6 +132,7 @@ def test_it_compiles_for_windows(cli, tmp_path, command):
     assert b"ggml_custom_4d" in next(tmp_path.glob("interface.o*")).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_decoder_keeps_its_bytes_and_leaks_nothing(build):
     program = build("decoder_test.c", "cc", "-std=c99", "-DGGML_ND_VECTOR_BYTES=0", *SANITIZED, ggml=ggml_flags())
     for kind, runner in itertools.product(("image", "video"), ("allocator", "scheduler")):
@@ -171,6 +176,7 @@ def assert_unshuffled(output):
     assert list(map(int, output.split())) == x.transpose(0, 1, 3, 5, 2, 4).ravel().tolist()
 
 
+@pytest.mark.slow
 def test_the_node_keeps_its_parameters_and_leaks_nothing(build):
     program = build("node_test.c", "cc", "-std=c99", *SANITIZED, ggml=ggml_flags())
     assert_unshuffled(run([program], env=os.environ | {"ASAN_OPTIONS": "detect_stack_use_after_return=1"}))

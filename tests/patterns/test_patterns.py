@@ -30,6 +30,7 @@ def random_pattern(rng):
     return f"{text(left)} -> {text(side(False))}", shape, given
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_random_patterns_mean_what_einops_means(seed):
     rng = random.Random(seed)

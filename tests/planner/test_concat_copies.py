@@ -41,10 +41,12 @@ def check_random_plans(count):
     assert joined > count // 3
 
 
+@pytest.mark.slow
 def test_random_plans():
     check_random_plans(80)
 
 
+@pytest.mark.slow
 def test_random_plans_on_older_ggml():
     run_python(f"import runpy; runpy.run_path({__file__!r})['check_random_plans'](40)", **conda_variables())
 

@@ -144,6 +144,7 @@ def mutate(document, rng):
         owner[key] = copy.deepcopy(other[other_key] if kind < 4 else rng.choice(VALUES))
 
 
+@pytest.mark.slow
 def test_fuzzed_plans_are_refused_or_right():
     lines = [f"B, C, H, W = x.shape\nr = 2\nreturn {line}" for line in NUMPY_LINES]
     texts = [plan_of(line, shape).to_json() for line in lines for shape in ("2,12,4,6", "B,C,H,W")]

@@ -51,12 +51,14 @@ def planned_copies(axes):
     return fewest_copies(nd.collapse([2] * len(axes), axes)[1], False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [5, 6, 7])
 def test_counts_of_fewest_copies(rank):
     counts = Counter(map(planned_copies, itertools.permutations(range(rank))))
     assert [counts[copies] for copies in range(len(counts))] == COUNTS[rank]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [8, 9])
 def test_plans_are_as_short_as_a_breadth_first_search_finds(rank):
     every, distance = breadth_first_distances(rank)
@@ -68,6 +70,7 @@ def test_plans_are_as_short_as_a_breadth_first_search_finds(rank):
             assert plan.copies == plan.lower_bound == copies
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", range(7))
 def test_every_permutation_on_ggml(rank):
     x = numbered((2, 3, 4, 5, 6, 7)[:rank])
@@ -91,6 +94,7 @@ def test_high_ranks_on_ggml(axes, target, threads, sizes):
     assert_same_bytes(plan.run(x), x.transpose(axes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [10, 11, 12, 16, 25, 64])
 def test_copies_above_the_exact_ranks(rank):
     names = [f"n{axis}" for axis in range(rank)]
@@ -106,6 +110,7 @@ def test_copies_above_the_exact_ranks(rank):
             assert_same_bytes(plan.run(x, sizes=sizes), x.transpose(axes))
 
 
+@pytest.mark.slow
 @each_case("models")
 def test_models_at_their_real_sizes(case):
     x = numbered(case["in_shape"])

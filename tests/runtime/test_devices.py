@@ -22,6 +22,7 @@ def backend_of(device):
     return find_device(library.default(), device).backend
 
 
+@pytest.mark.slow
 @each_case("models")
 def test_models_at_small_sizes(device, case):
     for dtype in TYPES:
@@ -31,6 +32,7 @@ def test_models_at_small_sizes(device, case):
             assert_same_bytes(nd.plan(x.shape, case["axes"], dtype, target).run(x, device), x.transpose(case["axes"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TYPES)
 def test_random_moves(device, dtype):
     with nd.Context(device) as ctx:
@@ -39,6 +41,7 @@ def test_random_moves(device, dtype):
             assert_same_bytes(walk.x.numpy(), walk.a)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 def test_random_arithmetic(device, dtype):
     with nd.Context(device) as ctx:

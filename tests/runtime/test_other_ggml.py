@@ -120,6 +120,7 @@ with nd.Context(lib=ggml) as ctx:
     run_python(code)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "Vulkan0"])
 def test_split_libraries_and_vulkan(device):
     variables = os.environ | conda_variables() | {"PYTEST_ADDOPTS": ""}  # the outer run's workers fill the cores

@@ -93,6 +93,7 @@ def test_build_in_a_callers_graph(native):
             plan.build(raw.ctx, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [False, True])
 def test_a_full_context_is_an_error_at_every_size(native):
     x, outcomes = numbered(SHAPE), set()
@@ -152,6 +153,7 @@ def test_a_bad_out_is_refused():
             nd.permute(x, (1, 0), out=out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_permute_at_random_strides_alignments_and_threads(seed):
     rng = random.Random(seed)
@@ -171,6 +173,7 @@ def test_permute_at_random_strides_alignments_and_threads(seed):
         assert (guarded[:start] == 0xA5).all() and (guarded[start + x.nbytes :] == 0xA5).all()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads memory use from /proc")
 def test_memory_is_one_scratch_tensor_and_does_not_grow():
     code = """

@@ -37,6 +37,7 @@ def test_the_folder_and_its_results(saved):
     assert sorted(nd.load_gguf(folder / "model.gguf"))[-2:] == ["blocks.2.up.weight", "embed.weight"]  # tied, so once
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "device"), [("c", "cpu"), ("c++", "Vulkan0")])
 def test_on_the_oldest_ggml(saved, language, device):
     program, folder, _ = saved
@@ -45,6 +46,7 @@ def test_on_the_oldest_ggml(saved, language, device):
     assert attempt(main, folder / "model.gguf", {"input.0": IDS + 12}, device)[0] == 2
 
 
+@pytest.mark.slow
 def test_its_cmake_project(saved, tmp_path):
     run(
         [
@@ -198,6 +200,7 @@ def test_sizes_that_no_input_shows_and_high_ranks(tmp_path):
         assert attempt(main, weights, {"input.0": wrong, "size.ws": np.array([window], "i4")})[0] == 2
 
 
+@pytest.mark.slow
 def test_native(tmp_path):
     ctx = nd.Context(native=True)
     x = ctx.input(("b", 4, 6, 8, 10))
@@ -259,6 +262,7 @@ def random_network(seed):
     return ctx.compile(x, [y, side.mT, *results])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_modules_that_share_a_function_keep_their_own_calls(seed, tmp_path):
     program, folder = random_network(seed), tmp_path / "port"

@@ -23,6 +23,7 @@ def floats(*shape):
     return np.random.default_rng(len(shape)).normal(size=shape).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("native", [False, True])
 @pytest.mark.parametrize("dtype", ["f4", "f2", "i4"])
 def test_random_moves_are_exact(dtype, native):
@@ -32,6 +33,7 @@ def test_random_moves_are_exact(dtype, native):
             assert_same_bytes(walk.x.numpy(), walk.a)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("f4", 1e-5), ("f2", 1e-2)])
 def test_random_arithmetic(dtype, tolerance):
     for seed in range(300):
@@ -40,6 +42,7 @@ def test_random_arithmetic(dtype, tolerance):
             assert_close(walk, walk.x.numpy(), tolerance)
 
 
+@pytest.mark.slow
 def test_random_programs_as_c(tmp_path):
     printed = []
     for seed in range(40):
@@ -202,6 +205,7 @@ def test_a_later_change_of_the_array_does_not_leak_in(ctx):
     assert_same_bytes(x.numpy(), expected)
 
 
+@pytest.mark.slow
 def test_a_graph_of_many_thousand_nodes(ctx):
     x = ctx.tensor(np.zeros((2, 3), "f4"))
     for _ in range(20_000):
@@ -267,6 +271,7 @@ def test_what_an_operation_assumes_stays_with_its_result(ctx):
         ctx.compile(x, nd.stack([x[0], sixth]).sum(0))(array)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_random_programs_with_open_sizes(seed):
     """The same lines, on names and then on numbers."""

@@ -27,6 +27,7 @@ def assert_reads_as(line, expected):
         assert plan.verify() and plan.explain()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", NUMPY_LINES)
 def test_numpy_and_einops(line):
     assert_reads_as(line, eval(line, {"x": X, "np": np, "einops": einops, "rearrange": einops.rearrange, **SIZES}))
@@ -97,6 +98,7 @@ def test_as_people_paste_it(text):
     assert_same_bytes(plan_of(text).run(x), x.transpose(1, 2, 0))
 
 
+@pytest.mark.slow
 def test_the_rank_follows_from_a_later_permute():
     x = numbered((6, 4, 5, 7))
     expected = x.reshape(2, 3, 4, 5, 7).transpose(0, 2, 1, 3, 4)

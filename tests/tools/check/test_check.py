@@ -29,6 +29,7 @@ def spec_of(case):
     return [case["pattern"], *(f"{name}={size}" for name, size in case["sizes"].items())]
 
 
+@pytest.mark.slow
 @each_case("ports")
 def test_real_ports_pass(check, case):
     status, text = check(as_c(case["steps"]), *spec_of(case))
@@ -54,6 +55,7 @@ def in_numpy(steps, ne):
     return x
 
 
+@pytest.mark.slow
 @each_case("ports", lambda case: np.prod(case["shape"]) < 3e6)
 def test_every_mutation_that_changes_the_values_fails(check, case):
     rng, right = random.Random(case["name"]), in_numpy(case["steps"], case["in_ne"])
@@ -105,6 +107,7 @@ def test_c_as_people_save_it(check, code):
     assert "1 copy, the fewest possible" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec",
     [
@@ -121,6 +124,7 @@ def test_our_own_code_passes(cli, check, spec, native):
     assert status == 0, text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "spec", "expected"),
     [

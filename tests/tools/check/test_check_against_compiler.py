@@ -90,6 +90,7 @@ def build(folder, functions):
     return compiled
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_verdicts_on_mutants(check, tmp_path, name):
     (spec, original), rng = ORIGINALS[name], random.Random(name + SEED)
@@ -128,6 +129,7 @@ def expression(rng, depth):
     )
 
 
+@pytest.mark.slow
 def test_arithmetic_is_the_compilers(check, tmp_path):
     rng = random.Random("arithmetic" + SEED)
     start = "int a = -3; unsigned b = 4; const auto c = 1.5f;"
@@ -151,6 +153,7 @@ def test_arithmetic_is_the_compilers(check, tmp_path):
     assert agreed > 0.7 * len(expressions)
 
 
+@pytest.mark.slow
 def test_damaged_code_gets_a_verdict_or_a_message(check):
     rng = random.Random("damage" + SEED)
     files = [(path.read_text(), ["b c h w -> b h w c"]) for path in sorted((TESTS / "cases" / "check").iterdir())]

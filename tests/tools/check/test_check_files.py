@@ -79,6 +79,7 @@ def test_a_header_is_missed_only_if_the_code_needs_it(check, tmp_path):
     assert check(MODEL, HEADS, "--lines", "10-13", "-I", tmp_path / "include")[0] == 0
 
 
+@pytest.mark.slow
 def test_sizes_defined_above_the_lines(check):
     status, text = check(MODEL, GRID, "--lines", "15")
     assert status == 0 and "rows was taken to be h" in text and "cols was taken to be w" in text, text

@@ -75,6 +75,7 @@ EITHER_WAY = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", EITHER_WAY, ids=range(len(EITHER_WAY)))
 def test_the_verdict_follows_cpp(check, code):
     for status, (good, bad) in enumerate([(GOOD, BAD), (BAD, GOOD)]):
@@ -111,6 +112,7 @@ REFUSED = ["ggml_log", "in place", "log_softmax", "logged unknown", "naming writ
 REFUSED += ["apply_log", "to_log_space"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NOT_RIGHT)
 def test_a_right_tensor_on_the_way_is_not_enough(check, name):
     status, text = check(NOT_RIGHT[name].replace("GOOD", GOOD).replace("BAD", BAD), NHWC)
@@ -132,6 +134,7 @@ def test_the_result_is_what_the_code_leaves(check, code):
     assert status == 0, text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "test",
     [
@@ -157,6 +160,7 @@ def test_a_branch_that_no_size_takes_is_no_obstacle(check, test):
     assert check(function(f"if ({test}) return {BAD}; return {GOOD};"), NHWC)[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
@@ -190,6 +194,7 @@ def test_names_must_vary_independently(check):
     assert check(patches, "(h p) (w q) -> h w p q", "p=2", "q=2")[0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["head_channels", "n_head", "height", "width", "dim", "batch", "zzz"])
 def test_spelling_is_no_evidence(check, name):
     code = SPLIT.replace("SIZE", name).replace("* x)", f"* x, int {name})")
@@ -241,6 +246,7 @@ def test_an_assertion_against_a_factor_of_1(check):
     assert [check(code.replace("TEST", test), HEADS)[0] for test in ("d > 2", "x->ne[2] > 1")] == [1, 1]
 
 
+@pytest.mark.slow
 def test_many_unknown_names(check):
     names = [f"size{index}" for index in range(100)]
     status, text = check(f"x = ggml_reshape_1d(ctx, x, {' + '.join(names)});", HEADS)
@@ -280,6 +286,7 @@ def test_a_slice_is_taken_to_lie_inside(check):
     assert check(code.replace("COUNT", "x->ne[0] < 8 ? x->ne[0] - 1 : 8"), *spec)[0] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec",
     [

@@ -129,6 +129,7 @@ def test_headers_for_two_namespaces_have_different_guards(cli, tmp_path):
     assert len({re.search(r"#define (\w+)", header)[1] for header in headers}) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"target": "cpu", "ggml": "1.0"}, {"view": True}, {"native": True}])
 def test_shortcuts_are_right_at_every_size(tmp_path, options):
     patterns = {

@@ -13,6 +13,7 @@ from ggml_nd.runtime import library
 OPS = TESTS / "fixtures" / "ops-v1.toml"
 
 
+@pytest.mark.slow
 def test_the_stored_format_gives_a_working_header(cli, tmp_path):
     assert cli("gen", OPS, "-o", tmp_path / "ops.h") == (0, "", "")
     names = ["to_channels_last", "unshuffle", "window_partition", "heads_view", "reversed_in_one_pass"]

@@ -127,6 +127,7 @@ main({["gguf", *map(str, words), "--force"]})
     assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [1, 3])
 def test_a_kill_between_renames(cli, tmp_path, number):
     sources = split(tmp_path)

@@ -318,9 +318,9 @@ static struct ggml_tensor * weight(
 }
 
 static void bind_conv2d(struct binder b, struct convnext_conv2d * m, const int64_t given[]) {
-    const int64_t kernel_size = given[0], in_channels = given[1], out_channels = given[2], groups = given[3],
-            is_reordered = given[4], has_planar_windows = given[5], is_weight_changed = given[6], has_weight = given[7],
-            has_weight_2 = given[8];
+    const int64_t kernel_size = given[0], in_channels = given[1], out_channels = given[2], groups = given[3];
+    const bool is_reordered = given[4], has_planar_windows = given[5], is_weight_changed = given[6],
+            has_weight = given[7], has_weight_2 = given[8];
     stored_name(m->name, b.path);
     m->is_reordered = is_reordered;
     m->has_planar_windows = has_planar_windows;

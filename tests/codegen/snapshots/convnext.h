@@ -15,7 +15,7 @@ extern "C" {
 #define CONVNEXT_N_INPUTS   1
 #define CONVNEXT_N_OUTPUTS  1
 #define CONVNEXT_GRAPH_SIZE 768 // enough for its nodes, and for the tensors that it adds to a context
-#define CONVNEXT_ID         "686ed766d9135951" // the key ggml_nd.port.id of the weights that were saved with this C
+#define CONVNEXT_ID         "f1604c6fc84e02c4" // the key ggml_nd.port.id of the weights that were saved with this C
 
 struct convnext_conv2d {
     bool is_reordered, has_planar_windows;

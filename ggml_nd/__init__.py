@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ggml_nd.api import Plan, add_gguf_tensor, from_torch, load_gguf, permute, plan, plan_pattern, rearrange
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.frontends.torch.call import Call
 from ggml_nd.shapes.collapse import collapse, collapse_dims
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 # Without the functions of tensors, since `import *` would then hide Python's own sum and max.
 __all__ = [
+    "Call",
     "Context",
     "GgmlNdError",
     "Plan",

@@ -211,14 +211,16 @@ def from_torch(
 ) -> Program:
     """A `torch.nn.Module`, or a program of `torch.export`, as a program of the tensors among its inputs.
 
-    `example_inputs` is a tuple, or a dict of keywords, and `dynamic_shapes` is as in `torch.export.export`. `ops` maps
-    names such as "aten.topk" to functions of the context and the op's arguments. The weights are not copied.
+    `example_inputs` is a tuple, or a dict of keywords, and `dynamic_shapes` is as in `torch.export.export`. For a
+    module with several entries or with state, it is a list of `Call`s. `ops` maps names
+    such as "aten.topk" to functions of the context and the op's arguments. The weights are not copied.
     """
     try:
-        from ggml_nd.frontends.torch import exporting
+        from ggml_nd.frontends.torch import programs
+        from ggml_nd.tensor import Context
     except ImportError as error:
         raise GgmlNdError(f"this needs PyTorch: pip install 'ggml-nd[torch]' ({error})") from None
-    return exporting.from_torch(module, example_inputs, dynamic_shapes, ctx, ops or {})
+    return programs.from_torch(module, example_inputs, dynamic_shapes, Context() if ctx is None else ctx, ops or {})
 
 
 def add_gguf_tensor(writer: Any, name: str, array: Any, dtype: Any = None) -> None:

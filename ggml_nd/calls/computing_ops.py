@@ -223,13 +223,23 @@ def _rope(op: str, x: Node, positions: Node, factors: Node | None, n_dims: int, 
 @define("set_rows", "tensor*3")
 def _set_rows(op: str, table: Node, rows: Node, index: Node) -> Result:
     """It overwrites the table, which therefore must have no other reader."""
-    for operand in (table, rows):
-        _need_dense_f32(op, operand)
-    need_type(op, index, [I32])
+    for operand, types in ((table, [F32, F16]), (rows, [F32]), (index, [I32])):
+        need_type(op, operand, types)
+    need_contiguous(op, table)
+    need_rows(op, rows)
     need_contiguous(op, index)
-    wanted = (table.ne[0], index.ne[0], *table.ne[2:], *table.ne[2:], 1)
-    refuse_if(any(map(differ, (*rows.ne, *index.ne[1:]), wanted)), op, f"cannot write ne = {list(rows.ne)}")
-    return F32, table.ne
+    is_unfit = any(map(differ, (*rows.ne, index.ne[3]), (table.ne[0], index.ne[0], *table.ne[2:], 1)))
+    refuse_if(is_unfit or any(map(uneven, table.ne[2:], index.ne[1:])), op, f"cannot write ne = {list(rows.ne)}")
+    return table.dtype, table.ne
+
+
+@define("cpy", "tensor*2", is_effect=True, is_foldable=False)
+def _cpy(op: str, x: Node, place: Node) -> Result:
+    """It overwrites `place`."""
+    need_type(op, x, [F32])
+    need_type(op, place, [F32, F16])
+    refuse_if(differ(x.count, place.count), op, f"cannot copy ne = {list(x.ne)} to {list(place.ne)}")
+    return place.dtype, place.ne, place.nb, place.room
 
 
 @define("flash_attn_ext", "tensor*4, float*3", nonempty=every_extent)
@@ -240,7 +250,7 @@ def _flash_attention(op: str, q: Node, k: Node, v: Node, mask: Node | None, *_: 
         is_unfit = any(map(differ, (k.ne[1], q.ne[1]), mask.ne)) or any(map(uneven, q.ne[2:], mask.ne[2:]))
         refuse_if(is_unfit, op, f"cannot mask the queries of ne = {list(q.ne)} with {list(mask.ne)}")
     for operand in (q, k, v):
-        need_type(op, operand, [F32])
+        need_type(op, operand, [F32] if operand is q else [F32, F16])
         need_rows(op, operand)
     need_elements(op, q, k, v)
     is_unfit = differ(q.ne[0], k.ne[0]) or any(map(differ, k.ne[1:], v.ne[1:])) or differ(q.ne[3], k.ne[3])

@@ -35,6 +35,8 @@ def helper(
     passes_settings: bool = False,
     needs_sizes: bool = False,
     limits: Callable[[Node], list[Condition]] | None = None,
+    is_view: bool = False,
+    is_effect: bool = False,
 ) -> Callable[[Callable[..., Node]], Callable[..., Node]]:
     """Defines the op that is named like the function. `signature` is as in C, and `settings` continues it."""
     fixed, free = ([item.split() for item in text.split(",") if item] for text in (signature, settings))
@@ -43,9 +45,10 @@ def helper(
     def register(expansion: Callable[..., Node]) -> Callable[..., Node]:
         def rule(_: str, *arguments: Any) -> Result:
             result = expansion(*arguments)
-            return result.dtype, result.ne
+            return (result.dtype, result.ne, result.nb, result.room) if is_view else (result.dtype, result.ne)
 
-        name, traits = expansion.__name__, Traits(is_helper=True, most_tensors=most_tensors)
+        name = expansion.__name__
+        traits = Traits(is_view=is_view, is_helper=True, is_effect=is_effect, most_tensors=most_tensors)
         OPS[name] = OpDefinition(name, types, rule, traits, lambda _: (), expansion)
         HELPERS[name] = Helper(names, frozenset(item[1] for item in free), needs, passes_settings, needs_sizes, limits)
         return expansion

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ggml_nd.calls.node import Node, Traits, dense_nb, in_order
+from ggml_nd.calls.state import StateTensor
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.size import Shape
@@ -34,10 +35,26 @@ class Routine:
     outputs: tuple[RoutineTensor, ...]
     shapes: Mapping[Node, Shape]  # the N-d shape of some copies
     labels: Mapping[Node, str]  # what the model's source calls some of the tensors
+    states: tuple[Node, ...] = ()  # the leaves that are state
+    effects: tuple[Node, ...] = ()  # its writes to the state, and its calls to children that have some
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*(port.node for port in self.outputs), *self.effects]
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return in_order(port.node for port in self.outputs)
+        return in_order(self.roots)
+
+    def on(self, made: Mapping[Node, Node]) -> Routine:
+        """The routine with each node replaced by its copy in `made`."""
+        return replace(
+            self,
+            outputs=tuple(port._replace(node=made[port.node]) for port in self.outputs),
+            shapes={made[x]: shape for x, shape in self.shapes.items() if x in made},
+            labels={made[x]: label for x, label in self.labels.items() if x in made},
+            effects=tuple(made[x] for x in self.effects),
+        )
 
     @property
     def calls(self) -> list[RoutineCall]:
@@ -104,6 +121,11 @@ class Instance:
     weights: Mapping[Node, Weight]
     children: Mapping[int, Instance]
     alias: str = ""  # if this is no module, but a part that was hoisted out of the one at `path`: what it is called
+    states: Mapping[Node, StateTensor] = field(default_factory=dict)
+
+    @cached_property
+    def uses_state(self) -> bool:
+        return bool(self.states) or any(child.uses_state for child in self.children.values())
 
     def walk(self) -> list[Instance]:
         """This module and all that it contains, children first."""
@@ -129,6 +151,15 @@ class Model:
         return [self.inlined[self.root][port.node] for port in self.root.routine.outputs]
 
     @cached_property
+    def effects(self) -> list[Node]:
+        """The writes to the state, with every call inlined."""
+        return [made[x] for module, made in self.inlined.items() for x in module.routine.effects if x.is_call]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return in_order([*self.outputs, *self.effects])
+
+    @cached_property
     def weights(self) -> dict[Node, Weight]:
         return {weight.leaf: weight for instance in self.root.walk() for weight in instance.weights.values()}
 
@@ -137,6 +168,7 @@ def _inline(instance: Instance, arguments: Sequence[Node], found: dict[Instance,
     routine = instance.routine
     made = found[instance] = {port.node: node for port, node in zip(routine.inputs, arguments)}
     made |= {node: weight.leaf for node, weight in instance.weights.items()}
+    made |= {node: tensor.leaf for node, tensor in instance.states.items()}
     for node in routine.nodes:
         if isinstance(node, RoutineCall):
             _inline(instance.children[node.child], [made[source] for source in node.sources], found)
@@ -153,11 +185,7 @@ def _edited_routine(routine: Routine, edits: Mapping[Node, Sequence[Edit]]) -> R
         made[node] = replace(node, sources=tuple(made[x] for x in node.sources)) if node.sources else node
         for edit in edits.get(node, ()):
             made[node] = edit(made[node])
-    outputs = tuple(port._replace(node=made[port.node]) for port in routine.outputs)
-    shapes = {made[x]: shape for x, shape in routine.shapes.items() if x in made}
-    return replace(
-        routine, outputs=outputs, shapes=shapes, labels={made.get(x, x): s for x, s in routine.labels.items()}
-    )
+    return routine.on(made)
 
 
 def edited(model: Model, edits: Mapping[Node, Sequence[Edit]]) -> Model:

@@ -32,6 +32,7 @@ class Traits:
     is_copy: bool = False  # it writes its source's elements in another order, or several times
     is_link: bool = False  # it is no ggml call, but calls a module or picks one of its results
     is_helper: bool = False  # it stands for several calls, and a port prints it as a function of its own
+    is_effect: bool = False  # it writes the state when the call ends, and nothing reads it
     is_foldable: bool = True  # on constants, it may be computed beforehand and stored
     is_one_pass: bool = False  # it is the operator of ggml_nd.h, which has no limit on elements
     takes_any_nb0: bool = False  # it does not abort on a source with ne[0] = 1 and another nb[0] than 1

@@ -80,6 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     shape = "one for each input, as in batch,3,224,224 or input_ids=batch,seq:i32; a name stays open"
     port.add_argument("--shape", dest="shapes", action="append", default=[], metavar="SHAPE", help=shape)
     port.add_argument("sizes", nargs="*", metavar="NAME=SIZE", help="an open size's value in the example")
+    port.add_argument(
+        "--generate", action="store_true", help="port a transformers model as encode and decode, with caches"
+    )
     port.add_argument("--name", default="model", help="of the files, and before each name in C (default: model)")
     port.add_argument("--target", default="any", choices=TARGETS, type=str.lower, help="any: right on every backend")
     port.add_argument("--weights", default="f32", metavar="TYPE", help="f32 (default), f16, bf16, q8_0 or q4_0")

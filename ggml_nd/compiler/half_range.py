@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from ggml_nd.calls.builders import call
 from ggml_nd.calls.model import Model, edited
-from ggml_nd.calls.node import Node, ggml_op, in_order
+from ggml_nd.calls.node import Node, ggml_op
 from ggml_nd.shapes.dtypes import F16, F16_LARGEST, F32
 
 _ATTENTIONS = ("flash_attn_ext", "attention", "causal_attention")
@@ -67,7 +67,7 @@ class _Rounding:
 
 
 def _products(model: Model) -> list[Node]:
-    return [node for node in in_order(model.outputs) if ggml_op(node) in _PRODUCTS]
+    return [node for node in model.nodes if ggml_op(node) in _PRODUCTS]
 
 
 def operands_in(model: Model) -> list[Node]:
@@ -86,7 +86,7 @@ def with_operands_in_range(model: Model, peaks: Mapping[Node, float]) -> Model:
         is_safe = peak <= F16_LARGEST / (1 if operand.owner in model.weights else _HEADROOM)
         return 0 if is_safe else math.ceil(math.log2(peak / _SCALED_PEAK))
 
-    marked = {node.sources[0]: node for node in in_order(model.outputs) if node.mark}
+    marked = {node.sources[0]: node for node in model.nodes if node.mark}
     scalings = {
         marked.get(node, node): _Scaling(tuple(map(exponent, node.sources)), node.op in _ATTENTIONS)
         for node in _products(model)

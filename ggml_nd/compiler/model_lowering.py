@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from ggml_nd.calls.node import Node, in_order, leaf
 from ggml_nd.compiler.body_lowering import BodyLowerer, stored_leaf
 from ggml_nd.compiler.call_folding import folded, with_leaves
 from ggml_nd.compiler.ir.ops.leaves import Wrapped
+from ggml_nd.compiler.ir.ops.state import State
 from ggml_nd.compiler.ir.value import Value, needed, reader_counts
 from ggml_nd.compiler.lowering.space import Space, unordered
 from ggml_nd.compiler.outlining import Module, ModuleCall, ModuleResult, Subgraph
@@ -22,7 +23,7 @@ from ggml_nd.planner.options import Options
 from ggml_nd.planner.placed import Placed, is_run
 from ggml_nd.planner.rewrite import left_as_view
 from ggml_nd.shapes.conditions import Condition
-from ggml_nd.shapes.dtypes import I32
+from ggml_nd.shapes.dtypes import F32, I32
 from ggml_nd.shapes.moves import Permute
 from ggml_nd.shapes.size import Shape, product
 
@@ -74,6 +75,8 @@ class _ModelLowerer:
             inputs.append(RoutineTensor(node, value.shape, order))
         constants = {stored_leaf(value.dtype, value.shape): place for place, value in enumerate(subgraph.constants)}
         lowerer.placed |= {v: Placed.whole(node, v.shape) for node, v in zip(constants, subgraph.constants)}
+        states = {leaf(F32, x.op.tensor.leaf.ne): x for x in subgraph.states if isinstance(x.op, State)}
+        lowerer.placed |= {value: Placed.whole(node, ()) for node, value in states.items()}
 
         calls: dict[Value, RoutineCall] = {}
         readers = Counter(
@@ -93,8 +96,9 @@ class _ModelLowerer:
             elif value not in lowerer.placed:
                 lowerer.lower(value)
 
+        effects = [calls.get(value) or lowerer.placed[value].node for value in outputs if value.op.is_effect]
         ports = []
-        for value in outputs:
+        for value in (value for value in outputs if not value.op.is_effect):
             x = lowerer.operand(value)
             if subgraph.kind:
                 order = space.axis_order(x) if self._options.has_passes else _own(value.shape)
@@ -108,7 +112,10 @@ class _ModelLowerer:
         )
         labels = {node: value.label for value, node in whole if value.label and not node.is_leaf}
         labels |= {port.node: value.label for value, port in zip(outputs, ports) if value.label and value.is_moved}
-        return self._finished(subgraph, inputs, ports, constants, space.gatherer.shapes, labels)
+        routine = Routine(
+            subgraph.kind, tuple(inputs), {}, tuple(ports), space.gatherer.shapes, labels, tuple(states), tuple(effects)
+        )
+        return self._finished(subgraph, routine, constants)
 
     def _call(
         self, space: Space, operands: Sequence[Placed], is_shared: bool, subgraph: Subgraph, child: int
@@ -135,16 +142,9 @@ class _ModelLowerer:
         )
         return routine_call(callee.routine, child, sources)
 
-    def _finished(
-        self,
-        subgraph: Subgraph,
-        inputs: list[RoutineTensor],
-        ports: list[RoutineTensor],
-        constants: dict[Node, int],
-        shapes: Any,
-        labels: dict[Node, str],
-    ) -> _Lowered:
-        nodes = [port.node for port in ports]
+    def _finished(self, subgraph: Subgraph, routine: Routine, constants: dict[Node, int]) -> _Lowered:
+        """Folds the calls on constants, and names the weights that are left."""
+        nodes = routine.roots
         self.conditions |= dict.fromkeys(block_conditions(in_order(nodes)))
         options = self._options
         stored = folded(nodes, constants, self._has_inputs, options.stores_tables) if options.folds_constants else {}
@@ -158,11 +158,7 @@ class _ModelLowerer:
             largest = max((x for x in in_order([recipes[node]]) if x in constants), key=_preference, default=None)
             unnamed = "index" if node.dtype == I32 else "table"
             fields[node] = fresh_name(unnamed if largest is None else subgraph.fields[constants[largest]], taken)
-        outputs = tuple(port._replace(node=made[port.node]) for port in ports)
-        shapes = {made[node]: shape for node, shape in shapes.items() if node in made}
-        labels = {made[node]: label for node, label in labels.items() if node in made}
-        routine = Routine(subgraph.kind, tuple(inputs), {node: fields[node] for node in order}, outputs, shapes, labels)
-        return _Lowered(routine, recipes, constants)
+        return _Lowered(replace(routine.on(made), fields={node: fields[node] for node in order}), recipes, constants)
 
     def instance(self, module: Module, routine: Routine) -> Instance:
         lowered, weights = self._by_routine[routine], {}
@@ -179,7 +175,8 @@ class _ModelLowerer:
             weights[node] = self._weights[key]
         calls = (node for node in routine.nodes if isinstance(node, RoutineCall))
         children = {call.child: self.instance(module.children[call.child], call.routine) for call in calls}
-        return Instance(module.path, routine, weights, dict(sorted(children.items())), module.alias)
+        states = dict(zip(routine.states, module.states))
+        return Instance(module.path, routine, weights, dict(sorted(children.items())), module.alias, states)
 
 
 def _preference(constant: Node) -> tuple[bool, int]:

@@ -12,7 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from ggml_nd.calls.state import StateTensor
 from ggml_nd.compiler.ir.ops.leaves import Constant, Input, Wrapped, leaves_in
+from ggml_nd.compiler.ir.ops.state import State
 from ggml_nd.compiler.ir.origins import dependences
 from ggml_nd.compiler.ir.scopes import Frame, kind_of
 from ggml_nd.compiler.ir.value import Op, Source, Value, needed
@@ -31,7 +33,8 @@ class Subgraph:
     parameters: tuple[Value, ...]
     constants: tuple[Value, ...]  # those of its first module stand for all
     fields: tuple[str, ...]  # what the constants are called within the module
-    outputs: Sequence[Value]  # later steps of the pipeline replace these
+    states: tuple[Value, ...]  # those of its first module stand for all
+    outputs: Sequence[Value]  # the effects come last; later steps of the pipeline replace these
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class ModuleCall(Op):
     def key(self) -> Any:
         return self
 
+    @property
+    def is_effect(self) -> bool:
+        return any(value.op.is_effect for value in self.callee.outputs)
+
 
 @dataclass(frozen=True)
 class ModuleResult(Op):
@@ -56,6 +63,7 @@ class Module:
     path: str
     subgraph: Subgraph
     sources: tuple[Source, ...]  # one for each of the subgraph's constants
+    states: tuple[StateTensor, ...]  # one for each of the subgraph's
     children: tuple[Module, ...]
     alias: str  # what it is called, if it is only a part that was hoisted out of the module at `path`
 
@@ -65,13 +73,13 @@ class Module:
 
 
 def _floating(values: Sequence[Value]) -> set[Value]:
-    """The literals, with their moves and casts.
+    """The literals, with their moves and casts, and the state's memory.
 
     These are cloned into each scope that reads them, which picks their layout.
     """
     found: set[Value] = set()
     for value in values:
-        if value.op.is_literal or (value.op.follows_reader and value.inputs[0] in found):
+        if value.op.is_literal or isinstance(value.op, State) or (value.op.follows_reader and value.inputs[0] in found):
             found.add(value)
     return found
 
@@ -105,7 +113,7 @@ class _Outliner:
             self.owned.sort(key=lambda value: value.serial)
         places = {value: place for place, value in enumerate(self.owned)}
         self._last_use = {x: places[value] for value in self.owned for x in value.inputs}
-        self._last_use |= dict.fromkeys(outputs, len(self.owned))
+        self._last_use |= {x: places[x] if x.op.is_effect else len(self.owned) for x in outputs}
         self._places, self._dependences = places, dependences(outputs)
         self._subgraphs: dict[tuple[Any, ...], Subgraph] = {}
 
@@ -115,10 +123,10 @@ class _Outliner:
     def _child(self, values: list[Value], frame: Frame, depth: int) -> tuple[Module, list[Value], list[Value]]:
         inside, end = set(values), self._places[values[-1]]
         taken = {x: None for value in values for x in value.inputs if x not in inside and x not in self._floating}
-        *others, last = (value for value in values if self._last_use[value] > end)
-        given = [last, *others]  # the first result gets the module's name
+        used = [value for value in values if self._last_use[value] > end]
+        given = [*used[-1:], *used[:-1]]  # the first result gets the module's name
         # The activation that the module works on comes first, and masks and positions last.
-        inputs = sorted(taken, key=lambda x: (-self._dependences[x], x.shape != last.shape))
+        inputs = sorted(taken, key=lambda x: (-self._dependences[x], x.shape != (given or values)[0].shape))
         return self.module(values, inputs, given, frame, depth), inputs, given
 
     def module(
@@ -141,7 +149,7 @@ class _Outliner:
         def add_value(value: Value) -> None:
             if isinstance(value.op, Constant):
                 constants[value] = fresh_name(_field(value.source, frame.path, is_layer), names)
-            add(value, (constants.get(value) or value.op.key, value.shape, value.dtype), value.inputs, [value])
+            add(value, (constants.get(value) or _key_of(value.op), value.shape, value.dtype), value.inputs, [value])
 
         def add_floating(wanted: Sequence[Value]) -> None:
             for value in needed(x for x in wanted if x in self._floating and x not in numbers):
@@ -168,7 +176,13 @@ class _Outliner:
         if (subgraph := self._subgraphs.get(tuple(key))) is None:
             subgraph = self._subgraphs[tuple(key)] = _subgraph(key[0], inputs, steps, constants, outputs)
         sources = tuple(value.source for value in constants)
-        return Module(frame.path, subgraph, sources, tuple(children), frame.kind * frame.is_hoisted)
+        states = tuple(x.op.tensor for x in numbers if isinstance(x.op, State))
+        return Module(frame.path, subgraph, sources, states, tuple(children), frame.kind * frame.is_hoisted)
+
+
+def _key_of(op: Op) -> Any:
+    """Modules share a subgraph if they use other items of the same array of the state."""
+    return (op.tensor.member, op.tensor.leaf.ne, op.tensor.is_cache) if isinstance(op, State) else op.key
 
 
 def _subgraph(
@@ -182,20 +196,26 @@ def _subgraph(
         return Value(Input(Source(None, np.dtype("f4"))), (), x.shape, x.dtype, x.facts)
 
     made = {x: x if isinstance(x.op, Wrapped) and not kind else parameter(x) for x in inputs}
+    effects = []
     for maker, taken, given in steps:
         operands = [made[x] for x in taken]
         if isinstance(maker, Value):
             made[maker] = maker.remade(operands)
+            effects += [made[maker]] * maker.op.is_effect
             continue
-        call = Value(maker, operands, (), F32, given[0].facts)
+        call = Value(maker, operands, (), F32, given[0].facts if given else None)
+        effects += [call] * maker.is_effect
         for place, x in enumerate(given):
             made[x] = Value(ModuleResult(place), [call], x.shape, x.dtype)
             made[x].label = x.label
     parameters, results = (tuple(made[x] for x in values) for values in (inputs, outputs))
-    return Subgraph(kind, parameters, tuple(constants), tuple(constants.values()), results)
+    states = tuple(x for x in made if isinstance(x.op, State))
+    return Subgraph(kind, parameters, tuple(constants), tuple(constants.values()), states, (*results, *effects))
 
 
 def outlined(inputs: Sequence[Value], outputs: Sequence[Value], is_flat: bool = False) -> Module:
     """The tree of modules, whose root has the kind "". `inputs` must hold every leaf that is no constant."""
     outliner = _Outliner(outputs, is_flat)
-    return outliner.module(outliner.owned, list(inputs), outputs, Frame("", "", 0), 0)
+    return outliner.module(
+        outliner.owned, list(inputs), [x for x in outputs if not x.op.is_effect], Frame("", "", 0), 0
+    )

@@ -11,7 +11,7 @@ from ggml_nd.calls.builders import call
 from ggml_nd.calls.helpers import HELPERS, expanded
 from ggml_nd.calls.marks import Mark
 from ggml_nd.calls.model import Edit, Model, edited
-from ggml_nd.calls.node import EXACT, Node, ggml_op, in_order
+from ggml_nd.calls.node import EXACT, Node, ggml_op
 from ggml_nd.planner.options import Options
 from ggml_nd.shapes.conditions import Assumptions
 
@@ -69,7 +69,7 @@ def _broadcasts_at_some_sizes(node: Node) -> bool:
 
 
 def with_workarounds(model: Model, options: Options) -> Model:
-    target, nodes = options.target, in_order(model.outputs)
+    target, nodes = options.target, model.nodes
     readers, edits = defaultdict[Node, list[Node]](list), defaultdict[Node, list[Edit]](list)
     for node in nodes:
         for source in node.sources:
@@ -95,6 +95,6 @@ def with_helpers_expanded(model: Model, options: Options) -> Model:
     """A port keeps its helpers, to print each once. A run keeps those that wait for its sizes."""
     if options.is_outlined_for_print:
         return model
-    helpers = (node for node in in_order(model.outputs) if node.traits.is_helper)
+    helpers = (node for node in model.nodes if node.traits.is_helper)
     ready = (x for x in helpers if not HELPERS[x.op].needs_sizes or all(y.is_known for y in (x, *x.sources)))
     return edited(model, {node: [expanded] for node in ready})

@@ -75,11 +75,30 @@ class DeviceTensor:
             weakref.finalize(self, lib.ggml_backend_buffer_free, buffer).atexit = False
 
     def write(self, array: Array) -> None:
-        if self._bytes:
+        """An array that is smaller than the tensor goes to its start."""
+        if size := min(self._bytes, array.nbytes):
             data = contiguous(array)
-            self._lib.ggml_backend_tensor_set(self.tensor, data.ctypes.data, 0, self._bytes)
+            self._lib.ggml_backend_tensor_set(self.tensor, data.ctypes.data, 0, size)
+
+    def read(self) -> Array:
+        data = allocate((self._bytes,), np.dtype("u1"))
+        if self._bytes:
+            self._lib.ggml_backend_tensor_get(self.tensor, data.ctypes.data, 0, self._bytes)
+        return data
 
 
 def largest_magnitude(array: Array) -> float:
     """NaN if the array holds one. Unlike `abs(array).max()`, it makes no copy."""
     return float(np.maximum(array.max(initial=0), -array.min(initial=0)))
+
+
+def largest_finite(array: Array) -> float:
+    peak = largest_magnitude(array)
+    return peak if math.isfinite(peak) else largest_magnitude(array[np.isfinite(array)])
+
+
+def is_ordinary(array: Array, limit: float) -> bool:
+    """Whether a float array lies within the limit, and so holds no NaN. bf16 comes as its bits."""
+    if array.dtype.itemsize == 2 and array.dtype.kind == "u":
+        array = (array.astype(np.uint32) << 16).view(np.float32)
+    return array.dtype.kind != "f" or largest_magnitude(array) < limit

@@ -9,42 +9,68 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from ggml_nd.calls.model import Model
 from ggml_nd.calls.node import count_copies
+from ggml_nd.calls.state import RESET
 from ggml_nd.codegen.source_files import to_c
 from ggml_nd.compiler.ir.intervals import ORDINARY_LIMIT
-from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.patterns.sizes import checked_sizes
-from ggml_nd.planner.options import Options
+from ggml_nd.runtime.entries import Entries
 from ggml_nd.runtime.flat_function import function_of
-from ggml_nd.runtime.memory import Array, largest_magnitude
-from ggml_nd.runtime.program_graph import ProgramGraph
+from ggml_nd.runtime.memory import Array, is_ordinary
+from ggml_nd.runtime.program_graph import FORWARD, ProgramGraph
 from ggml_nd.runtime.runner import Runner, require_inputs
-from ggml_nd.runtime.workspace import as_stored, wrapped_in
+from ggml_nd.runtime.session import Session
+from ggml_nd.runtime.workspace import as_stored
+
+_USUAL_CAPACITY = 4096
 
 
 class Program:
-    """Call it with one array for each input. Get one from `Context.compile` or `from_torch`."""
+    """Call it with one array for each input, or call its entries on a `session`.
 
-    def __init__(self, graph: ProgramGraph, is_single: bool) -> None:
-        self._graph, self._space, self._is_single = graph, graph.space, is_single
-        require_inputs(graph.inputs, graph.values, "the outputs depend on the input {}, which is not among the inputs")
+    Get one from `Context.compile` or `from_torch`.
+    """
 
-    @cached_property
+    def __init__(self, entries: Entries) -> None:
+        self._entries, self._space = entries, entries.space
+        self._runners: dict[bool, dict[str, Runner]] = {}
+        for graph in entries.graphs:
+            require_inputs(
+                graph.inputs, graph.values, "the outputs depend on the input {}, which is not among the inputs"
+            )
+
+    @property
+    def _graph(self) -> ProgramGraph:
+        if not self._entries.is_plain:
+            raise GgmlNdError(
+                "this program has entries or state, and so is no single function; use session() or save()"
+            )
+        return self._entries.graphs[0]
+
+    def _runner_of(self, graph: ProgramGraph, is_careful: bool) -> Runner:
+        """A careful one is for inputs that hold NaN or could give it."""
+        if is_careful not in self._runners:
+            graphs, options = self._entries.graphs, replace(self._space.options, trusts_inputs=not is_careful)
+            models = {x.name: x.lowered(options) for x in graphs}
+            models = self._entries.in_half_range(models) if self._space.rounds_operands else models
+            self._runners[is_careful] = {
+                x.name: Runner(self._space, x.inputs, x.outputs, models[x.name]) for x in graphs
+            }
+        return self._runners[is_careful][graph.name]
+
+    @property
     def _runner(self) -> Runner:
-        return self._runner_with(self._graph.own_options(self._space.options))
+        return self._runner_of(self._graph, False)
+
+    def session(self, capacity: int = _USUAL_CAPACITY) -> Session:
+        """A new copy of the state, with a method for each entry. `capacity` is the greatest length of its caches."""
+        return Session(self._space, self._entries.graphs, self._entries.state, self._runner_of, capacity)
 
     @cached_property
-    def _careful_runner(self) -> Runner:
-        """For inputs that hold NaN or could give it."""
-        return self._runner_with(replace(self._graph.own_options(self._space.options), trusts_inputs=False))
-
-    def _runner_with(self, options: Options) -> Runner:
-        model = lowered([*self._graph.inputs, *wrapped_in(self._graph.values)], self._graph.values, options)
-        model = self._graph.in_half_range(model) if self._space.rounds_operands else model
-        return Runner(self._space, self._graph.inputs, self._graph.outputs, model)
+    def _own_session(self) -> Session:
+        return self.session()
 
     @property
     def copies(self) -> int:
@@ -62,14 +88,17 @@ class Program:
         return [array if array is None else as_stored(array, node.dtype) for array, node in zip(arrays, nodes)]
 
     def __call__(self, *arrays: Any, sizes: Mapping[str, int] | None = None) -> Any:
-        """One array, or a tuple if `compile` was given a sequence. `sizes` gives those that no input's shape shows."""
+        """One array, or a tuple if `compile` was given a sequence. `sizes` gives those that no input's shape shows.
+
+        If `forward` keeps state, the program has one session of its own, as the module has one state.
+        """
         self._space.require_open()
-        if len(arrays) != len(self._graph.inputs):
-            raise GgmlNdError(f"the program takes {len(self._graph.inputs)} arrays, not {len(arrays)}")
+        if not self._entries.is_plain and {x.name for x in self._entries.graphs} - {RESET} == {FORWARD}:
+            return self._own_session.forward(*arrays)
         given = self._graph.fitted(arrays)
-        is_ordinary = all(_is_ordinary(given[place]) for place in self._runner.model.finite_inputs)
-        found = (self._runner if is_ordinary else self._careful_runner)(given, checked_sizes(sizes))
-        return found[0] if self._is_single else tuple(found)
+        is_careful = not all(is_ordinary(given[place], ORDINARY_LIMIT) for place in self._runner.model.finite_inputs)
+        found = self._runner_of(self._graph, is_careful)(given, checked_sizes(sizes))
+        return found[0] if self._graph.is_single else tuple(found)
 
     def save(
         self,
@@ -81,22 +110,20 @@ class Program:
         keep_weights: bool = False,
         force: bool = False,
     ) -> None:
-        """A folder with NAME.h, NAME.c, NAME.gguf, main.c and CMakeLists.txt, which needs only ggml.
+        """A folder with NAME.h, NAME.c, NAME.gguf, a runner, main.c and CMakeLists.txt, which needs only ggml.
 
         `weights` is f32, f16, bf16, q8_0 or q4_0, for the operands of ggml_mul_mat and ggml_get_rows. `keep_weights`
         leaves each constant as it was given. Files with edits are replaced only with `force`.
         """
         from ggml_nd.runtime.saved_port import Port  # imports gguf
 
-        Port(self._graph, name, target, weights, keep_weights).save(Path(folder), force, {})
+        Port(self._entries, name, target, weights, keep_weights).save(Path(folder), force, {})
 
     def to_c(self, name: str = "forward", target: str = "any") -> str:
         """One function of the inputs, then each constant that the program uses, then the sizes it cannot read."""
         options = self._graph.own_options(self._space.options_for(target))
-        return to_c(function_of(self._graph.inputs, self._graph.values, options, name, self._graph.in_half_range)[0])
 
+        def in_half_range(model: Model) -> Model:
+            return self._entries.in_half_range({FORWARD: model})[FORWARD]
 
-def _is_ordinary(array: Array) -> bool:
-    if array.dtype.itemsize == 2 and array.dtype.kind == "u":  # bf16
-        array = (array.astype(np.uint32) << 16).view(np.float32)
-    return array.dtype.kind != "f" or largest_magnitude(array) < ORDINARY_LIMIT
+        return to_c(function_of(self._graph.inputs, self._graph.values, options, name, in_half_range)[0])

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ggml_nd.calls.model import Model
-from ggml_nd.compiler.half_range import operands_in, with_operands_in_range
+from ggml_nd.calls.state import Transition
 from ggml_nd.compiler.ir.value import Value
+from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.planner.options import Options
 from ggml_nd.runtime.exchange import host_array
 from ggml_nd.runtime.memory import Array
-from ggml_nd.runtime.runner import Output, Runner
-from ggml_nd.runtime.workspace import Workspace
+from ggml_nd.runtime.runner import Output
+from ggml_nd.runtime.workspace import Workspace, wrapped_in
 from ggml_nd.shapes.conditions import Condition
+
+FORWARD = "forward"
 
 
 class Origin(NamedTuple):
@@ -25,7 +28,6 @@ class Origin(NamedTuple):
     numbers: Mapping[str, Mapping[str, float]] = {}  # each module's own, by its path
     conditions: tuple[Condition, ...] = ()  # under which its Python takes the branches that it took
     checkpoint: frozenset[str] | None = None  # the names of its weights
-    example: Sequence[Array] | None = None  # its inputs, on which activations are measured
     output_names: Sequence[str] = ()
 
 
@@ -35,23 +37,26 @@ class ProgramGraph:
     inputs: Sequence[Value]
     outputs: Sequence[Output]
     origin: Origin = field(default_factory=Origin)
+    is_single: bool = False  # whether its one output is returned as it is, and not in a tuple
+    name: str = FORWARD
+    effects: Sequence[Value] = ()
+    transition: Transition = field(default_factory=Transition)
 
     @property
     def values(self) -> list[Value]:
-        return [output.value for output in self.outputs]
+        return [*(output.value for output in self.outputs), *self.effects]
+
+    def lowered(self, options: Options) -> Model:
+        return lowered([*self.inputs, *wrapped_in(self.values)], self.values, self.own_options(options))
 
     def own_options(self, options: Options) -> Options:
         """The options, with what is known of the model that the graph came from."""
         return replace(options, conditions=self.origin.conditions, is_port=self.origin.checkpoint is not None)
 
-    def in_half_range(self, model: Model) -> Model:
-        """The model, with those operands of products scaled down that come near f16's limit on the example."""
-        if self.origin.example is None or not (operands := operands_in(model)):
-            return model
-        runner = Runner(self.space.on_host, self.inputs, self.outputs, model)
-        return with_operands_in_range(model, runner.peaks(operands, self.fitted(self.origin.example)))
-
     def fitted(self, arrays: Sequence[Any]) -> list[Array]:
+        if len(arrays) != len(self.inputs):
+            what = "the program" if self.name == FORWARD else self.name
+            raise GgmlNdError(f"{what} takes {len(self.inputs)} arrays, not {len(arrays)}")
         return [_fitted(*pair, self.origin.checkpoint is not None) for pair in zip(arrays, self.inputs)]
 
 

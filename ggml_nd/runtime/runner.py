@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggml_nd.calls.builders import bound
+from ggml_nd.calls.builders import bound, call
 from ggml_nd.calls.call_list import CallList
 from ggml_nd.calls.model import Model
 from ggml_nd.calls.node import Node
@@ -19,7 +19,7 @@ from ggml_nd.compiler.ir.value import Value
 from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.graph import Graph, room_for
-from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, largest_magnitude
+from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, largest_finite
 from ggml_nd.runtime.workspace import Place, Workspace, as_stored, wrapped_in
 from ggml_nd.shapes.conditions import sides_of
 from ggml_nd.shapes.dtypes import dtype_of
@@ -41,7 +41,7 @@ class _Built(NamedTuple):
 
 def calls_of(model: Model, inputs: Sequence[Node], shapes: Sequence[Shape]) -> CallList:
     """With every call inlined. Open sizes are named in the order in which they are first met."""
-    unnamed = CallList(tuple(inputs), tuple(model.outputs), tuple(shapes), (), model.conditions)
+    unnamed = CallList(tuple(inputs), (*model.outputs, *model.effects), tuple(shapes), (), model.conditions)
     names = names_in([*(size for shape in shapes for size in shape), *unnamed.sizes, *sides_of(model.conditions)])
     return CallList(unnamed.inputs, unnamed.outputs, unnamed.shapes, tuple(names), model.conditions)
 
@@ -65,7 +65,8 @@ class Runner:
         stored: Mapping[Node, tuple[Node, Array]] | None = None,
     ) -> None:
         """`stored` gives some of the model's weights as a file has them: with their type there, and their bytes."""
-        self._space, self._inputs, self._outputs, self._stored = space, inputs, outputs, stored or {}
+        self._space, self._inputs, self._outputs = space, inputs, outputs
+        self._stored: Mapping[Node, tuple[Node, Place]] = stored or {}
         values = [output.value for output in outputs]
         self._leaves = [*inputs, *wrapped_in(values)]
         self.model = model or lowered(self._leaves, values, space.options)
@@ -78,6 +79,13 @@ class Runner:
     def _places(self) -> dict[Node, Place]:
         return self._space.places_of(self.model, self._leaves, self._stored) | dict(self._stored.values())
 
+    def on_state(self, state: Mapping[Node, tuple[Node, Array | DeviceTensor]]) -> Runner:
+        """A runner with the same weights and graphs of its own, for one session's tensors."""
+        places, other = self._places, copy.copy(self)
+        other._stored, other._places = {**self._stored, **state}, places | dict(state.values())
+        other.built, other._lock = {}, threading.Lock()
+        return other
+
     def _build(self, values: Mapping[str, int], observers: Mapping[Node, Callable[[Array], None]]) -> _Built:
         backend, count = self._space.backend, len(self._inputs)
         nodes = [*self.calls.inputs, *self.calls.outputs]
@@ -89,19 +97,24 @@ class Runner:
         ]
         places = {**self._places, **dict(zip(nodes, inputs))}
         watched = {made.get(node, node): observer for node, observer in observers.items()}
-        return _Built(self._space.graph(nodes[count:], places, watched), inputs, nodes[count:])
+        outputs, writes = nodes[count : count + len(self._outputs)], nodes[count + len(self._outputs) :]
+        if writes:  # they come last, and what only shows a leaf is copied before they can change it
+            outputs, kept = ([_owning(x) for x in own] for own in (outputs, (x.sources[0] for x in writes)))
+            writes = [*kept, *(call("cpy", [x, write.sources[1]]) for x, write in zip(kept, writes))]
+        return _Built(self._space.graph([*outputs, *writes], places, watched), inputs, outputs)
 
-    def peaks(self, nodes: Sequence[Node], arrays: Sequence[Array]) -> dict[Node, float]:
+    def peaks(
+        self, nodes: Sequence[Node], arrays: Sequence[Array], sizes: Mapping[str, int] | None = None
+    ) -> dict[Node, float]:
         """The largest finite magnitude that each of these contiguous nodes holds in a run."""
         found: dict[Node, float] = {}
 
         def observe(node: Node, values: Array) -> None:
-            peak = largest_magnitude(values)
-            found[node] = peak if math.isfinite(peak) else largest_magnitude(values[np.isfinite(values)])
+            found[node] = largest_finite(values)
 
         self.release()
         try:
-            self(arrays, None, {node: partial(observe, node) for node in nodes})
+            self(arrays, sizes, {node: partial(observe, node) for node in nodes})
         finally:
             self.release()
         return found
@@ -134,6 +147,10 @@ class Runner:
     def release(self) -> None:
         while self.built:
             self.built.popitem()[1].graph.release()
+
+
+def _owning(node: Node) -> Node:
+    return call("cont", [node]) if node.owner.is_leaf and node.count != 0 else node
 
 
 def _read(graph: Graph, node: Node, output: Output, values: Mapping[str, int]) -> Array:

@@ -13,38 +13,39 @@ import numpy as np
 from gguf.constants import GGML_QUANT_VERSION
 
 from ggml_nd.calls.model import Weight
-from ggml_nd.calls.node import in_order, leaf
+from ggml_nd.calls.node import leaf
 from ggml_nd.calls.size_limits import ggml_conditions
+from ggml_nd.codegen.model.description import Description, EntryDescription, root_of
 from ggml_nd.codegen.model.files import FORMAT_VERSION, PortFiles
-from ggml_nd.codegen.model.functions import Description
 from ggml_nd.codegen.model.main_program import Tolerances
 from ggml_nd.codegen.model.weights import CHANGED, Weights, shortened
 from ggml_nd.codegen.names import is_free_function_name
+from ggml_nd.compiler.entry_models import as_entries, only_attended, only_multiplied
 from ggml_nd.compiler.half_range import with_operands_rounded
-from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import library
+from ggml_nd.runtime.entries import Entries
 from ggml_nd.runtime.memory import Array, largest_magnitude
 from ggml_nd.runtime.one_pass import header_text
 from ggml_nd.runtime.port_folder import write_folder
 from ggml_nd.runtime.program_graph import ProgramGraph
 from ggml_nd.runtime.runner import Runner
 from ggml_nd.runtime.workspace import wrapped_in
-from ggml_nd.shapes.dtypes import F16_LARGEST, DType, dtype_of
+from ggml_nd.shapes.dtypes import F16, F16_LARGEST, F32, DType, dtype_of
 from ggml_nd.shapes.orders import shape_of
 from ggml_nd.shapes.size import numbers
 from ggml_nd.weights.streaming import Pending, write_gguf
 
 # For each type of weights: the most that `port` lets it cost, which is also what `main` accepts unless told otherwise.
 TOLERANCES = {"f32": 1e-4, "f16": 2e-2, "bf16": 1e-1, "q8_0": 1.5e-1, "q4_0": 7.5e-1}
-_ARCHITECTURE = "ggmlnd"  # GGUF allows only [a-z0-9]+, and a port's own name could be that of one of llama.cpp's
+ARCHITECTURE = "ggmlnd"  # GGUF allows only [a-z0-9]+, and a port's own name could be that of one of llama.cpp's
 _CHUNK = 1 << 22  # elements that are converted at a time
 _TAKEN_BY_MAIN = (
     "main",
     "binder",
     "tensor_file",
-    "main_watch",
-    "main_graph",
+    "main_results",
+    "writes",
     "ggml_nd",
     "gguf",
     "sample",
@@ -90,30 +91,45 @@ def _fits_type(data: Array, dtype: DType) -> bool:
 
 
 class Port:
-    def __init__(self, graph: ProgramGraph, name: object, target: object, weights: object, keeps_weights: bool) -> None:
-        self.name, self.type, self._graph = checked_name(name), checked_type(weights), graph
-        space = self._space = graph.space
+    def __init__(self, entries: Entries, name: object, target: object, weights: object, keeps_weights: bool) -> None:
+        self.name, self.type, self.entries = checked_name(name), checked_type(weights), entries
+        space, graphs = entries.space, entries.graphs
+        self._space = space
         space.require_open()
-        if wrapped_in(graph.values):
+        if any(wrapped_in(graph.values) for graph in graphs):
             raise GgmlNdError(
                 "the program reads a wrapped ggml tensor, which cannot be saved; use an input or a constant"
             )
-        options = graph.own_options(space.options_for(target))
-        if options.native:
-            options = graph.own_options(space.options_for("cpu"))
+        options = space.options_for(target)
+        options = space.options_for("cpu") if options.native else options
         self.options = replace(options, folds_constants=not keeps_weights, stores_tables=False)
-        model = graph.in_half_range(lowered(graph.inputs, graph.values, self.options))
-        self.model = replace(model, conditions=(*model.conditions, *ggml_conditions(in_order(model.outputs))))
-        self.weights = Weights(self.model.root)
+        models = entries.in_half_range({graph.name: graph.lowered(self.options) for graph in graphs})
+        models = models if entries.is_plain else as_entries(models, space.data)
+        self.models = {
+            name: replace(x, conditions=(*x.conditions, *ggml_conditions(x.nodes))) for name, x in models.items()
+        }
+        root = root_of(list(self.models.values()), entries.is_plain)
+        self.weights = Weights(root)
         self.types = {weight: self._type_of(weight) for weight in self.weights.names}
+        narrowable = only_attended(self.models.values(), entries.state.tensors)
+        self.state_types = dict.fromkeys(narrowable, F32 if self.type == "f32" else F16)
         self.tolerances = Tolerances(TOLERANCES[self.type], max(TOLERANCES[self.type], TOLERANCES["f16"]))
         self._narrowed: dict[Weight, Array] = {}  # those that were run before they are written
-        inputs = [(value.source.name or "x", value.shape) for value in graph.inputs]
+        origin, state = graphs[0].origin, None if entries.is_plain else entries.state
+        described = list(map(self._described, graphs))
+        about = Description(
+            self.name, origin.kind, options.target.name, origin.numbers, options.native, described, state, narrowable
+        )
+        self.files = PortFiles(about, root, self.weights)
+
+    def _described(self, graph: ProgramGraph) -> EntryDescription:
+        model, inputs = self.models[graph.name], [(value.source.name or "x", value.shape) for value in graph.inputs]
         ranges = [_range_of(value.source.carrier) for value in graph.inputs]
-        origin, target_name = graph.origin, self.options.target.name
-        names = origin.output_names or [""] * len(graph.outputs)
-        about = Description(self.name, origin.kind, target_name, inputs, ranges, names, origin.numbers, options.native)
-        self.files = PortFiles(self.model, self.weights, about)
+        finite = model.finite_inputs
+        if self.entries.state.tensors:  # a NaN may reach a later call
+            finite = frozenset(place for place, value in enumerate(graph.inputs) if value.source.carrier.kind == "f")
+        names = graph.origin.output_names or [""] * len(graph.outputs)
+        return EntryDescription(graph.name, model, inputs, ranges, finite, names, graph.transition)
 
     def _type_of(self, weight: Weight) -> DType:
         dtype = dtype_of(self.type)
@@ -144,19 +160,24 @@ class Port:
         writers: dict[str, Callable[[BinaryIO], Any]] = {
             name: partial(_write_text, text) for name, text in self.texts().items()
         }
-        keys: dict[str, str | int] = {
-            "general.architecture": _ARCHITECTURE,
+        keys: dict[str, Any] = {
+            "general.architecture": ARCHITECTURE,
             "general.name": self.name,
             "ggml_nd.port.version": FORMAT_VERSION,
             "ggml_nd.port.id": self.files.identity,
+            **self.entries.keys,
         }
+        if F16 in self.state_types.values():
+            keys["ggml_nd.port.cache_type"] = F16.name
+        if matrices := [x for x in only_multiplied(self.models.values()) if self.types[x].quantized]:
+            keys["ggml_nd.port.matrices"] = [shortened(self.weights.names[weight]) for weight in matrices]
         if any(dtype.quantized for dtype in self.types.values()):
             keys["general.quantization_version"] = GGML_QUANT_VERSION
         writers[f"{self.name}.gguf"] = lambda file: write_gguf(file, keys, list(map(self._pending, self.types)))
         write_folder(folder, {**writers, **more}, force)
 
-    def runner(self, is_narrowed: bool, is_rounded: bool = False) -> Runner:
-        """The calls that are printed, with the weights in f32 or in their stored types.
+    def runners(self, is_narrowed: bool, is_rounded: bool = False) -> dict[str, Runner]:
+        """Each entry's calls as they are printed, with the weights in f32 or in their stored types.
 
         `is_rounded` rounds the operands of products to f16, as GPUs do.
         """
@@ -164,8 +185,9 @@ class Port:
         for weight in narrow.keys() - self._narrowed.keys():
             self._narrowed[weight] = np.concatenate(list(self._pieces(weight)))
         stored = {w.leaf: (leaf(dtype, w.leaf.ne), self._narrowed[w]) for w, dtype in narrow.items()}
-        model = with_operands_rounded(self.model, stored) if is_rounded else self.model
-        return Runner(self._space, self._graph.inputs, self._graph.outputs, model, stored)
+        few_bits = {*stored, *(x.leaf for x, dtype in self.state_types.items() if is_narrowed and dtype == F16)}
+        models = {name: with_operands_rounded(x, few_bits) if is_rounded else x for name, x in self.models.items()}
+        return {x.name: Runner(self._space, x.inputs, x.outputs, models[x.name], stored) for x in self.entries.graphs}
 
 
 def _range_of(carrier: np.dtype[Any]) -> tuple[int, int] | None:

@@ -13,6 +13,7 @@ from ggml_nd.compiler.ir.value import Source, Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.patterns.sizes import as_shape, parse_size
 from ggml_nd.runtime import exchange
+from ggml_nd.runtime.entries import Entries
 from ggml_nd.runtime.program import Program
 from ggml_nd.runtime.program_graph import ProgramGraph
 from ggml_nd.runtime.workspace import Workspace
@@ -134,9 +135,8 @@ class Context:
             raise GgmlNdError(f"the tensor of shape {tensor.shape} did not come from input()")
         if not results or len(set(leaves)) < len(leaves):
             raise GgmlNdError("a program needs an output, and each of its inputs once")
-        program = Program(
-            ProgramGraph(self._space, leaves, [tensor._output for tensor in results]), isinstance(outputs, Tensor)
-        )
+        graph = ProgramGraph(self._space, leaves, [x._output for x in results], is_single=isinstance(outputs, Tensor))
+        program = Program(Entries([graph]))
         _ = program._runner  # lowering now refuses a bad program here, and not at its first run
         return program
 

@@ -44,14 +44,23 @@ def needs_shape_key(shape: tuple[int, ...]) -> bool:
     return len(shape) > GGML_DIMS or shape[:1] == (1,) or 0 in shape
 
 
-def _field(key: str, value: str | int | float) -> bytes:
-    if isinstance(value, str):
-        return packed_string(key) + struct.pack("<I", GGUFValueType.STRING) + packed_string(value)
-    kind = GGUFValueType.UINT32 if isinstance(value, int) else GGUFValueType.FLOAT32
-    return packed_string(key) + struct.pack(f"<I{FORMATS[kind]}", kind, value)
+_KINDS = {str: GGUFValueType.STRING, bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32}
 
 
-def write_gguf(file: BinaryIO, keys: Mapping[str, str | int | float], tensors: Sequence[Pending]) -> None:
+def _field(key: str, value: Any) -> bytes:
+    """A list becomes an array, in which whole numbers are i32."""
+    items = value if isinstance(value, list) else [value]
+    kind = _KINDS[next(x for x in _KINDS if isinstance(items[0], x))] if items else GGUFValueType.STRING
+    head = struct.pack("<I", kind)
+    if isinstance(value, list):
+        kind = GGUFValueType.INT32 if kind == GGUFValueType.UINT32 else kind
+        head = struct.pack("<IIQ", GGUFValueType.ARRAY, kind, len(items))
+    if kind == GGUFValueType.STRING:
+        return packed_string(key) + head + b"".join(map(packed_string, items))
+    return packed_string(key) + head + struct.pack(f"<{len(items)}{FORMATS[kind]}", *items)
+
+
+def write_gguf(file: BinaryIO, keys: Mapping[str, Any], tensors: Sequence[Pending]) -> None:
     fields = [_field(*pair) for pair in keys.items()]
     fields += [shape_field(SHAPE_KEY + x.name, x.shape) for x in tensors if needs_shape_key(x.shape)]
     header, offset = [struct.pack("<IIQQ", GGUF_MAGIC, GGUF_VERSION, len(tensors), len(fields)), *fields], 0

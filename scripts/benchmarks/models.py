@@ -18,8 +18,8 @@ _PORTS = {"any": ("any", False), "cpu": ("cpu", False), "native": ("cpu", True)}
 def ported(model: Any, image: Any, threads: int, kind: str) -> Callable[[], object]:
     target, native = _PORTS[kind]
     program = nd.from_torch(model, image, ctx=nd.Context(threads=threads, native=native))
-    port = Port(program._graph, "model", target, None, False)
-    runner, arrays = port.runner(is_narrowed=False), [image.numpy()]
+    port = Port(program._entries, "model", target, None, False)
+    runner, arrays = port.runners(is_narrowed=False)["forward"], [image.numpy()]
     return lambda: runner(arrays, None)
 
 

@@ -74,7 +74,7 @@ def test_a_llama_layer_is_what_the_manual_says(tmp_path):
         model = Net(lambda m, ids: m.llama(ids, use_cache=False)[0], llama=transformers.LlamaModel(config))
         program = program_of(model, (ids := torch.randint(9, (2, 5)),), [(0, 1)])
         program.save(tmp_path, name="smol")
-        runner = Port(program._graph, "smol", "any", None, False).runner(False)
+        runner = Port(program._entries, "smol", "any", None, False).runners(False)["forward"]
         runner(program._graph.fitted((ids,)), None)
         return Counter(node.op for node in next(iter(runner.built.values())).graph.nodes if node.is_computed)
 

@@ -17,7 +17,7 @@ import ggml_nd as nd
 import ggml_nd.functional as F
 from ggml_nd.codegen.model.weights import shortened
 
-FILES = {"model.h", "model.c", "model.gguf", "main.c", "CMakeLists.txt", ".ggml-nd-port.json"}
+FILES = {"model.h", "model.c", "model.gguf", "model_runner.h", "main.c", "CMakeLists.txt", ".ggml-nd-port.json"}
 RELEASED = TESTS / "fixtures" / "port-v1"
 
 

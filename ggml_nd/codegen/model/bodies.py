@@ -23,6 +23,7 @@ from ggml_nd.codegen.model.statements import (
     CURRENT,
     FACTOR,
     MODULE,
+    NOTHING,
     ChildCall,
     ModuleStatement,
     NumberSlot,
@@ -262,6 +263,8 @@ class Body:
     def _statement(self, step: Mapping[Any, ModuleStatement], tables: list[Statement] | None) -> Statement:
         """One statement that does for each module what its own does. `tables` is None outside a loop."""
         statement = next(iter(step.values()))
+        if statement.value == NOTHING:
+            return Compound([], has_braces=False)
         nearby = self._earlier[:-64:-1] if tables is None else []
         for place, use in enumerate(statement.uses):
             if isinstance(use.variable, str):
@@ -299,13 +302,17 @@ class Body:
                 name = array and numbered(f"{callee.name}_{array}", set(self.taken))
                 arrays += [declared(f"{c_type} const", name, Initializer(tuple(items)), length="")] if array else []
                 passed += [Name(name)] if array else items
-            value = called(callee.name, CTX, module, *passed)
+            value = called(callee.name, CTX, module, *map(Name, callee.shared), *passed)
         else:
             value = substituted(statement.value, filled_in)
         is_shared = len({s.remark for s in step.values()}) == 1
         remark = "".join(f"{'' if is_shared else 'such as '}{text}" for text in comment_lines(statement.remark)[:1])
         target = targets[0] if len(targets) == 1 else self._destination(statement.result)
-        line = Assignment(target, value, remark) if target else (Evaluation if targets else Return)(value, remark)
+        line = (
+            Assignment(target, value, remark)
+            if target
+            else (Evaluation if targets or statement.is_effect else Return)(value, remark)
+        )
         arrays += [Declaration(f"const {c_type}", [substituted(x, filled_in)]) for c_type, x in statement.arrays]
         return Compound([*arrays, line]) if arrays else line
 
@@ -313,9 +320,7 @@ class Body:
         """Where a result of the function goes, unless it is returned."""
         if place is None or (self._own.name and not self._own.results):
             return None
-        return (
-            Prefix("*", Name(self._own.results[place])) if self._own.name else Subscript(Name("outputs"), Token(place))
-        )
+        return Prefix("*", Name(self._own.results[place])) if self._own.name else self._own.destinations[place]
 
     def _operand(self, uses: Mapping[Any, Use], number: Callable[..., Expression], may_use_inputs: bool) -> Expression:
         """The variable, reshaped if any module needs that: like one of the inputs if possible, or else to numbers."""
@@ -346,7 +351,7 @@ class Body:
             return Token(0)
         nodes = [use.node for use in sources.values() if not use.is_reshaped]
         if len(nodes) == len(sources) and all(
-            x.nb == dense_nb(x.ne) and x.op not in ("view", "permute") for x in nodes
+            (x.nb == dense_nb(x.ne) and x.op not in ("view", "permute")) or x.traits.is_helper for x in nodes
         ):
             for dim in range(1, 4):
                 if all(use.node.nb[dim] == values[key] for key, use in sources.items()):

@@ -4,28 +4,24 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from ggml_nd.calls.model import Instance, Model, RoutineTensor
-from ggml_nd.calls.node import in_order
+from ggml_nd.calls.model import Instance, RoutineTensor
+from ggml_nd.calls.state_helpers import WRITES
 from ggml_nd.codegen.model.binding import BINDER, Binding
 from ggml_nd.codegen.model.bodies import Body
+from ggml_nd.codegen.model.description import Description
+from ggml_nd.codegen.model.entries import EntryFunctions, destinations_of
 from ggml_nd.codegen.model.heads import PARAMETER_ARRAYS, FunctionHead
 from ggml_nd.codegen.model.helper_functions import BINDING, BUILDING, CHECKING, HelperFunctions
-from ggml_nd.codegen.model.readable_numbers import Hints
-from ggml_nd.codegen.model.sizes import ERROR, INPUTS, OpenSizes
-from ggml_nd.codegen.model.statements import CURRENT, MODULE
+from ggml_nd.codegen.model.statements import CURRENT, MODULE, STATE
 from ggml_nd.codegen.model.structs import Struct, Structs, snake_case
 from ggml_nd.codegen.model.tensor_names import parameter_names, result_names
 from ggml_nd.codegen.model.variants import Variant, sample, variants_of
 from ggml_nd.codegen.model.weights import Weights
 from ggml_nd.codegen.names import identifier, is_free_function_name, numbered
 from ggml_nd.codegen.tree import (
-    CTX,
     CTX_PARAMETER,
     TENSOR,
-    Assertion,
-    Comment,
     Declaration,
     Declarator,
     Evaluation,
@@ -38,27 +34,16 @@ from ggml_nd.codegen.tree import (
     variables_in,
 )
 from ggml_nd.shapes.conditions import Facts
-from ggml_nd.shapes.expressions import Expression, Initializer, Member, Name, Prefix, Subscript, Token
-from ggml_nd.shapes.size import Shape, Size, Symbolic, sole_atom, terms_of
+from ggml_nd.shapes.expressions import Initializer, Member, Name, Prefix, Subscript, Token
+from ggml_nd.shapes.size import Size, sole_atom, terms_of
 
 _MOST_SHAPES, _LONGEST_LATER_SHAPE = 3, 32  # in the comment of a function, for its operands and for its results
-_PUBLIC = ("bind", "fits", "check", "build", "get_tensor")
+_PUBLIC = ("bind", "fits", "check", "build", "advance", "get_tensor", "state_init", "state_clear", "state_rewind")
+_RUNNERS_STRUCTS = ("state", "runner", "session", "array", "request")
+_OF_ENTRIES = {"graph"}
 _RESERVED = {*BUILDING, *CHECKING, *BINDING, "ANY_TYPE", "inputs", "outputs", "model", "get", "user", "shape"}
-_RESERVED |= {*PARAMETER_ARRAYS, "axes", "which", "b", "sqrt", "error", "listed_sizes"}
+_RESERVED |= {*PARAMETER_ARRAYS, "axes", "which", "b", "sqrt", "error", "listed_sizes", "call", STATE.name}
 _RESERVED |= {"pow", "ctx", "m", "i", CURRENT}
-
-
-@dataclass(frozen=True)
-class Description:
-    name: str
-    kind: str
-    target: str
-    inputs: Sequence[tuple[str, Shape]]
-    # For each input, the limits of its type in PyTorch, if that is narrower than i32.
-    ranges: Sequence[tuple[int, int] | None]
-    output_names: Sequence[str]  # empty for one that has none
-    hints: Hints
-    is_native: bool
 
 
 def shapes_text(ports: Sequence[RoutineTensor], plain: Facts) -> str:
@@ -98,15 +83,24 @@ def _ops_of(variant: Variant) -> list[str]:
 
 
 class Functions:
-    def __init__(self, model: Model, weights: Weights, about: Description) -> None:
-        self.model, self.weights, self.about, self.name = model, weights, about, about.name
-        self.structs = Structs(model.root, weights)
-        self.helpers = HelperFunctions(in_order(model.outputs))
-        self.variants = variants_of(model.root, self.structs, self.helpers)
-        self._reserved = _RESERVED | set(self.helpers.names)
-        self._taken = self._reserved | {about.name, *(f"{about.name}_{word}" for word in _PUBLIC)}
+    def __init__(self, about: Description, root: Instance, weights: Weights) -> None:
+        self.root, self.weights, self.about, self.name = root, weights, about, about.name
+        models = [entry.model for entry in about.entries]
+        self.nodes = [node for model in models for node in model.nodes]
+        self.structs, self.helpers = Structs(root, weights), HelperFunctions(self.nodes)
+        self.variants = variants_of([model.root for model in models], self.structs, self.helpers)
+        self._inner, self._outer = self.variants[: -len(models)], self.variants[-len(models) :]
+        self._reserved = _RESERVED | set(self.helpers.names) | (_OF_ENTRIES if about.state else set())
+        words = set[str]()
+        prefixes = [f"{self.name}_{numbered(x.name, words)}" if about.state else self.name for x in about.entries]
+        self._taken = self._reserved | {
+            about.name,
+            *(f"{x}_{word}" for x in (about.name, *prefixes) for word in _PUBLIC),
+        }
         # These rewrites make comments say `h` again, where the lowering has spelled it `(h // 2) * 2`.
-        named = (c for c in model.conditions if c.relation == "==" and not isinstance(c.right, int))
+        named = (
+            c for c in models[0].conditions if len(models) == 1 and c.relation == "==" and not isinstance(c.right, int)
+        )
         pairs = (pair for c in named for pair in ((c.left, c.right), (c.right, c.left)))
         self.plain = Facts(
             rewrites=tuple(
@@ -114,8 +108,26 @@ class Functions:
             )
         )
         self._signatures, self._divisors = self._named_functions(), list[Size]()
-        self.definitions = [self._function(variant) for variant in self.variants[:-1]]
-        self.build = self._root()
+        self.definitions = [self._function(variant) for variant in self._inner]
+        self.entries = [
+            EntryFunctions(
+                about,
+                entry,
+                prefix,
+                self._body(variant),
+                self._signatures[variant].inputs,
+                self._divisors,
+                self._member(variant),
+            )
+            for entry, prefix, variant in zip(about.entries, prefixes, self._outer)
+        ]
+
+    def _member(self, variant: Variant) -> tuple[str, str] | None:
+        slot = self.structs.slots.get(variant.instances[0])
+        return slot and (self.c_type(variant.struct), slot[0].name)
+
+    def _body(self, variant: Variant) -> Body:
+        return Body(variant, self._signatures, self.about.hints, self._taken)
 
     def _free(self, name: str) -> str:
         name = identifier(name, set())
@@ -124,23 +136,24 @@ class Functions:
 
     def _named_functions(self) -> dict[Variant, FunctionHead]:
         """Names each struct and function, and the functions' parameters."""
-        kinds = set(_PUBLIC)
+        kinds = {*_PUBLIC, *_RUNNERS_STRUCTS}
         for struct in self.structs.ordered[:-1]:
             struct.name = numbered(snake_case(struct.kind).removeprefix(f"{self.name}_") or "module", kinds)
         names = []
-        for variant in self.variants[:-1]:
+        for variant in self._inner:
             others = [other for other in self.variants if other.struct is variant.struct and other is not variant]
             names.append(self._free("_".join([variant.struct.name, *_distinction(variant, others)])))
         self._binders = {struct: self._free(f"bind_{struct.name}") for struct in self.structs.ordered[:-1]}
-        given = [name for name, _ in self.about.inputs]
-        inputs = parameter_names(self.model.root, given, [variant.instances for variant in self.variants[:-1]])
-        found = {}
-        for variant, name, words in zip(self.variants, [*names, ""], [*inputs, given]):
-            taken, results = set(self._taken), result_names(variant.instances[0]) if name else []
-            parameters = [
-                [numbered(word, taken) for word in own] for own in (words, results if len(results) > 1 else [])
-            ]
-            found[variant] = FunctionHead(name, parameters[0], parameters[1])
+        given = {entry.model.root: [name for name, _ in entry.inputs] for entry in self.about.entries}
+        inputs, found = parameter_names(given, [variant.instances for variant in self._inner]), {}
+        for variant, name, words in zip(self.variants, [*names, *[""] * len(given)], [*inputs, *given.values()]):
+            first, taken = variant.instances[0], set(self._taken)
+            results = result_names(first) if name and len(first.routine.outputs) > 1 else []
+            shared = [*[STATE.name] * first.uses_state, *[WRITES.text] * bool(first.routine.effects)]
+            parameters, pointers = ([numbered(word, taken) for word in own] for own in (words, results))
+            found[variant] = FunctionHead(name, parameters, pointers, shared=shared)
+        for variant, entry in zip(self._outer, self.about.entries):
+            found[variant].destinations = destinations_of(entry)
         return found
 
     def c_type(self, struct: Struct) -> str:
@@ -148,11 +161,13 @@ class Functions:
 
     def _function(self, variant: Variant) -> FunctionDefinition:
         own, first = self._signatures[variant], variant.instances[0]
-        body = Body(variant, self._signatures, self.about.hints, self._taken)
+        body = self._body(variant)
         body.fill()
         self._divisors += [size for hole in body.holes for size in hole.divisors]
         statements, count = body.statements(), variant.arity[1]
         parameters = [CTX_PARAMETER, declared(f"const {self.c_type(variant.struct)} *", MODULE.name)]
+        types = {STATE.name: f"const struct {self.name}_state *", WRITES.text: "struct writes *"}
+        parameters += [declared(types[name], name) for name in own.shared]
         kinds = [(TENSOR, own.inputs), ("int64_t", [x.read().text() for x in own.sizes]), (f"{TENSOR}*", own.results)]
         unpacked: list[Statement] = []
         for (c_type, names), array in zip(kinds, own.arrays):
@@ -168,59 +183,6 @@ class Functions:
         return FunctionDefinition(
             f"static {TENSOR if count == 1 else 'void'}", own.name, parameters, statements, remark
         )
-
-    def _root(self) -> list[Statement]:
-        variant, routine = self.variants[-1], self.model.root.routine
-        inputs = self._signatures[variant].inputs
-        body = Body(variant, self._signatures, self.about.hints, self._taken)
-        used: list[Size] = [
-            value for hole in body.holes for value in hole.values.values() if isinstance(value, Symbolic)
-        ]
-        self.shapes = [*(shape for _, shape in self.about.inputs), *(port.shape for port in routine.outputs)]
-        used += [size for shape in self.shapes for size in shape]
-        self.sizes = OpenSizes(self.model, self.shapes[: len(inputs)], used, self._divisors, body.taken)
-        body.fill(self.sizes.spelled)
-        statements = body.statements()
-        variables = variables_in(statements)
-        given = ((name, Subscript(INPUTS, Token(place))) for place, name in enumerate(inputs) if name in variables)
-        read = [declared(TENSOR, name, called("dense", CTX, tensor)) for name, tensor in given]
-        fits = Assertion([called(f"{self.name}_fits", *self.passed)])
-        return [fits, *self.sizes.before([*read, Comment(""), *statements])]
-
-    @property
-    def input_texts(self) -> list[str]:
-        ports = self.model.root.routine.inputs
-        return [f"{name}: {port.node.dtype.name} {shape}" for (name, shape), port in zip(self.about.inputs, ports)]
-
-    def input_range(self, place: int) -> tuple[int, int] | None:
-        """The integers that an input may hold, where its type in PyTorch or a table that it indexes limits them."""
-        given, ends = self.model.root.routine.inputs[place].node, self.about.ranges[place]
-        for node in (node for node in in_order(self.model.outputs) if node.op == "get_rows"):
-            index, rows = node.sources[1], node.sources[0].ne[1]
-            if index.owner is given and index.count == given.count and index.is_contiguous and isinstance(rows, int):
-                ends = 0, min(rows - 1, ends[1] if ends else rows)
-        return ends
-
-    @property
-    def given(self) -> list[Declaration]:
-        """The parameters that every public function on the inputs takes."""
-        sizes = (declared("int64_t", name) for name in self.sizes.parameters)
-        return [declared(f"{TENSOR} const", INPUTS.name, length=""), *sizes]
-
-    @property
-    def passed(self) -> list[Expression]:
-        return [INPUTS, *map(Name, self.sizes.parameters)]
-
-    def public_functions(self) -> list[FunctionDefinition]:
-        """NAME_check, NAME_fits and NAME_build."""
-        name, error = self.name, declared("char", ERROR.name, length=256)
-        checking = [error, Return(called(f"{name}_check", *self.passed, ERROR))]
-        model, outputs = declared(f"const struct {name} *", MODULE.name), declared(TENSOR, "outputs", length="")
-        return [
-            FunctionDefinition("bool", f"{name}_check", [*self.given, error], self.sizes.test()),
-            FunctionDefinition("bool", f"{name}_fits", self.given, checking),
-            FunctionDefinition("void", f"{name}_build", [CTX_PARAMETER, model, *self.given, outputs], self.build),
-        ]
 
     def bindings(self) -> tuple[list[FunctionDefinition], dict[str, str]]:
         """The functions that fill the structs, and for each tied weight the name under which the file has it."""

@@ -22,12 +22,13 @@ from ggml_nd.traversal import postorder
 
 # The plumbing in the order in which it is printed, each function with the others that it needs.
 BUILDING = {"named": "", "dense": "", **dict.fromkeys((mark.name for mark in MARKS), "")}
-CHECKING = {"unmet": "", "REQUIRE": "unmet", "has_type": ""}
+BUILDING |= {"writes": "", "finish": "", "finish_writes": "writes finish"}
+CHECKING = {"unmet": "", "REQUIRE": "unmet", "has_type": "", "too_early": ""}
 BINDING = {
     **{"binder": "", "child": "binder", "item": "child", "root": "binder", "stored_name": "", "untied": ""},
     "weight": "child stored_name",
 }
-_C_TYPES = {"tensor": TENSOR, "ggml_op_pool": "enum ggml_op_pool"}
+_C_TYPES = {"tensor": TENSOR, "ggml_op_pool": "enum ggml_op_pool", "writes": "struct writes *"}
 
 
 def _mark_function(mark: Mark) -> FunctionDefinition:
@@ -90,7 +91,8 @@ class HelperFunctions:
                     constants[-1].declarators += constant.declarators
                 else:
                     constants.append(constant)
-        head = PRINTER.opening(FunctionDefinition(f"static {TENSOR}", name, parameters, list(constants)))
+        result_type = "void" if OPS[name].traits.is_effect else TENSOR
+        head = PRINTER.opening(FunctionDefinition(f"static {result_type}", name, parameters, list(constants)))
         free = (x for x in helper.parameters if x in helper.settings and not self._constant_of(name, x))
         return filled(f"helpers/{name}.c", {"head": head, "settings": "".join(f", {x}" for x in free)})
 

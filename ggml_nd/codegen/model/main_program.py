@@ -1,31 +1,36 @@
-"""A port's main.c: the template, with what it must know of this model."""
+"""A port's runner and its main.c: the templates, with what they must know of this model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ggml_nd.calls.faults import FAULTS, GGML_OPS, Fault
 from ggml_nd.calls.helpers import ggml_calls
 from ggml_nd.calls.marks import WHOLE_NUMBERS_NAME
-from ggml_nd.calls.node import in_order
+from ggml_nd.calls.state import RESET, limit_of
+from ggml_nd.codegen.model.entries import GRAPH, OUTPUTS, EntryFunctions
 from ggml_nd.codegen.model.functions import Functions
+from ggml_nd.codegen.model.sizes import ERROR
+from ggml_nd.codegen.model.statements import STATE
 from ggml_nd.codegen.model.template_files import PRINTER, filled
 from ggml_nd.codegen.printer import INDENT
 from ggml_nd.codegen.tree import (
-    TENSOR,
+    CTX,
     Assignment,
+    Declaration,
+    Declarator,
     Evaluation,
-    FunctionDefinition,
     If,
     Return,
     Statement,
     called,
-    declared,
     quoted,
+    variables_in,
 )
 from ggml_nd.compiler.ir.intervals import ORDINARY_LIMIT
 from ggml_nd.shapes.expressions import (
+    Conditional,
     Expression,
     Grouped,
     Infix,
@@ -39,6 +44,21 @@ from ggml_nd.shapes.expressions import (
 )
 from ggml_nd.shapes.orders import GGML_DIMS
 from ggml_nd.shapes.size import Atom, symbol
+
+_CALL = Name("call")
+_RUNNER_PARTS = (
+    "interface.h",
+    "model.c",
+    "values.c",
+    "devices.c",
+    "weights.c",
+    "session.c",
+    "graphs.c",
+    "calls.c",
+    "tokens.c",
+)
+_LEAST_RANK = 8
+_LONGEST_TEXT = 700  # of the inputs that an error lists, so that the cause after them is not cut off
 
 
 class Tolerances(NamedTuple):
@@ -70,54 +90,99 @@ def _fault_test(fault: Fault) -> Statement:
 
 def _faults(p: Functions) -> list[Statement]:
     """A test for each fault that this model can meet on its target."""
-    nodes = ggml_calls(in_order(p.model.outputs))
+    nodes = ggml_calls(p.nodes)
     possible = (fault for fault in FAULTS if p.about.target in ("any", fault.backend.lower()))
     return [_fault_test(fault) for fault in possible if any(map(fault.may_meet, nodes))]
 
 
-def _true_shape(p: Functions) -> FunctionDefinition:
+def _for_each_entry(p: Functions, statements: Callable[[EntryFunctions], list[Statement]]) -> str:
+    """The statements of the call's entry. The last entry needs no test, so that a function that returns always does."""
+    found = statements(p.entries[-1])
+    for place, entry in reversed(list(enumerate(p.entries[:-1]))):
+        found = [If(Infix(Member(_CALL, "entry"), "==", Token(place)), statements(entry), found)]
+    return PRINTER.text(found, INDENT)
+
+
+def _passed(p: Functions, entry: EntryFunctions) -> list[Expression]:
+    sizes = (Subscript(Member(_CALL, "sizes"), Token(at)) for at in range(len(entry.sizes.parameters)))
+    return [*[STATE] * bool(p.about.state), Member(_CALL, "inputs"), *sizes]
+
+
+def _true_shape(entry: EntryFunctions) -> list[Statement]:
     cases: list[Statement] = []
-    for place, shape in enumerate(p.shapes):
-        sizes = [Assignment(Subscript(Name("shape"), Token(axis)), p.sizes.spelled(n)) for axis, n in enumerate(shape)]
+    for place, shape in enumerate(entry.shapes):
+        sizes = [
+            Assignment(Subscript(Name("shape"), Token(axis)), entry.sizes.spelled(n)) for axis, n in enumerate(shape)
+        ]
         cases.append(If(Infix(Name("which"), "==", Token(place)), [*sizes, Return(Token(len(shape)))]))
-    parameters = [*p.given, declared("int", "which"), declared("int64_t", "shape", length="")]
-    return FunctionDefinition("static int", "true_shape", parameters, p.sizes.before([*cases, Return(Token(0))]))
+    statements = entry.sizes.before(cases)
+    given = (Declarator(x, Subscript(Member(_CALL, "sizes"), Token(at))) for at, x in enumerate(entry.sizes.parameters))
+    return [Declaration("const int64_t", [x for x in given if x.name in variables_in(statements)]), *statements]
 
 
-def _demands(p: Functions) -> list[Expression]:
-    """C allows no empty array, so a model without inputs gets an item too."""
-    ranges = [p.input_range(place) for place in range(len(p.about.inputs))] or [None]
-    rows = (
-        (str(at in p.model.finite_inputs).lower(), *(ends or ("INT32_MIN", "INT32_MAX")))
-        for at, ends in enumerate(ranges)
-    )
-    return [Initializer(tuple(map(Token, row))) for row in rows]
+def _truth(value: object) -> Token:
+    return Token(str(bool(value)).lower())
 
 
-def main_program(p: Functions, tolerances: Tolerances, version: int) -> str:
-    places, is_native = range(len(p.sizes.parameters)), p.about.is_native
-    inputs = (quoted(f"{text}; " if at < len(p.about.inputs) else text) for at, text in enumerate(p.input_texts, 1))
-    values = {
-        "name": p.name,
-        "NAME": p.name.upper(),
+def _entry_row(entry: EntryFunctions) -> Expression:
+    about, demands = entry.about, []
+    for place in range(max(len(about.inputs), 1)):  # C allows no empty initializer
+        ends = (about.inputs and entry.input_range(place)) or ("INT32_MIN", "INT32_MAX")
+        truths = (place in about.finite_inputs, place in about.transition.written)
+        demands.append(Initializer((*map(_truth, truths), *map(Token, ends))))
+    counts = map(Token, (len(about.inputs), len(entry.sizes.parameters), about.n_outputs))
+    texts = map(quoted, (about.name, "; ".join(entry.input_texts)[:_LONGEST_TEXT]))
+    return Initializer((*texts, *counts, _truth(about.transition.is_divisible), Initializer(tuple(demands))))
+
+
+def _common_values(p: Functions) -> dict[str, object]:
+    names = ", ".join(entry.about.name for entry in p.entries if entry.about.name != RESET)
+    return {"name": p.name, "NAME": p.name.upper(), "entry_names": quoted(names).text()}
+
+
+def runner_header(p: Functions, version: int) -> str:
+    state, is_native, most = p.about.state, p.about.is_native, Name("most")
+    lengths = [Member(STATE, name) for name in (state.cached if state else ())]
+    room = (called("ROOM", Name(limit_of(name)), Name(name)) for name in (state.limited if state else ()))
+
+    def build(entry: EntryFunctions) -> list[Statement]:
+        arguments = (CTX, *[GRAPH] * bool(state), Name("model"), *_passed(p, entry), OUTPUTS)
+        return [Evaluation(called(f"{entry.prefix}_build", *arguments))]
+
+    values = _common_values(p) | {
         "version": version,
         "target": "" if p.about.target == "any" else p.about.target,
         "includes": '#include "ggml_nd.h"\n' * is_native,
-        "inputs": " \\\n    ".join(text.text() for text in inputs) or '""',
-        "cpu_tolerance": f"{tolerances.cpu:.2g}",
-        "gpu_tolerance": f"{tolerances.gpu:.2g}",
-        "demands": PRINTER.rows(_demands(p), INDENT),
-        "true_shape": PRINTER.text([_true_shape(p)]),
-        "faults": PRINTER.text(_faults(p), INDENT),
-        "given": ", ".join([f"{TENSOR} const inputs[]", *(f"int64_t size_{place}" for place in places)]),
-        "passed": ", ".join(["inputs", *(f"size_{place}" for place in places)]),
-        "accelerate": filled("main/accelerate.c", {}).rstrip() if is_native else f"{INDENT}GGML_UNUSED(minds_nan);",
-        "read_sizes": "".join(
-            filled("main/read_size.c", {"size": x, "place": at}) for at, x in enumerate(p.sizes.parameters)
+        "is_native": _truth(is_native).text(),
+        "has_state": _truth(state and state.tensors).text(),
+        "stand_in": "" if state else filled("runner/stand_in.c", _common_values(p)),
+        "no_rewind": quoted(state.no_rewind if state else "it has no cache").text(),
+        "most_rank": max(_LEAST_RANK, *(len(shape) for entry in p.entries for shape in entry.shapes), 0),
+        "most_inputs": max(1, *(len(x.about.inputs) + len(x.sizes.parameters) for x in p.entries)),
+        "most_outputs": max(1, *(x.about.n_outputs for x in p.entries)),
+        "entries": PRINTER.rows(map(_entry_row, p.entries), INDENT),
+        "check": _for_each_entry(p, lambda x: [Return(called(f"{x.prefix}_check", *_passed(p, x), ERROR))]),
+        "build": _for_each_entry(p, build),
+        "advance": _for_each_entry(
+            p, lambda x: [Evaluation(called(f"{x.prefix}_advance", *_passed(p, x)))] * bool(state)
         ),
-        "sizes": "".join(f", size_{place}" for place in places),
-        "most_rank": max(8, *map(len, p.shapes)),
+        "true_shape": _for_each_entry(p, _true_shape),
+        "filled": PRINTER.text((Assignment(most, Conditional(Infix(x, ">", most), x, most)) for x in lengths), INDENT),
+        "room": PRINTER.text(map(Evaluation, room), INDENT),
+        "faults": PRINTER.text(_faults(p), INDENT),
+        "accelerate": filled("runner/accelerate.c", {}) * is_native,
         "ordinary_limit": f"{ORDINARY_LIMIT:g}",
         "whole_numbers": WHOLE_NUMBERS_NAME,
+    }
+    return "\n".join(filled(f"runner/{part}", values) for part in _RUNNER_PARTS)
+
+
+def main_program(p: Functions, tolerances: Tolerances) -> str:
+    sizes = [name for entry in p.entries for name in entry.sizes.parameters]
+    values = _common_values(p) | {
+        "cpu_tolerance": f"{tolerances.cpu:.2g}",
+        "gpu_tolerance": f"{tolerances.gpu:.2g}",
+        "size_names": ", ".join(quoted(name).text() for name in sizes or [""]),
+        "needs_calls": _truth(sum(entry.about.name != RESET for entry in p.entries) > 1).text(),
     }
     return filled("main.c", values)

@@ -11,10 +11,11 @@ OPERAND_NAMES = {
     "soft_max_ext": ("scores", "mask"),
     "rope": ("", "positions"),
     "get_rows": ("", "indices"),
+    "cache_append": ("cache", "", "cells"),
     "where": ("condition",),
     "with_rows": ("", "rows", "indices"),
 }
-PASSED_ROLES = ("mask", "positions")
+PASSED_ROLES = ("mask", "positions", "cells")
 
 
 def names_operands(node: Node) -> bool:
@@ -23,7 +24,7 @@ def names_operands(node: Node) -> bool:
 
 
 def input_role(instance: Instance, place: int) -> str:
-    """ "mask" or "positions" if the input is only passed on to be that, here or in a child, and otherwise ""."""
+    """The role, such as "mask", if the input is passed on to have it, here or in a child, and otherwise ""."""
     port = instance.routine.inputs[place].node
     for node in instance.routine.nodes:
         for at in (at for at, source in enumerate(node.sources) if source.owner is port):

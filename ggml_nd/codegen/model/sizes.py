@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 from ggml_nd.calls.call_list import CallList
 from ggml_nd.calls.model import Model
+from ggml_nd.codegen.model.statements import STATE
 from ggml_nd.codegen.prelude import prelude_of
 from ggml_nd.codegen.tree import (
     Declaration,
+    Declarator,
     Evaluation,
     If,
     Return,
@@ -20,7 +22,7 @@ from ggml_nd.codegen.tree import (
     walk,
 )
 from ggml_nd.shapes.conditions import Condition, sides_of
-from ggml_nd.shapes.expressions import Expression, Name, Prefix, Subscript, Token, chained
+from ggml_nd.shapes.expressions import Expression, Member, Name, Prefix, Subscript, Token, chained
 from ggml_nd.shapes.plain_conditions import plainest
 from ggml_nd.shapes.size import Quotient, Shape, Size, atoms_in, names_in, sole_atom, symbol
 
@@ -39,24 +41,36 @@ def size_name(values: Sequence[Size]) -> str:
 
 class OpenSizes:
     def __init__(
-        self, model: Model, shapes: Sequence[Shape], used: Sequence[Size], divisors: Sequence[Size], taken: set[str]
+        self,
+        model: Model,
+        shapes: Sequence[Shape],
+        used: Sequence[Size],
+        divisors: Sequence[Size],
+        taken: set[str],
+        stored: Sequence[str],
     ) -> None:
         """`shapes` are those of the inputs.
 
-        `used` lists the sizes that will be spelled, and `divisors` those that must not be 0.
+        `used` lists the sizes that will be spelled, and `divisors` those that must not be 0. `stored` names the sizes
+        that are members of the state.
         """
         given = [size for shape in shapes for size in shape]
-        filled = [Condition(1, "<=", size) for size in divisors if not isinstance(size, int)]
+        known = {*names_in([*given, *used, *sides_of(model.conditions)]), *stored}
+        own = (
+            size for size in divisors if not stored or known.issuperset(names_in([size]))
+        )  # others are another entry's
+        filled = [Condition(1, "<=", size) for size in own if not isinstance(size, int)]
         conditions = self.conditions = plainest([*filled, *model.conditions])
         inputs = tuple(port.node for port in model.root.routine.inputs)
         names = tuple(names_in([*given, *used, *sides_of(conditions)]))
-        calls = CallList(inputs, (), tuple(shapes), names, conditions)
+        calls = CallList(inputs, (), tuple(shapes), names, conditions, passed=tuple(x for x in stored if x in names))
         quotients = [atom for atom in atoms_in([*used, *sides_of(conditions)]) if isinstance(atom, Quotient)]
         labels: dict[Size, str] = {symbol(atom): size_name([symbol(atom)]) for atom in quotients}
         self._prelude = prelude_of(
             calls, [Subscript(INPUTS, Token(place)) for place in range(len(inputs))], labels, taken, tested=used
         )
-        self.parameters = self._prelude.parameters
+        self.parameters = self._prelude.parameters[len(calls.passed) :]
+        self._stored = [Declarator(own, Member(STATE, x)) for own, x in zip(self._prelude.parameters, calls.passed)]
         self._types = [type_constant(x.dtype) for x in inputs]
 
     def spelled(self, size: Size) -> Expression:
@@ -72,7 +86,8 @@ class OpenSizes:
                 *map(self._requirement, checks if with_checks else ()),
                 Declaration("const int64_t", needed),
             ]
-        return statements
+        used = variables_in(statements)
+        return [Declaration("const int64_t", [item for item in self._stored if item.name in used]), *statements]
 
     def _requirement(self, check: Condition) -> Statement:
         test = check.expression(self._prelude.spelling)
@@ -81,7 +96,7 @@ class OpenSizes:
         return Evaluation(called("REQUIRE", test, *(sizes or [Token(0)])))
 
     def test(self) -> list[Statement]:
-        """The body of NAME_check."""
+        """The tests of NAME_check on the inputs' types and sizes."""
         tests = [Prefix("!", called("has_type", ERROR, INPUTS, *pair)) for pair in enumerate(self._types)]
         types = [If(chained("||", tests), [Return(Token("false"))])] if tests else []
         return [*types, *self.before([Return(Token("true"))], with_checks=True)]

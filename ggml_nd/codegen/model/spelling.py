@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 
 from ggml_nd.calls.arguments import ArrayArgument, Named, spell
 from ggml_nd.calls.helpers import HELPERS
-from ggml_nd.calls.model import Instance, RoutineCall, RoutineResult
+from ggml_nd.calls.model import Instance, Routine, RoutineCall, RoutineResult
 from ggml_nd.calls.node import CHECKED_INDEX, EXACT, Node, in_order
 from ggml_nd.codegen.call_expressions import NumberSpeller, call_expression
 from ggml_nd.codegen.model.helper_functions import HelperFunctions
 from ggml_nd.codegen.model.numbers import EXTENTS
 from ggml_nd.codegen.model.roles import names_operands
-from ggml_nd.codegen.model.statements import FACTOR, MODULE, ChildCall, ModuleStatement, NumberSlot, Use
+from ggml_nd.codegen.model.statements import FACTOR, MODULE, NOTHING, STATE, ChildCall, ModuleStatement, NumberSlot, Use
 from ggml_nd.codegen.model.structs import Structs
 from ggml_nd.codegen.names import identifier
 from ggml_nd.codegen.tree import CTX, Declarator, called
@@ -28,6 +28,7 @@ from ggml_nd.shapes.expressions import (
     Initializer,
     Member,
     Name,
+    Subscript,
     Token,
 )
 from ggml_nd.shapes.size import Size, is_known, numbers
@@ -45,6 +46,7 @@ _ROLES = {
     "clamp": "least most",
     "arange": "first end",
 }
+_STATE_HELPERS = ("cache_rows", "cache_append", "keep")
 _WITH_FIXED_INTEGERS = ("permute", "concat", "nd_permute")  # modules that differ in these share no line
 Spelled: TypeAlias = tuple[ModuleStatement, list[Node | None]]  # a statement, and the nodes that it defines
 
@@ -109,6 +111,15 @@ def _reads_well_nested(reader: Node, source: Node) -> bool:
     return _is_always_marked(reader)
 
 
+def _calls_and_writes(routine: Routine) -> list[Node]:
+    """The calls to children in their order, each followed by the writes whose values it completes."""
+    found, writes = list[Node](), [node for node in routine.effects if node.is_call]
+    needs = {node: [x.child for x in in_order([node]) if isinstance(x, RoutineCall)] for node in writes}
+    for call in routine.calls:
+        found += [call, *(node for node in writes if max(needs[node], default=None) == call.child)]
+    return [*found, *writes]
+
+
 class ModuleSpelling:
     """Decides which calls are nested in others, and gives a statement for each of the rest."""
 
@@ -118,7 +129,7 @@ class ModuleSpelling:
         self._instance, self._structs, self._helpers, self._functions = instance, structs, helpers, functions
         routine = instance.routine
         outputs = [port.node for port in routine.outputs]
-        self.order = in_order([*routine.calls, *outputs])
+        self.order = in_order([*_calls_and_writes(routine), *outputs])
         uses = Counter([*outputs, *(source for node in self.order for source in node.sources)])
         reshapes = (node for node in self.order if node.op == "reshape")
         self._inline = {node for node in reshapes if uses[node] == 1 or node.sources[0] in routine.fields}
@@ -129,6 +140,8 @@ class ModuleSpelling:
         self._inline -= {source for reader, source in readings if names_operands(reader) and source.op == "reshape"}
         for source in (source for reader, source in readings if _takes_only_variables(reader)):
             self._inline -= set(source.sources) if source in self._inline else set()
+        is_taken_whole = {reader.sources[0] for reader in self.order if reader.op in _STATE_HELPERS}
+        self._inline |= {node for node in routine.states if uses[node] == 1 and node in is_taken_whole}
 
     def _operand(self, node: Node) -> Expression:
         if node not in self._inline:
@@ -138,6 +151,10 @@ class ModuleSpelling:
     def _expression(self, node: Node, arrays: list[tuple[str, Declarator]]) -> Expression:
         sources = [self._operand(source) for source in node.sources]
         match node.op, sources:
+            case "leaf", _:
+                tensor = self._instance.states[node]
+                member = Member(STATE, tensor.member)
+                return member if tensor.index is None else Subscript(member, NumberSlot(tensor.index, "layer"))
             case "reshape", [Use() as use]:
                 return replace(use, ne=node.ne)
             case "mark", _:
@@ -158,7 +175,11 @@ class ModuleSpelling:
                 child, operands = self._instance.children[node.child], tuple(map(self._operand, node.sources))
                 call = ChildCall(self._functions[child], *self._structs.slots[child], child, operands)
                 made: list[Node | None] = [results.get((node, place)) for place in range(len(child.routine.outputs))]
-                yield ModuleStatement((), call, made[0] if len(made) == 1 else None), made
+                yield ModuleStatement((), call, made[0] if len(made) == 1 else None, is_effect=not made), made
+            elif node.traits.is_effect:
+                yield ModuleStatement((), self._expression(node, []), is_effect=True), []
+            elif node in self._instance.states and node not in self._inline:
+                yield ModuleStatement((), self._expression(node, []), node), [node]
             elif node.is_call and node not in self._inline:
                 arrays: list[tuple[str, Declarator]] = []
                 value, shape = self._expression(node, arrays), self._instance.routine.shapes.get(node, ())
@@ -171,3 +192,5 @@ class ModuleSpelling:
             if not output.node.owner.is_leaf and not is_root and place == 0 and not self._instance.alias:
                 value = called("named", value, Member(MODULE, "name"))
             yield ModuleStatement((), value, result=place), []
+        if not outputs:
+            yield ModuleStatement((), NOTHING), []

@@ -11,12 +11,14 @@ from ggml_nd.calls.model import Instance
 from ggml_nd.calls.node import Node
 from ggml_nd.codegen.model.structs import Child, WeightMember
 from ggml_nd.codegen.tree import Declarator, substituted, walk
-from ggml_nd.shapes.expressions import Expression, Name, TreeNode
+from ggml_nd.shapes.expressions import Expression, Name, Token, TreeNode
 from ggml_nd.shapes.size import Shape
 
 CURRENT = "cur"
 FACTOR = "count"  # the role of a size that is an operand of C's operators
 MODULE = Name("m")  # the parameter that points to the module's struct
+STATE = Name("state")
+NOTHING = Token("")  # the value of the last statement of a function that gives no result
 
 
 @dataclass(frozen=True)
@@ -72,10 +74,11 @@ class ModuleStatement:
     remark: str = ""
     result: int | None = None  # which of the function's results it gives
     frees_current: bool = False  # whether it copies `cur` to a variable, and nothing reads `cur` afterwards
+    is_effect: bool = False  # whether it only writes the state
 
     @cached_property
     def key(self) -> tuple[Any, ...]:
-        return self.targets, self.result, substituted((self.value, self.arrays), _structure)
+        return self.targets, self.result, self.is_effect, substituted((self.value, self.arrays), _structure)
 
     @cached_property
     def slots(self) -> list[Use | NumberSlot]:

@@ -94,9 +94,9 @@ class Structs:
         by_kind = defaultdict[str, list[Struct]](list)
         for instance in root.walk():
             inside = set(_with_members(self.of[child] for child in instance.children.values()))
-            known = by_kind[instance.routine.kind]
+            known = by_kind[instance.routine.kind or f"entry {instance.alias}"]
             if (struct := next((struct for struct in known if struct not in inside), None)) is None:
-                known.append(struct := Struct(instance.routine.kind))
+                known.append(struct := Struct(instance.routine.kind or instance.alias))
             self.of[instance] = struct
             struct.instances.append(instance)
             for node, weight in instance.weights.items():

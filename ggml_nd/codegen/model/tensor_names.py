@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ggml_nd.calls.model import Instance, RoutineResult
 from ggml_nd.calls.node import Node, ggml_op
@@ -55,9 +55,9 @@ def _is_only_added(instance: Instance, place: int) -> bool:
     return all(x.op in ("add", "reshape") for x in instance.routine.nodes if any(y.owner is port for y in x.sources))
 
 
-def parameter_names(root: Instance, names: Sequence[str], groups: Sequence[Sequence[Instance]]) -> list[list[str]]:
+def parameter_names(roots: Mapping[Instance, Sequence[str]], groups: Sequence[Sequence[Instance]]) -> list[list[str]]:
     """The parameters of the function of each group of modules. One has a name only if that is true of all of them."""
-    arguments, found = _arguments(root, names), []
+    arguments, found = {x: own for pair in roots.items() for x, own in _arguments(*pair).items()}, []
     for group in groups:
         own = []
         for place, given in enumerate(zip(*(arguments[instance] for instance in group))):
@@ -76,6 +76,8 @@ def result_names(instance: Instance) -> list[str]:
 def _own_name(instance: Instance, node: Node) -> str:
     """The source's name for the tensor, or else that of the module or the op that gives it."""
     labels = instance.routine.labels
+    if node.owner in instance.states:
+        return instance.states[node.owner].member
     while _VAGUE.fullmatch(labels.get(node, "")) and node.op in _KEEPS_VALUES:
         node = node.sources[0]
     if not _VAGUE.fullmatch(label := labels.get(node, "")):
@@ -120,6 +122,9 @@ def preferred_names(instance: Instance, spelled: Sequence[Spelled]) -> dict[Node
             roles = ["residual" * (reads[node] > 1 and _is_residual(instance, node)) for node in nodes]
         if op in ("rope", *_KEEPS_VALUES) and nodes and names.get(statement.node) in ("q", "k", "v"):
             roles = [names[statement.node] * (reads[nodes[0]] == 1), *roles[1:]]
+        if op == "cache_append":  # the cache is no operand if it is read in the same statement
+            own = names[statement.node] if names[statement.node] in ("k", "v") else ""
+            roles = ["cache", own, ""][-len(nodes) :]
         names |= {node: role for node, role in zip(nodes, roles) if role}
     return names
 

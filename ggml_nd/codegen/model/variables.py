@@ -38,12 +38,14 @@ def statements_of(instance: Instance, spelling: ModuleSpelling) -> list[ModuleSt
         main = None if len(made) > 1 else held if held in read else next(iter(read), None)
         if statement.node and not statement.call and names_operands(statement.node):
             main = None
+        if statement.is_effect:  # it leaves `cur` as it is
+            main = held if held in read else None
         if len(made) == 1 and statement.call and (statement.call.child, 0) in carried:
             use = statement.uses[min(carried[statement.call.child, 0], len(statement.uses) - 1)]
             main = None if use.variable else use.node
         named.update(node for node in read if node is not main or node is not held)
         mains.append(main)
-        held = made[0] if len(made) == 1 else None
+        held = made[0] if len(made) == 1 else held if statement.is_effect else None
 
     last_read = {use.node: at for at, (statement, _) in enumerate(spelled) for use in statement.uses}
     variables = {port.node: input_name(place) for place, port in enumerate(instance.routine.inputs)}
@@ -70,7 +72,7 @@ def statements_of(instance: Instance, spelling: ModuleSpelling) -> list[ModuleSt
         def placed(use: Use, main: Node | None = main) -> Use:
             return use if use.variable else replace(use, variable=CURRENT if use.node is main else variables[use.node])
 
-        statement, held = statement.with_uses(placed), None
+        statement, held = statement.with_uses(placed), held if statement.is_effect else None
         if len(made) > 1 and statement.call:
             given, targets = [use.variable for use in statement.uses], []
             for place, node in enumerate(made):
@@ -81,5 +83,6 @@ def statements_of(instance: Instance, spelling: ModuleSpelling) -> list[ModuleSt
             found.append(replace(statement, targets=(CURRENT,) * len(made)))
             if made and (held := made[0]) in named and held is not None:
                 name, is_freed = variable_for(held, at, preferred[held]), mains[at + 1] is not held
+                is_freed = is_freed and not spelled[at + 1][0].is_effect
                 found.append(ModuleStatement((name,), Use(CURRENT, held, held.ne), held, frees_current=is_freed))
     return found

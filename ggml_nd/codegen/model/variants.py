@@ -121,15 +121,16 @@ def _aligned(
     return (merged, own) if is_readable else None
 
 
-def variants_of(root: Instance, structs: Structs, helpers: HelperFunctions) -> list[Variant]:
-    """The functions of the whole model, callees before their callers."""
+def variants_of(roots: Sequence[Instance], structs: Structs, helpers: HelperFunctions) -> list[Variant]:
+    """The functions of the whole model, callees before their callers. Those of the roots come last."""
     functions: dict[Instance, Variant] = {}
     known = defaultdict[tuple[Any, ...], list[Variant]](list)
-    for instance in root.walk():
+    for instance in (instance for root in roots for instance in root.walk()):
         items = _rolled(statements_of(instance, ModuleSpelling(instance, structs, helpers, functions)))
         arity = len(instance.routine.inputs), len(instance.routine.outputs)
         # A parameter that is a mask for one module and an activation for another would have no true name.
-        kind = (structs.of[instance], arity, *(input_role(instance, place) for place in range(1, arity[0])))
+        roles = (input_role(instance, place) for place in range(1, arity[0]))
+        kind = (structs.of[instance], arity, instance.uses_state, bool(instance.routine.effects), *roles)
         keys, fresh = tuple(item.key for item in items), Variant(structs.of[instance], arity)
         for variant in [*sorted(known[kind], key=lambda variant: keys not in variant.alignments), fresh]:
             if (found := _aligned(variant, instance, items)) is not None:
@@ -145,7 +146,8 @@ def variants_of(root: Instance, structs: Structs, helpers: HelperFunctions) -> l
         variant.instances.append(instance)
         variant.callees |= dict.fromkeys(functions[child] for child in instance.children.values())
         functions[instance] = variant
-    return postorder([functions[root]], lambda variant: variant.callees)
+    last = [functions[root] for root in roots]
+    return [*(variant for variant in postorder(last, lambda variant: variant.callees) if variant not in last), *last]
 
 
 def sample(step: Step) -> ModuleStatement:
@@ -172,7 +174,7 @@ def _reshaped(use: Use) -> Any:
 
 def _ends_current(statement: ModuleStatement) -> bool:
     """Whether the statement overwrites `cur`, or has no target, as the one that gives the function's results."""
-    return statement.targets in ((CURRENT,), ())
+    return statement.targets in ((CURRENT,), ()) and not statement.is_effect
 
 
 def tidied(steps: Sequence[Step]) -> list[Step]:

@@ -31,7 +31,7 @@ def shortened(name: str) -> str:
 
 def _matrices(routine: Routine) -> set[Node]:
     """The weights that may be quantized: those that only products and lookups read, and in whole rows."""
-    others = {port.node.owner for port in routine.outputs}
+    others = {node.owner for node in routine.roots}
     for node in routine.nodes:
         for place, source in enumerate(node.sources):
             keeps_rows = node.op == "reshape" and exact_divide(node.ne[0], source.ne[0]) is not None

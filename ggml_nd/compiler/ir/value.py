@@ -63,6 +63,11 @@ class Op:
         """Equal for two ops that compute the same. The op itself would not do, as 0.0 equals -0.0."""
         return repr(self)
 
+    @property
+    def is_effect(self) -> bool:
+        """Whether it writes the state. Such a value stands among a graph's outputs, though it gives no tensor."""
+        return False
+
     def with_sizes(self, change: Callable[[Size], Size]) -> Op:
         """The op with each open size among its attributes changed."""
         return replace(self, **{name: deeply(item, change) for name, item in vars(self).items()})

@@ -11,9 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from ggml_nd.calls.state import is_state_length
 from ggml_nd.compiler.ir.intervals import ANYTHING, FINITE, MOST_ELEMENTS, UNIT, ZERO, Interval, applied, around, union
 from ggml_nd.compiler.ir.ops.elementwise import Binary
 from ggml_nd.compiler.ir.ops.leaves import Arange, Constant
+from ggml_nd.compiler.ir.ops.state import State
 from ggml_nd.compiler.ir.value import Leaf, Source, Value
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import BF16, F16, F32, DType
@@ -100,13 +102,17 @@ class ValueRanges:
         return self._found[value]
 
     def _of_atom(self, atom: Atom) -> Interval:
-        """An open size is taken to be at least 1, since at 0 the tensors that depend on it have no elements."""
+        """An open size is taken to be at least 1, since at 0 the tensors that depend on it have no elements.
+
+        That does not hold for the lengths of the state.
+        """
         if isinstance(atom, Choice):
             return union(self.of_number(atom.below), self.of_number(atom.otherwise))
         if isinstance(atom, Quotient):
             found = applied(np.floor_divide, self.of_number(atom.numerator), self.of_number(atom.denominator))
             return Interval(found.low, min(found.high, self._limits.get(atom, found.high)))
-        return around([-MOST_ELEMENTS if isinstance(atom, Signed) else 1, self._limits.get(atom, MOST_ELEMENTS)])
+        least = -MOST_ELEMENTS if isinstance(atom, Signed) else 0 if is_state_length(atom) else 1
+        return around([least, self._limits.get(atom, MOST_ELEMENTS)])
 
     def of_number(self, number: Any) -> Interval:
         if isinstance(number, Real):
@@ -127,6 +133,8 @@ class ValueRanges:
                 _of_sources[source] = _of_constant(source, value.dtype)
             found = _of_sources[source]
             return (FINITE if found.is_finite else ANYTHING) if self._hides_constants else found
+        if isinstance(value.op, State) and value.op.tensor.may_be_nan:
+            return ANYTHING
         if value.dtype.numpy and kind in "biu":
             return UNIT if kind == "b" else around([np.iinfo(source.carrier).min, np.iinfo(source.carrier).max])
         return FINITE if self._trusts_inputs or value.dtype.quantized else ANYTHING

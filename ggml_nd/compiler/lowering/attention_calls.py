@@ -10,6 +10,8 @@ from ggml_nd.compiler.lowering.join_calls import concat
 from ggml_nd.compiler.lowering.product_calls import halves_of
 from ggml_nd.compiler.lowering.space import Space, outermost_first, unordered
 from ggml_nd.planner.placed import Placed, is_run
+from ggml_nd.shapes.collapse import Factor
+from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Permute, Reshape, Slice
 from ggml_nd.shapes.orders import stored_ne
 from ggml_nd.shapes.reals import Number
@@ -18,15 +20,21 @@ from ggml_nd.shapes.size import Shape, exact_divide, product
 _VECTOR = 8  # GPUs read this many elements at once, and so need strides that divide by it
 
 
+def layout_of(node: Node) -> Layout:
+    return Layout.of([Factor(size, stride)] for size, stride in zip(node.ne[::-1], node.nb[::-1]))
+
+
 def _rows_with_gaps(space: Space, x: Placed, shape: Shape) -> Node:
     """A view of the rows, as in a fused projection, if every backend can read it, and otherwise a copy."""
+    if x.count is None and x.node.ne == stored_ne(shape) and x.layout == layout_of(x.node) and x.node.traits.is_helper:
+        return x.node  # a cache's rows, whose strides are whole heads
     view = space.view(x, shape, takes_gaps=True)
     strides = [] if view is None else [view.nb[dim] for dim in range(1, 4) if view.ne[dim] != 1]
     is_readable = space.target.reads_strided_rows or all(exact_divide(n, _VECTOR) is not None for n in strides)
     return view if view is not None and is_readable else space.dense(x, stored_ne(shape))
 
 
-def _heads_inside(space: Space, x: Placed) -> Node:
+def heads_inside(space: Space, x: Placed) -> Node:
     """(..., heads, tokens, size) as [size, heads, tokens, batch]."""
     x = space.moved(x, Reshape((product(x.shape[:-3]), *x.shape[-3:])))
     swapped = space.moved(x, Permute(HEADS_OUTSIDE))
@@ -60,7 +68,7 @@ def flash_attention(
             parts = (space.moved(q, own), space.moved(k, cut), space.moved(v, cut))
             halves.append(flash_attention(space, name, *parts, mask_for(own), settings))
         return concat(space, halves, axis)
-    operands = [_heads_inside(space, x) for x in (q, k, v)]
+    operands = [heads_inside(space, x) for x in (q, k, v)]
     node = call(name, [*operands, space.dense(mask)], *settings) if mask else call(name, operands, None, *settings)
     return unordered(node, (*q.shape[:-1], v.shape[-1]), (*range(rank - 3), rank - 2, rank - 3, rank - 1))
 

@@ -46,7 +46,7 @@ def weight(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
     return Tensor(ctx._space, exchange.constant(tensor.float().numpy(), F32, name), carrier_of(tensor.dtype))
 
 
-def _table(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
+def table(ctx: Context, tensor: Any, name: str) -> Tensor | Complex:
     """A constant for a tensor that PyTorch has computed.
 
     Outer axes along which it only repeats are stored once and broadcast.
@@ -76,7 +76,7 @@ class Tables:
         data, made = self._made.get(name, (None, None))
         is_same = data is not None and data.dtype == tensor.dtype and not tensor.is_meta and torch.equal(data, tensor)
         if not is_same or not isinstance(made, Tensor) or not isinstance(made._value.op, ops.Constant):
-            self._made[name] = tensor, _table(self._ctx, tensor, name)
+            self._made[name] = tensor, table(self._ctx, tensor, name)
         return self._made[name][1]
 
 

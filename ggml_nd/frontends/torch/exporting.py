@@ -16,18 +16,19 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.frontends.torch.arguments import Example, as_numpy, example_of, tensors_in
+from ggml_nd.frontends.torch.arguments import Example, as_numpy, tensors_in
 from ggml_nd.frontends.torch.aten import Handler
 from ggml_nd.frontends.torch.comparing import error_of, is_rounding
 from ggml_nd.frontends.torch.conditionals import inline_conditionals
 from ggml_nd.frontends.torch.importer import Importer, handler_for
-from ggml_nd.frontends.torch.inputs import Declared
+from ggml_nd.frontends.torch.inputs import Declared, dims_in
 from ggml_nd.frontends.torch.module_paths import is_pytorchs, numbers_of, source_line, with_helpers_in_traces
 from ggml_nd.frontends.torch.size_branches import BRANCHES, recorded_branches
 from ggml_nd.frontends.torch.size_guards import GuardTrial
-from ggml_nd.frontends.torch.state import left_as_found, require_stateless
+from ggml_nd.frontends.torch.snapshots import left_as_found
+from ggml_nd.runtime.entries import Entries, ExampleCall
 from ggml_nd.runtime.program import Program
-from ggml_nd.runtime.program_graph import Origin, ProgramGraph
+from ggml_nd.runtime.program_graph import FORWARD, Origin, ProgramGraph
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.size import Size, symbol
 from ggml_nd.tensor import Context, Tensor
@@ -102,23 +103,11 @@ def _declared_in(dynamic_shapes: Any, module: Any, example: Example) -> Declared
     if not isinstance(dynamic_shapes, dict | tuple | list):
         return {}
     arguments = inspect.signature(module.forward).bind(*example.arguments, **example.keywords).arguments
-    specs = dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(arguments, dynamic_shapes))
-    places = {id(tensor): place for place, tensor in enumerate(example.tensors)}
-    declared: dict[tuple[int, int], Size] = {}
-
-    def visit(value: Any, spec: Any) -> None:
-        for key, part in spec.items() if isinstance(spec, dict) else enumerate(spec or ()):
-            if not isinstance(value, torch.Tensor):
-                with contextlib.suppress(LookupError, TypeError):  # an axis that is skipped here gets a name later
-                    visit(value[key], part)
-            elif getattr(part, "__name__", "").isidentifier():
-                declared[places[id(value)], key % value.ndim] = symbol(part.__name__)
-
-    visit(arguments, specs)
-    return declared
+    names = {key: getattr(dim, "__name__", "") for key, dim in dims_in(dynamic_shapes, arguments, example).items()}
+    return {key: symbol(name) for key, name in names.items() if name.isidentifier()}
 
 
-def _sufficing(found: Imported, example: Example | None) -> Program:
+def sufficing(found: Imported, example: Example | None) -> Program:
     """Gives the program, but refuses a model that computes in f64 if f32 does not give its results on the example."""
     program, importer = found
     values = ((node, node.meta.get("val")) for node, ours in importer.values.items() if isinstance(ours, Tensor))
@@ -134,23 +123,20 @@ def _sufficing(found: Imported, example: Example | None) -> Program:
     return program
 
 
-def from_torch(
-    module: Any, inputs: Any, dynamic_shapes: Any, ctx: Context | None, ops: Mapping[str, Handler]
+def from_exported(exported: Any, ctx: Context, ops: Mapping[str, Handler]) -> Program:
+    own = exported.example_inputs and Example(*exported.example_inputs)
+    return sufficing(imported(exported, ctx, {}, ops, None, own), own)
+
+
+def from_stateless(
+    module: Any, example: Example, dynamic_shapes: Any, ctx: Context, ops: Mapping[str, Handler]
 ) -> Program:
-    ctx = Context() if ctx is None else ctx
-    if isinstance(module, torch.export.ExportedProgram):
-        own = module.example_inputs and Example(*module.example_inputs)
-        return _sufficing(imported(module, ctx, {}, ops, None, own), own)
-    if not isinstance(module, torch.nn.Module):
-        raise GgmlNdError(f"expected a torch.nn.Module, not {type(module).__name__}")
-    example = example_of(inputs)
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows the caller's tensors, not our copies
         with _tracing():
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *example)
     example = example.copy()
-    require_stateless(module, example)
     exported = exported_from(module, example, dynamic_shapes)
-    return _sufficing(
+    return sufficing(
         imported(exported, ctx, _declared_in(dynamic_shapes, module, example), ops, module, example), example
     )
 
@@ -175,12 +161,13 @@ def imported(
     )
     outputs, inputs = [x._output for x in importer.outputs()], [x._value for x in importer.inputs]
     kind, numbers = ("", {}) if module is None else (type(module).__name__, numbers_of(module))
-    arrays = example and list(map(as_numpy, example.tensors))
+    calls = [ExampleCall(FORWARD, list(map(as_numpy, example.tensors)))] if example else []
 
     def program(guards: Iterable[Condition]) -> Program:
         conditions = (*importer.scalars.conditions, *guards)
-        origin = Origin(kind, numbers, conditions, frozenset(exported.state_dict), arrays, importer.output_names)
-        return Program(ProgramGraph(ctx._space, inputs, outputs, origin), exported.call_spec.out_spec.is_leaf())
+        origin = Origin(kind, numbers, conditions, frozenset(exported.state_dict), importer.output_names)
+        graph = ProgramGraph(ctx._space, inputs, outputs, origin, exported.call_spec.out_spec.is_leaf())
+        return Program(Entries([graph], calls))
 
     if example is None or not importer.scalars.example:
         return Imported(program(Condition(1, "<=", symbol(name)) for name in importer.scalars.example), importer)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch.utils._sympy.printers import PythonPrinter
 
 from ggml_nd.errors import GgmlNdError
+from ggml_nd.frontends.torch.arguments import Example
 from ggml_nd.frontends.torch.size_arithmetic import SizeArithmetic
 from ggml_nd.frontends.torch.size_search import fits
 from ggml_nd.patterns.sizes import fresh_name
@@ -24,6 +26,24 @@ def input_nodes(exported: Any) -> list[Any]:
     """The placeholders of the caller's arguments, tensors or not."""
     nodes = [node for node in exported.graph.nodes if node.op == "placeholder"]
     return [node for node, spec in zip(nodes, exported.graph_signature.input_specs) if spec.kind.name == "USER_INPUT"]
+
+
+def dims_in(dynamic_shapes: Any, arguments: Mapping[str, Any], example: Example) -> dict[tuple[int, int], Any]:
+    """The `Dim` of each axis that the caller has opened. `arguments` has the example's by their parameters' names."""
+    if not isinstance(dynamic_shapes, dict | tuple | list):
+        return {}
+    places, found = {id(tensor): place for place, tensor in enumerate(example.tensors)}, {}
+
+    def visit(value: Any, spec: Any) -> None:
+        for key, part in spec.items() if isinstance(spec, dict) else enumerate(spec or ()):
+            if not isinstance(value, torch.Tensor):
+                with contextlib.suppress(LookupError, TypeError):  # an axis that is skipped here gets a name later
+                    visit(value[key], part)
+            elif part is not None and not isinstance(part, int) and part != torch.export.Dim.STATIC:
+                found[places[id(value)], key % value.ndim] = part
+
+    visit(arguments, dynamic_shapes if isinstance(dynamic_shapes, dict) else dict(zip(arguments, dynamic_shapes)))
+    return found
 
 
 def _made_up_name(node: Any, axis: int, taken: set[str]) -> str:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import os
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 
 from ggml_nd.compiler.ir.scopes import Frame
+from ggml_nd.errors import GgmlNdError
 
 _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
 
@@ -18,6 +21,20 @@ _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
 def is_pytorchs(file: str) -> bool:
     """Whether the file is PyTorch's own, or code that it generated."""
     return file.startswith((os.path.join(os.path.dirname(torch.__file__), ""), "<eval_with_key>"))
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Others' code may raise anything."""
+    try:
+        yield
+    except (GgmlNdError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_pytorchs(frame.filename)]
+        text = "\n  ".join(str(error).strip().splitlines()[:4])
+        place = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if len(frames) > 2 else ""
+        raise GgmlNdError(f"{what} failed with {type(error).__name__}: {text}{place}") from error
 
 
 def _stack(node: Any) -> list[tuple[str, str, str]]:

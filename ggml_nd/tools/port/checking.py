@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,12 @@ from ggml_nd.frontends.torch.comparing import allowed_error, error_of, first_dif
 from ggml_nd.frontends.torch.exporting import Imported
 from ggml_nd.frontends.torch.size_search import Sizes, other_sizes
 from ggml_nd.runtime.memory import Array
+from ggml_nd.runtime.program_graph import FORWARD
 from ggml_nd.runtime.runner import Runner
 from ggml_nd.runtime.saved_port import TOLERANCES, Port
 from ggml_nd.shapes.size import names_in, numbers, substitute
-from ggml_nd.tools.port.executable import Executable, compiler
+from ggml_nd.tools.port.executable import Executable, compiler, numbered_tensors
+from ggml_nd.weights.streaming import Pending
 
 _UNRECORDED = "No module differs from the exported graph, so the model does something that torch.export did not record."
 # A tolerance is a multiple of each error that was measured. Another CPU sums in another order, and rounds anew. The
@@ -50,24 +52,35 @@ def _largest_tensor(runner: Runner, sizes: Sizes) -> int:
 class Check:
     """Each step yields what it finds, line by line, and raises `Difference` if the port is wrong."""
 
-    def __init__(self, port: Port, imported: Imported, example: Example, expected: Callable[[Example], list[Array]]):
+    def __init__(
+        self,
+        port: Port,
+        imported: Imported,
+        example: Example,
+        expected: Callable[[Example], list[Array]],
+        results: list[Array],
+    ):
+        """`expected` runs the model in PyTorch, and has given `results` for the example."""
         self._port, self._imported, self._example, self._expected = port, imported, example, expected
-        self._runs: list[_Run] = []
+        self._results, self._runs = results, list[_Run]()
 
-    def of_graph(self, results: list[Array]) -> Iterator[str]:
-        """`results` are PyTorch's for the example. The port gets the tolerances that follow from the errors."""
+    def of_graph(self) -> Iterator[str]:
+        """The port gets the tolerances that follow from the errors."""
         port, (program, importer) = self._port, self._imported
         shapes = [value.shape for value in program._graph.inputs]
         own = {name: importer.scalars.example[name] for name in names_in(size for x in shapes for size in x)}
-        exact = port.runner(is_narrowed=False)
-        stored = exact if port.type == "f32" else port.runner(is_narrowed=True)
+        exact = port.runners(is_narrowed=False)[FORWARD]
+        stored = exact if port.type == "f32" else port.runners(is_narrowed=True)[FORWARD]
         room, errors = max(_MOST_ELEMENTS, 8 * _largest_tensor(exact, own)), list[tuple[float, float]]()
-        tried = [own, *(x for x in other_sizes(port.files.conditions, own) if _largest_tensor(exact, x) <= room)]
+        tried = [
+            own,
+            *(x for x in other_sizes(port.files.conditions[FORWARD], own) if _largest_tensor(exact, x) <= room),
+        ]
         for sizes in tried:
             inputs = self._example.at(shapes, sizes)
             label = ", ".join(f"{name}={value}" for name, value in sizes.items()) or "the example"
             try:
-                wanted = results if sizes is own else self._expected(inputs)
+                wanted = self._results if sizes is own else self._expected(inputs)
             except GgmlNdError:
                 yield f"not compared at {label}, which PyTorch refuses"
                 continue
@@ -76,52 +89,71 @@ class Check:
             self._runs.append(_Run(inputs, in_f32 if stored is exact else stored(arrays, None)))
             errors.append((error_of(in_f32, wanted), error_of(self._runs[-1].outputs, wanted)))
             yield f"error at {label}: {errors[-1][1]:.1e} of the largest output"
-            self._require_right(inputs, *errors[-1])
+            require_right(port, self._imported, inputs, *errors[-1])
         exact.release()
         stored.release()
-        yield from self._set_tolerances(*map(max, zip(*errors)))
+
+        def rounding_error() -> float:
+            (inputs, outputs), runner = self._runs[0], port.runners(is_narrowed=True, is_rounded=True)[FORWARD]
+            return error_of(runner(program._graph.fitted(inputs.tensors), None), outputs)
+
+        yield from set_tolerances(port, max(x for x, _ in errors), max(x for _, x in errors), rounding_error)
         for name in (name for name in own if all(sizes[name] == own[name] for sizes in tried)):
             yield f"the model's code allows no other {name} near {own[name]}"
 
-    def _require_right(self, inputs: Example, in_f32: float, as_stored: float) -> None:
-        port, exported = self._port, self._imported.importer.exported
-        if not is_rounding(in_f32, exported, inputs):
-            limit = allowed_error(exported, inputs)
-            where = first_difference(*self._imported, port.options, inputs, limit)
-            cause = f"The first module that differs is {where}" if where else _UNRECORDED
-            raise Difference(f"With f32 weights it is {in_f32:.1e}, and rounding explains only {limit:.0e}. {cause}")
-        if as_stored > (limit := TOLERANCES[port.type] + in_f32):
-            raise Difference(f"That is above {limit:.2g}. With f32 weights it is right, so {port.type} loses too much.")
-
-    def _set_tolerances(self, in_f32: float, as_stored: float) -> Iterator[str]:
-        port, (inputs, outputs), rounding = self._port, self._runs[0], 0.0
-        # Older ggml rounds the operands on the CPU too, if the weights are f16.
-        if operands_in(port.model) and (port.options.target.name != "cpu" or port.type == "f16"):
-            runner = port.runner(is_narrowed=True, is_rounded=True)
-            rounding = error_of(runner(self._imported.program._graph.fitted(inputs.tensors), None), outputs)
-            yield f"products in f16, as on a GPU, add {rounding:.1e}"
-            if not math.isfinite(rounding):
-                raise Difference("So the port is right only on a CPU, with --target cpu and other weights than f16.")
-        cpu = max(_LEAST.cpu, _F32_MARGIN * in_f32, _WEIGHTS_MARGIN * as_stored)
-        gpu = max(_LEAST.gpu, cpu + _GPU_MARGIN * rounding)
-        port.tolerances = Tolerances(cpu + _GPU_MARGIN * rounding * (port.type == "f16"), gpu)
-
     def of_c(self, folder: Path) -> Iterator[str]:
         """After `of_graph`, on the saved folder."""
-        port, is_native = self._port, self._port.options.native
-        if not shutil.which(compiler()[0]):
-            yield "the C itself was not run, as there is no C compiler"
-            return
-        with tempfile.TemporaryDirectory() as scratch:
-            try:
-                built = Executable(folder, port.name, Path(scratch), is_native)
-                found = [built(list(map(as_numpy, run.inputs.tensors))) for run in self._runs]
-            except (GgmlNdError, OSError) as error:
-                raise Difference(f"The C fails to compile or to run:\n{error}") from None
-        # The same calls may round differently on other threads, or as our kernels were compiled.
-        for outputs, run in zip(found, self._runs):
-            if (share := error_of(outputs, [np.atleast_1d(x) for x in run.outputs])) > port.tolerances.cpu:
-                raise Difference(
-                    f"The compiled C differs from its own graph by {share:.1e}, which is a fault of ggml-nd."
-                )
-        yield "the compiled C gives the same"
+
+        def run(built: Executable) -> list[list[Array]]:
+            return [built(list(map(as_numpy, run.inputs.tensors))) for run in self._runs]
+
+        return compared_c(self._port, folder, run, [run.outputs for run in self._runs])
+
+    def sample(self) -> tuple[dict[str, Any], list[Pending]]:
+        inputs = list(map(as_numpy, self._example.tensors))
+        return {}, [*numbered_tensors("input", inputs), *numbered_tensors("output", self._results)]
+
+
+def require_right(port: Port, imported: Imported, inputs: Example, in_f32: float, as_stored: float) -> None:
+    """`inputs` are those of the exported graph, on which its rounding is measured."""
+    exported = imported.importer.exported
+    if not is_rounding(in_f32, exported, inputs):
+        limit, options = allowed_error(exported, inputs), imported.program._graph.own_options(port.options)
+        where = first_difference(*imported, options, inputs, limit)
+        cause = f"The first module that differs is {where}" if where else _UNRECORDED
+        raise Difference(f"With f32 weights it is {in_f32:.1e}, and rounding explains only {limit:.0e}. {cause}")
+    if as_stored > (limit := TOLERANCES[port.type] + in_f32):
+        raise Difference(f"That is above {limit:.2g}. With f32 weights it is right, so {port.type} loses too much.")
+
+
+def set_tolerances(port: Port, in_f32: float, as_stored: float, rounding_error: Callable[[], float]) -> Iterator[str]:
+    """`rounding_error` measures what rounding the operands of products to f16 adds."""
+    rounding = 0.0
+    # Older ggml rounds the operands on the CPU too, if the weights are f16.
+    if any(map(operands_in, port.models.values())) and (port.options.target.name != "cpu" or port.type == "f16"):
+        rounding = rounding_error()
+        yield f"products in f16, as on a GPU, add {rounding:.1e}"
+        if not math.isfinite(rounding):
+            raise Difference("So the port is right only on a CPU, with --target cpu and other weights than f16.")
+    cpu = max(_LEAST.cpu, _F32_MARGIN * in_f32, _WEIGHTS_MARGIN * as_stored)
+    gpu = max(_LEAST.gpu, cpu + _GPU_MARGIN * rounding)
+    port.tolerances = Tolerances(cpu + _GPU_MARGIN * rounding * (port.type == "f16"), gpu)
+
+
+def compared_c(
+    port: Port, folder: Path, run: Callable[[Executable], list[list[Array]]], wanted: Sequence[Sequence[Array]]
+) -> Iterator[str]:
+    """Compiles the saved folder, and compares what `run` gets from it with the graph's own outputs."""
+    if not shutil.which(compiler()[0]):
+        yield "the C itself was not run, as there is no C compiler"
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            found = run(Executable(folder, port.name, Path(scratch), port.options.native))
+        except (GgmlNdError, OSError) as error:
+            raise Difference(f"The C fails to compile or to run:\n{error}") from None
+    # The same calls may round differently on other threads, or as our kernels were compiled.
+    for outputs, own in zip(found, wanted):
+        if (share := error_of(outputs, [np.atleast_1d(x) for x in own])) > port.tolerances.cpu:
+            raise Difference(f"The compiled C differs from its own graph by {share:.1e}, which is a fault of ggml-nd.")
+    yield "the compiled C gives the same"

@@ -12,22 +12,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
+from ggml_nd.calls.state import RESET
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.patterns.sizes import parse_assignments
-from ggml_nd.runtime.memory import Array
 from ggml_nd.runtime.port_folder import require_replaceable
+from ggml_nd.runtime.program_graph import FORWARD
 from ggml_nd.runtime.saved_port import Port, checked_name, checked_type
 from ggml_nd.shapes.conditions import Condition
-from ggml_nd.shapes.dtypes import dtype_of
-from ggml_nd.shapes.size import numbers
+from ggml_nd.shapes.dtypes import F32, dtype_of
+from ggml_nd.shapes.size import is_known, numbers
 from ggml_nd.tensor import Context
-from ggml_nd.tools.port.executable import numbered_tensors
 from ggml_nd.weights.streaming import write_gguf
-
-if TYPE_CHECKING:
-    from ggml_nd.frontends.torch.arguments import Example
 
 _FAR_LIMIT = 1 << 18
 
@@ -45,6 +40,7 @@ class PortTask:
     weights: str
     keep_weights: bool
     native: bool
+    generate: bool
     force: bool
 
 
@@ -70,7 +66,15 @@ def _sizes_that_fit(conditions: Sequence[Condition], name: str) -> list[str]:
     return [line.replace("\0", " ") for line in textwrap.wrap(text, 120, subsequent_indent="  ")]
 
 
-def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None, has_open_sizes: bool) -> list[str]:
+def _state_summary(port: Port) -> list[str]:
+    counts = Counter(
+        (x.member, f"{port.state_types.get(x, F32).name}{' cache' * x.is_cache}") for x in port.entries.state.tensors
+    )
+    texts = [f"{member}{f'[{count}]' * (count > 1)} ({kind})" for (member, kind), count in counts.items()]
+    return [f"state: {_some(texts, 6)}"] * bool(texts)
+
+
+def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None) -> list[str]:
     lines = sum(len(port.texts()[f"{port.name}.{end}"].splitlines()) for end in "hc")
     counts, sizes = Counter[str](), Counter[str]()
     for weight, dtype in port.types.items():
@@ -83,14 +87,27 @@ def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None, has_op
         found.append(f"  only the matrices of products and lookups{rows} become {port.type}; the rest stay floats")
     if checkpoint is not None and (tables := [name for name in port.weights.names.values() if name not in checkpoint]):
         found.append(f"  not in the checkpoint, so copy them from {port.name}.gguf: {_some(tables, 3)}")
-    return found + _sizes_that_fit(port.files.conditions, port.name) * has_open_sizes
+    if port.entries.is_plain:
+        has_open_sizes = not all(is_known(x.shape) for x in port.entries.graphs[0].inputs)
+        return found + _sizes_that_fit(port.files.conditions[FORWARD], port.name) * has_open_sizes
+    for graph in (graph for graph in port.entries.graphs if graph.name != RESET):
+        found.append(f"{graph.name}({', '.join(f'{x.source.name}: {x.shape}' for x in graph.inputs)})")
+        if conditions := port.files.conditions[graph.name]:
+            found += [f"  {line}" for line in _sizes_that_fit(conditions, f"{port.name}_{graph.name}")]
+    return found + _state_summary(port)
 
 
 def write_port(job: PortTask) -> bool:
     """Writes the folder, prints a report, and says whether the port agrees with PyTorch."""
     name, folder = checked_name(job.name), Path(job.output)
     checked_type(job.weights)
-    files = [*(f"{name}.{end}" for end in ("h", "c", "gguf")), "main.c", "CMakeLists.txt", "sample.gguf"]
+    files = [
+        *(f"{name}.{end}" for end in ("h", "c", "gguf")),
+        f"{name}_runner.h",
+        "main.c",
+        "CMakeLists.txt",
+        "sample.gguf",
+    ]
     require_replaceable(folder, files, job.force)  # before the long steps
     if importlib.util.find_spec("torch") is None:
         raise GgmlNdError("port needs PyTorch: pip install 'ggml-nd[torch]'")
@@ -98,53 +115,30 @@ def write_port(job: PortTask) -> bool:
     progress(f"loading {job.source}")
     import torch
 
-    from ggml_nd.frontends.torch import exporting, state
-    from ggml_nd.frontends.torch.arguments import as_numpy
-    from ggml_nd.tools.port import checking, examples, sources
+    from ggml_nd.tools.port import checking, reading, sources
 
     torch.manual_seed(0)
     source = sources.loaded(job.source)
-    if source.exported is None:
-        example, declared = examples.described(source, job.shapes, parse_assignments(job.sizes))
-    elif job.shapes or job.sizes or source.example is None:
-        raise GgmlNdError(
-            "a .pt2 file must hold its example, and has its shapes already; export it again to change them"
-        )
-    else:
-        example, declared = source.example, {}
-    example = example.copy()
-    model: Any = source.exported.module() if source.module is None else source.module
-
-    def expected(inputs: Example) -> list[Array]:
-        shapes = [tuple(x.shape) for x in inputs.tensors]
-        with state.left_as_found(model), sources.blaming(f"the model, on inputs of shape {shapes},"):
-            return inputs.results_of(model)
-
-    wanted = expected(example)
-    state.require_stateless(model, example)
-    progress("exporting it with torch.export")
-    exported = source.exported or exporting.exported_as_declared(model, example, declared)
-    progress("reading its graph")
-    imported = exporting.imported(exported, Context(native=job.native), declared, source.ops, source.module, example)
-    if random := [name for name in imported.importer.used_weights if name in source.missing]:
+    reader = reading.ModelReader(source, job.shapes, job.sizes, Context(native=job.native), progress)
+    entries, used_weights, check_of = reader.generating() if job.generate else reader.as_given()
+    if random := [name for name in dict.fromkeys(used_weights) if name in source.missing]:
         raise GgmlNdError(
             f"the checkpoint lacks weights that the model reads, which would be random: {_some(random, 20)}"
         )
     progress(f"lowering it for the target {job.target}")
-    port = Port(imported.program._graph, name, job.target, job.weights, job.keep_weights)
-    checkpoint = imported.program._graph.origin.checkpoint if job.keep_weights else None
-    check, problem = checking.Check(port, imported, example, expected), None
-    lines = _summary(port, folder, checkpoint, bool(imported.importer.scalars.example))
+    port = Port(entries, name, job.target, job.weights, job.keep_weights)
+    check, problem = check_of(port), None
+    lines = _summary(port, folder, entries.graphs[0].origin.checkpoint if job.keep_weights else None)
     progress("running it on ggml, against PyTorch")  # before it is written, so that an error leaves no folder
     try:
-        for line in check.of_graph(wanted):
+        for line in check.of_graph():
             lines.append(line)
     except checking.Difference as difference:
         problem = difference
 
     progress(f"writing {folder}")
-    keys = {"ggml_nd.tolerance": port.tolerances.cpu, "ggml_nd.gpu_tolerance": port.tolerances.gpu}
-    sample = [*numbered_tensors("input", list(map(as_numpy, example.tensors))), *numbered_tensors("output", wanted)]
+    keys, sample = check.sample()
+    keys |= {"ggml_nd.tolerance": port.tolerances.cpu, "ggml_nd.gpu_tolerance": port.tolerances.gpu}
     port.save(folder, job.force, {"sample.gguf": partial(write_gguf, keys=keys, tensors=sample)})
     print("\n".join(lines), flush=True)
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import re
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -89,6 +90,35 @@ def _input_names(source: ModelSource, example: Example) -> list[str]:
     return [name for name, value in named for _ in Example((value,), {}).tensors]
 
 
+def usual_shapes(source: ModelSource, batch: str) -> list[str]:
+    """A `--shape` for the model's first input, if its name and its configuration tell."""
+    config = getattr(source.module, "config", None)
+    config = getattr(config, "encoder", None) or getattr(config, "vision_config", None) or config
+    side, channels = getattr(config, "image_size", 224), getattr(config, "num_channels", 3)
+    image = getattr(source.module, "pretrained_cfg", {}).get("input_size")
+    bands, frames = getattr(config, "num_mel_bins", 0), 2 * getattr(config, "max_source_positions", 0)
+    features = getattr(config, "input_feat_per_channel", 0)
+    sizes = {
+        "input_ids": ["n"],
+        "input_values": ["n"],
+        "pixel_values": [channels, *([side, side] if isinstance(side, int) else side)],
+        "input_features": [bands, frames] if bands and frames else ["n", features] if features else None,
+    }.get(source.first_input, image)
+    return [f"{source.first_input}={','.join(map(str, [batch, *sizes]))}"] if sizes else []
+
+
+def _needs_shapes(source: ModelSource) -> GgmlNdError:
+    parameters = inspect.signature(source.module.forward).parameters
+    names = [name for name, x in parameters.items() if "Tensor" in str(x.annotation) or name == source.first_input]
+    shapes = usual_shapes(source, "batch")
+    shapes += ["decoder_input_ids=batch,m"] * (bool(shapes) and "decoder_input_ids" in parameters)
+    lines = [f"give one --shape for each input that you will pass. The model takes {', '.join(names)}"]
+    flags = [" ".join(f"--shape {shape}" for shape in shapes)] * bool(shapes)
+    flags += ["--generate"] * (hasattr(source.module, "generate") and bool(shapes))
+    lines += [f"  ggml-nd port {shlex.quote(source.text)} -o ported {own}" for own in flags]
+    return GgmlNdError("\n".join(lines if flags else [f"{lines[0]}, as in --shape batch,3,224,224"]))
+
+
 def described(source: ModelSource, texts: Sequence[str], values: Mapping[str, int]) -> tuple[Example, Declared]:
     """The example, and the names of its open sizes."""
     sizes = dict(values)
@@ -100,7 +130,7 @@ def described(source: ModelSource, texts: Sequence[str], values: Mapping[str, in
         raise GgmlNdError("an example's sizes must be above 0")
     if source.example is None:
         if not shapes:
-            raise GgmlNdError("give one --shape for each input, as in batch,3,224,224 or input_ids=batch,seq:i32")
+            raise _needs_shapes(source)
         parameters = dict.fromkeys([source.first_input, *inspect.signature(source.module.forward).parameters])
         free = (name for name in parameters if name not in [given.name for given in shapes])
         shapes = [given._replace(name=given.name or next(free, "")) for given in shapes]

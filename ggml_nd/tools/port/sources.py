@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import inspect
 import sys
-import traceback
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ import torch
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.arguments import Example, example_of
 from ggml_nd.frontends.torch.aten import Handler
-from ggml_nd.frontends.torch.module_paths import is_pytorchs
+from ggml_nd.frontends.torch.call import Call, calls_in
+from ggml_nd.frontends.torch.module_paths import blaming
 
 
 class ModelSource(NamedTuple):
@@ -28,20 +29,9 @@ class ModelSource(NamedTuple):
     first_input: str = ""  # of a model from a hub, which has no example
     keywords: Mapping[str, Any] = {}  # that such a model is always called with
     missing: frozenset[str] = frozenset()  # the weights that its checkpoint lacks, which have random values
-
-
-@contextmanager
-def blaming(what: str) -> Iterator[None]:
-    """Others' code may raise anything."""
-    try:
-        yield
-    except (GgmlNdError, MemoryError):
-        raise
-    except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_pytorchs(frame.filename)]
-        text = "\n  ".join(str(error).strip().splitlines()[:4])
-        place = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if len(frames) > 2 else ""
-        raise GgmlNdError(f"{what} failed with {type(error).__name__}: {text}{place}") from error
+    calls: Sequence[Call] = ()  # in the place of an example, for a module with entries
+    hub_name: str = ""
+    text: str = ""  # as the user wrote it
 
 
 def allow_torchvision() -> None:
@@ -66,6 +56,15 @@ def _package(name: str) -> Any:
     return importlib.import_module(name)
 
 
+def _in_f32(example: Example) -> Example:
+    return example.with_tensors([x.cpu().float() if x.is_floating_point() else x.cpu() for x in example.tensors])
+
+
+def _call_in_f32(call: Call) -> Call:
+    arguments, keywords = _in_f32(example_of(call.inputs))
+    return replace(call, inputs=arguments or keywords)
+
+
 def _from_file(path: Path, name: str) -> ModelSource:
     if not path.is_file():
         raise GgmlNdError(f"there is no file {path}")
@@ -83,11 +82,12 @@ def _from_file(path: Path, name: str) -> ModelSource:
     with blaming(f"{name}()"):
         found = function()
     if not isinstance(found, tuple | list) or len(found) != 2 or not isinstance(found[0], torch.nn.Module):
-        raise GgmlNdError(f"{name}() must return a torch.nn.Module and its example inputs")
+        raise GgmlNdError(f"{name}() must return a torch.nn.Module and its example inputs, or a list of nd.Call")
     # A port computes in f32, and is compared with the model in f32.
-    example = example_of(found[1])
-    tensors = [x.cpu().float() if x.is_floating_point() else x.cpu() for x in example.tensors]
-    return ModelSource(found[0].cpu().float().eval(), example.with_tensors(tensors), ops=getattr(script, "OPS", {}))
+    source = ModelSource(found[0].cpu().float().eval(), ops=getattr(script, "OPS", {}))
+    if calls := calls_in(found[1]):
+        return source._replace(calls=[_call_in_f32(call) for call in calls])
+    return source._replace(example=_in_f32(example_of(found[1])))
 
 
 def _from_hub(name: str) -> ModelSource:
@@ -114,11 +114,26 @@ def _from_hub(name: str) -> ModelSource:
     takes_cache = "use_cache" in parameters or (hasattr(config, "use_cache") and hasattr(model, "generate"))
     first = getattr(model, "main_input_name", "")
     first = first if first in parameters else next(iter(parameters))
-    return ModelSource(model, first_input=first, keywords={"use_cache": False} if takes_cache else {}, missing=missing)
+    return ModelSource(
+        model, first_input=first, keywords={"use_cache": False} if takes_cache else {}, missing=missing, hub_name=name
+    )
+
+
+def tokenizer_of(source: ModelSource) -> Any:
+    """None if the model comes without one. transformers then makes up a tokenizer that has only special tokens."""
+    if not source.hub_name:
+        return None
+    with contextlib.suppress(Exception):
+        found = _package("transformers").AutoTokenizer.from_pretrained(source.hub_name)
+        return found if len(found.get_vocab()) > len(found.added_tokens_decoder) + 1 else None
+    return None
 
 
 def loaded(text: str) -> ModelSource:
-    text = text.strip()
+    return _loaded(text.strip())._replace(text=text.strip())
+
+
+def _loaded(text: str) -> ModelSource:
     kind, _, name = text.partition(":")
     if kind.lower() == "hf":
         return _from_hub(name.strip())

@@ -12,4 +12,5 @@ from ggml_nd.compiler.ir.ops.leaves import *  # noqa: F403
 from ggml_nd.compiler.ir.ops.masks import *  # noqa: F403
 from ggml_nd.compiler.ir.ops.products import *  # noqa: F403
 from ggml_nd.compiler.ir.ops.rows import *  # noqa: F403
+from ggml_nd.compiler.ir.ops.state import *  # noqa: F403
 from ggml_nd.compiler.ir.ops.user_calls import *  # noqa: F403

@@ -1,0 +1,10 @@
+// Adds results to the graph. One that only shows the state or an input is copied, as a write may change that.
+static void finish(struct ggml_context * ctx, struct ggml_cgraph * graph, struct ggml_tensor * results[], int count) {
+    for (int i = 0; i < count; i++) {
+        if (!ggml_is_empty(results[i])) {
+            const struct ggml_tensor * owner = results[i]->view_src ? results[i]->view_src : results[i];
+            results[i] = owner->op == GGML_OP_NONE ? ggml_cont(ctx, results[i]) : results[i];
+            ggml_build_forward_expand(graph, results[i]);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+"""From a module and its example to a program: one function, or entries that share a state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.frontends.torch import exporting
+from ggml_nd.frontends.torch.arguments import Example, as_numpy, example_of
+from ggml_nd.frontends.torch.aten import Handler
+from ggml_nd.frontends.torch.call import Call, calls_in
+from ggml_nd.frontends.torch.comparing import error_of
+from ggml_nd.frontends.torch.entry_examples import sorted_calls
+from ggml_nd.frontends.torch.entry_tracing import Recording, TracedEntry, recorded, traced_entries
+from ggml_nd.frontends.torch.inputs import Declared
+from ggml_nd.frontends.torch.pure_entries import SAME, pure_results
+from ggml_nd.frontends.torch.recording import Step, is_stateless
+from ggml_nd.frontends.torch.size_search import fits
+from ggml_nd.frontends.torch.snapshots import left_as_found
+from ggml_nd.frontends.torch.state_layout import SharedState
+from ggml_nd.runtime.entries import Entries, ExampleCall
+from ggml_nd.runtime.program import Program
+from ggml_nd.runtime.program_graph import FORWARD, ProgramGraph
+from ggml_nd.shapes.size import symbol
+from ggml_nd.tensor import Context
+
+_MOST_ROOM = 1 << 24
+
+
+class TracedProgram(NamedTuple):
+    entries: Entries
+    traced: Mapping[str, TracedEntry]
+    recording: Recording
+
+
+def _is_divisible(entry: TracedEntry, graph: ProgramGraph, cached: Sequence[str]) -> bool:
+    """Whether the entry only appends its tokens to the caches, and gives the same for two pieces as for the whole."""
+    tokens, scalars = entry.example.tensors[0], entry.imported.importer.scalars
+    if (
+        len(graph.inputs) != 1
+        or tokens.is_floating_point()
+        or entry.written
+        or list(entry.about.declared) != [(0, tokens.ndim - 1)]
+    ):
+        return False
+    count, form, others = graph.inputs[0].shape[-1], entry.form, entry.example.tensors[1:]
+    conditions = entry.graph.origin.conditions
+    if graph.transition.lengths != {cached[0]: symbol(cached[0]) + count} or any(
+        c.relation != "<=" for c in conditions
+    ):
+        return False
+    if entry.about.bounds or not fits(conditions, {**scalars.example, str(count): 1}):
+        return False
+    kept = slice(entry.n_outputs, entry.n_outputs + len(form.tensors))
+    whole, half = pure_results(entry.pure, entry.example), tokens.shape[-1] // 2
+    first = pure_results(entry.pure, Example((tokens[..., :half], *others), {}))
+    lengths = {name: scalars.example[name] + half * (name == cached[0]) for name in form.lengths_in(form.template)}
+    state = [torch.from_numpy(x).to(like.dtype) for x, like in zip(first[kept], others)]
+    second = pure_results(entry.pure, Example((tokens[..., half:], *state, *map(torch.zeros, lengths.values())), {}))
+    return error_of(second[: kept.stop], whole[: kept.stop]) <= SAME
+
+
+def _require_examples_to_fit(entries: Entries, steps: Sequence[Step], traced: Mapping[str, TracedEntry]) -> None:
+    """An entry is exported for one of its calls, and the others must take the same branches."""
+    for number, step in enumerate(steps):
+        graph, entry = entries.named(step.entry), traced[step.entry]
+        sizes = dict.fromkeys(entries.state.sizes, _MOST_ROOM) | entry.form.lengths_in(step.before)
+        sizes |= {str(n): step.example.tensors[at].shape[axis] for (at, axis), n in entry.about.declared.items()}
+        for condition in (c for c in graph.origin.conditions if not fits([c], sizes)):
+            raise GgmlNdError(
+                f"one graph cannot serve all calls of {step.entry}: as exported it needs {condition.render()}, "
+                f"which call {number} does not meet. If the model's Python branches there, give each branch a method"
+            )
+
+
+def traced_program(
+    module: Any, calls: Sequence[Call], ctx: Context, ops: Mapping[str, Handler], declared: Mapping[str, Declared]
+) -> TracedProgram:
+    """`declared` names more open sizes of some entries. The module is left as it was found."""
+    given, examples = sorted_calls(module, calls, declared)
+    layers = {
+        path for path, part in module.named_modules(remove_duplicate=False) if not any(True for _ in part.children())
+    }
+    with left_as_found(module):
+        recording = recorded(module, given, examples)
+        traced = {entry.name: entry for entry in traced_entries(module, recording, examples, ctx, ops)}
+        state, graphs = SharedState(list(traced.values()), layers, ctx), []
+        for entry in traced.values():
+            results = entry.imported.importer.exported.call_spec.out_spec.child(0)
+            graph = state.graph_of(entry, results.is_leaf() and entry.n_outputs > len(entry.written))
+            is_divisible = (
+                not state.layout.no_rewind and bool(graph.inputs) and _is_divisible(entry, graph, state.layout.cached)
+            )
+            graphs.append(replace(graph, transition=graph.transition._replace(is_divisible=is_divisible)))
+    if not any(graph.outputs for graph in graphs):
+        raise GgmlNdError("the model must return at least one tensor from one of its entries")
+    graphs += filter(None, [state.reset_graph(graphs[0].origin)])
+    arrays = [ExampleCall(entry, list(map(as_numpy, example.tensors))) for entry, example in given]
+    entries = Entries(graphs, arrays, state.layout)
+    _require_examples_to_fit(entries, recording.given, traced)
+    form = traced[calls[0].entry].form
+    lengths = [form.lengths_in(x) for step in recording.given for x in (step.before, step.after)]
+    capacity = max((own[name] for own in lengths for name in state.layout.cached), default=0)
+    return TracedProgram(replace(entries, capacity=capacity), traced, recording)
+
+
+def require_evaluating(module: Any) -> None:
+    """State that no calls were listed for is more often a forgotten eval() than meant."""
+    if any(part.training and getattr(part, "track_running_stats", False) for part in module.modules()):
+        raise GgmlNdError(
+            "the model changes its buffers from call to call, as a batch norm does in training; is it in eval()?"
+        )
+
+
+def from_torch(module: Any, inputs: Any, dynamic_shapes: Any, ctx: Context, ops: Mapping[str, Handler]) -> Program:
+    if isinstance(module, torch.export.ExportedProgram):
+        return exporting.from_exported(module, ctx, ops)
+    if not isinstance(module, torch.nn.Module):
+        raise GgmlNdError(f"expected a torch.nn.Module, not {type(module).__name__}")
+    if (calls := calls_in(inputs)) and dynamic_shapes is not None:
+        raise GgmlNdError("with a list of calls, give dynamic_shapes to each nd.Call")
+    if not calls and is_stateless(module, example_of(inputs).copy()):
+        return exporting.from_stateless(module, example_of(inputs), dynamic_shapes, ctx, ops)
+    require_evaluating(module)
+    return Program(traced_program(module, calls or [Call(FORWARD, inputs, dynamic_shapes)], ctx, ops, {}).entries)

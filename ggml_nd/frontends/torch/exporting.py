@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
 import io
 import traceback
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ggml_nd.errors import GgmlNdError
@@ -42,6 +44,18 @@ class Imported(NamedTuple):
 
 
 @contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing makes millions of small objects, and Python's collector would walk all that are alive again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def _tracing() -> Iterator[None]:
     """Runs torch.export quietly, and turns its failure into a short error.
 
@@ -50,6 +64,8 @@ def _tracing() -> Iterator[None]:
     try:
         with (
             torch.fx.experimental._config.patch(backed_size_oblivious=True),
+            _use_lazy_graph_module(True),  # most of the graphs that it makes on the way are never run
+            _without_collections(),
             torch.no_grad(),
             warnings.catch_warnings(),
             contextlib.redirect_stderr(io.StringIO()),  # a failure prints the whole graph so far

@@ -6,10 +6,13 @@ import contextlib
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+from torch.nn import functional as F
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.arguments import Example, as_numpy, resized
@@ -56,6 +59,28 @@ def _contents(cache: Any) -> tuple[list[Any], list[Any]]:
     return [layer.keys for layer in cache.layers], [layer.values for layer in cache.layers]
 
 
+def _cache_parameter(model: Any) -> str | None:
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in ("cache", "past_key_values") if name in parameters), None)
+
+
+def _attention_for_any_length() -> Any:
+    """A context in which attention does not ask whether it has one query, which would cost a second export."""
+    stock = ALL_ATTENTION_FUNCTIONS["sdpa"]
+
+    def attention(module: Any, query: Any, key: Any, value: Any, mask: Any = None, **settings: Any) -> Any:
+        is_causal = getattr(module, "is_causal", True) if settings.get("is_causal") is None else settings["is_causal"]
+        mask = settings.pop("attention_mask", mask)
+        if (mask is None and is_causal) or any(settings.get(name) is not None for name in ("position_bias", "softcap")):
+            return stock(module, query, key, value, mask, **settings)
+        scale, is_grouped = settings.get("scaling"), query.shape[1] != key.shape[1]
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=is_grouped).transpose(
+            1, 2
+        ).contiguous(), None
+
+    return mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, sdpa=attention)
+
+
 @contextlib.contextmanager
 def _last_position_only(model: Any) -> Iterator[None]:
     """Spares the output layer every token but the last."""
@@ -82,9 +107,13 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
         with _last_position_only(self._whole[0]):
             return self._whole[0].forward(**arguments, return_dict=True).logits[:, -1]
 
+    def _logits_with(self, cache: Any, **arguments: Any) -> Any:
+        with _attention_for_any_length():
+            return self._logits(**arguments, **{str(_cache_parameter(self._whole[0])): cache}, use_cache=True)
+
     def decode(self, input_ids: Any) -> Any:
         cache = _cache_of(self.keys, self.values)
-        logits = self._logits(input_ids=input_ids, past_key_values=cache, use_cache=True)
+        logits = self._logits_with(cache, input_ids=input_ids)
         self.keys, self.values = _contents(cache)
         return logits
 
@@ -98,21 +127,20 @@ class EncoderDecoder(Decoder):
         self._start = start
         self.memory, self.memory_mask, self.cross_keys, self.cross_values = None, None, list[Any](), list[Any]()
 
-    def _decoded(self, input_ids: Any, **arguments: Any) -> Any:
-        encoded = BaseModelOutput(self.memory)
-        return self._logits(
-            decoder_input_ids=input_ids, encoder_outputs=encoded, attention_mask=self.memory_mask, **arguments
-        )
+    def _arguments(self, input_ids: Any) -> dict[str, Any]:
+        mask = {} if self.memory_mask is None else {"attention_mask": self.memory_mask}
+        return {"decoder_input_ids": input_ids, "encoder_outputs": BaseModelOutput(self.memory), **mask}
 
     def _with_caches(self, input_ids: Any) -> tuple[Any, Any]:
         cache = EncoderDecoderCache(_cache_of(self.keys, self.values), _cache_of([], []))
         cache.cross_attention_cache = _cache_of(self.cross_keys, self.cross_values)
         cache.is_updated = {layer: keys is not None for layer, keys in enumerate(self.cross_keys)}
-        return self._decoded(input_ids, past_key_values=cache, use_cache=True), cache
+        return self._logits_with(cache, **self._arguments(input_ids)), cache
 
     def encode(self, **inputs: Any) -> None:
         """The decoder runs on one token, of which only the cross-attention's keys and values are kept."""
-        self.memory, self.memory_mask = self._whole[0].get_encoder()(**inputs)[0], inputs.get("attention_mask")
+        with _attention_for_any_length():
+            self.memory, self.memory_mask = self._whole[0].get_encoder()(**inputs)[0], inputs.get("attention_mask")
         self.keys, self.values, self.cross_keys, self.cross_values = [], [], [], []
         first = torch.full((self.memory.shape[0], 1), self._start)
         self.cross_keys, self.cross_values = _contents(self._with_caches(first)[1].cross_attention_cache)
@@ -123,7 +151,7 @@ class EncoderDecoder(Decoder):
         return logits
 
     def without_cache(self, input_ids: Any) -> Any:
-        return self._decoded(input_ids, use_cache=False)
+        return self._logits(**self._arguments(input_ids), use_cache=False)
 
 
 class Generating(NamedTuple):
@@ -141,8 +169,8 @@ def _require_key_value_cache(model: Any) -> None:
         raise GgmlNdError(
             f"--generate needs a model of transformers that generates, which {type(model).__name__} is not"
         )
-    if "past_key_values" not in inspect.signature(model.forward).parameters:
-        raise _cannot_generate(model, "it takes no past_key_values, and so keeps another state than keys and values")
+    if _cache_parameter(model) is None:
+        raise _cannot_generate(model, "its forward takes no cache of keys and values")
     with contextlib.suppress(AttributeError, KeyError, TypeError):  # such a model's own call will tell
         kinds = {type(layer).__name__ for layer in DynamicCache(config=model.config).layers}
         if others := sorted(kinds - {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}):

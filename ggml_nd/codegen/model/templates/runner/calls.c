@@ -5,8 +5,9 @@
 #define PIECE_LENGTH 512
 
 // Describes a call's arrays as tensors without memory, and tests that they fit the entry in this state.
+// A rehearsal may pass the capacity.
 static bool describe(struct ggml_context * ctx, const struct ${name}_state * state, struct ${name}_request given,
-        struct runner_arguments * call, char * error) {
+        struct runner_arguments * call, bool is_rehearsal, char * error) {
     memset(call, 0, sizeof(*call));
     if ((call->entry = find_entry(given.entry)) < 0) {
         return fail(error, "the model has no entry %.64s, only %s", given.entry ? given.entry : "", $entry_names);
@@ -38,15 +39,20 @@ static bool describe(struct ggml_context * ctx, const struct ${name}_state * sta
         }
     }
     struct ${name}_state roomy = *state;
-    char cause[256];
+    char cause[256], ignored[256];
     set_room(&roomy, NULL);
-    if (!check_entry(&roomy, call, cause)) {
-        char ignored[256];
-        roomy.capacity = filled(state) + (1 << 16);
-        if (roomy.capacity > state->capacity && check_entry(&roomy, call, ignored)) {
-            return fail(error, "the cache is full: %s", cause);
-        }
+    bool fits = check_entry(&roomy, call, cause);
+    while (!fits && roomy.capacity < MOST_CAPACITY) {
+        roomy.capacity += roomy.capacity / 2 + 1;
+        fits = check_entry(&roomy, call, ignored);
+    }
+    if (!fits) {
+        roomy.capacity = filled(state) + (1 << 16); // so that the cause is another
+        check_entry(&roomy, call, cause);
         return fail(error, "the inputs do not fit the model, which takes %s\n%s", entry->takes, cause);
+    }
+    if (roomy.capacity > state->capacity && !is_rehearsal) {
+        return fail(error, "the cache is full: %s", cause);
     }
     for (int i = 0; i < entry->n_inputs; i++) { // above four axes, ne does not tell (2, 3, ...) from (3, 2, ...)
         const struct ${name}_array * x = &given.inputs[i];
@@ -63,7 +69,7 @@ static bool describe(struct ggml_context * ctx, const struct ${name}_state * sta
 static bool rehearse(struct ${name}_state * state, struct ${name}_request given, char * error) {
     struct ggml_context * ctx = new_context(${NAME}_MAX_INPUTS * ggml_tensor_overhead());
     struct runner_arguments call;
-    const bool fits = ctx ? describe(ctx, state, given, &call, error) : fail(error, "not enough memory");
+    const bool fits = ctx ? describe(ctx, state, given, &call, true, error) : fail(error, "not enough memory");
     if (fits) {
         advance_entry(state, &call);
     }
@@ -75,7 +81,6 @@ int64_t ${name}_capacity_for(const struct ${name}_request calls[], int n_calls) 
     struct ${name}_state state;
     char error[${NAME}_ERROR_SIZE];
     memset(&state, 0, sizeof(state));
-    state.capacity = 1 << 24;
     ${name}_state_clear(&state);
     int64_t most = filled(&state);
     for (int i = 0; i < n_calls; i++) {
@@ -90,7 +95,7 @@ int64_t ${name}_capacity_for(const struct ${name}_request calls[], int n_calls) 
 static bool set_inputs(struct ${name}_session * s, struct ${name}_request given, char * error) {
     struct ggml_context * ctx = new_context(${NAME}_MAX_INPUTS * ggml_tensor_overhead());
     struct runner_arguments call;
-    if (!(ctx ? describe(ctx, &s->state, given, &call, error) : fail(error, "not enough memory"))) {
+    if (!(ctx ? describe(ctx, &s->state, given, &call, false, error) : fail(error, "not enough memory"))) {
         free_context(ctx);
         return false;
     }

@@ -2,6 +2,8 @@
 // sessions
 //
 
+#define MOST_CAPACITY (1 << 24)
+
 struct ${name}_session {
     const struct ${name}_runner * runner;
     ggml_backend_t backends[2]; // the device's, and for a GPU the CPU's
@@ -80,7 +82,7 @@ static bool resize_state(struct ${name}_session * s, struct ${name}_state wanted
 }
 
 static bool start(struct ${name}_session * s, int64_t capacity, int n_threads, char * error) {
-    if (capacity < 0 || capacity > 1 << 24 || n_threads < 0) {
+    if (capacity < 0 || capacity > MOST_CAPACITY || n_threads < 0) {
         return fail(error, "the capacity must lie from 0 to 2^24, and the number of threads must not be negative");
     }
     const int n_backends = is_cpu(s->runner->device) ? 1 : 2;

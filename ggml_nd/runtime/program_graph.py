@@ -41,6 +41,7 @@ class ProgramGraph:
     name: str = FORWARD
     effects: Sequence[Value] = ()
     transition: Transition = field(default_factory=Transition)
+    noise: Sequence[str] = ()  # for each of the last inputs, which stand for random draws: "normal" or "uniform"
 
     @property
     def values(self) -> list[Value]:

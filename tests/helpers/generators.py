@@ -59,13 +59,17 @@ def generator(name):
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(report := io.StringIO()):
-            with contextlib.redirect_stdout(report):
-                try:
-                    generator(name).save_pretrained(folder)
-                    status = main(["port", f"hf:{folder}", "--generate", "-o", str(Path(folder) / "port")])
-                except Exception as error:
-                    status = f"{type(error).__name__}: {error}"
+        report = io.StringIO()
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.redirect_stderr(report),
+            contextlib.redirect_stdout(report),
+        ):
+            try:
+                generator(name).save_pretrained(folder)
+                status = main(["port", f"hf:{folder}", "--generate", "-o", str(Path(folder) / "port")])
+            except Exception as error:
+                status = f"{type(error).__name__}: {error}"
         print(
             name,
             status,

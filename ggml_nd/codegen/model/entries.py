@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ggml_nd.calls.recurrent_helpers import TENSORS_PER_STEP, steps_in
 from ggml_nd.calls.state_helpers import WRITES
 from ggml_nd.codegen.model.bodies import Body
 from ggml_nd.codegen.model.description import Description, EntryDescription
@@ -56,10 +57,13 @@ class EntryFunctions:
         `member` is the C type and the name of the entry's part of the model's struct, unless that is all of it.
         """
         self._about, self.about, self.prefix = about, entry, prefix
+        self.fixed_size = 0  # of its graph without the steps of loops; it is known once every function is written
         used: list[Size] = [x for hole in body.holes for x in hole.values.values() if isinstance(x, Symbolic)]
         outputs = entry.model.root.routine.outputs[: entry.n_outputs]
         self.shapes = [*(shape for _, shape in entry.inputs), *(port.shape for port in outputs)]
         used += [*(size for shape in self.shapes for size in shape), *entry.transition.lengths.values()]
+        used += (steps := steps_in(entry.model.nodes))
+        self.n_loops, self._n_steps = len(steps), sum(steps)
         stored = about.state.sizes if about.state else []
         self.sizes = OpenSizes(entry.model, self.shapes[: len(inputs)], used, divisors, body.taken, stored)
         body.fill(self.sizes.spelled)
@@ -119,7 +123,7 @@ class EntryFunctions:
         return self.sizes.before(found)
 
     def public_functions(self) -> list[FunctionDefinition]:
-        """Its _check, _fits and _build, and with state its _advance."""
+        """Its _check, _fits and _build, with loops its _graph_size, and with state its _advance."""
         prefix, error, given = self.prefix, declared("char", ERROR.name, length=256), self._given()
         too_early = [
             If(Prefix("!", Member(STATE, flag)), [Return(called("too_early", ERROR, quoted(cause)))])
@@ -136,4 +140,10 @@ class EntryFunctions:
             FunctionDefinition("bool", f"{prefix}_fits", given, checking),
             FunctionDefinition("void", f"{prefix}_build", [CTX_PARAMETER, *graph, model, *given, outputs], self._build),
         ]
+        if self.n_loops:
+            size = self.sizes.spelled(self.fixed_size + TENSORS_PER_STEP * self._n_steps)
+            remark = "Enough for these inputs, which must fit. The macro is for the longest that do."
+            found.append(
+                FunctionDefinition("size_t", f"{prefix}_graph_size", given, self.sizes.before([Return(size)]), remark)
+            )
         return found + [FunctionDefinition("void", f"{prefix}_advance", self._given(""), self._advance())] * bool(graph)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ggml_nd.calls.marks import WHOLE_NUMBERS, WHOLE_NUMBERS_DEMAND
 from ggml_nd.calls.model import Instance
+from ggml_nd.calls.recurrent_helpers import MOST_STEPS, TENSORS_PER_STEP
 from ggml_nd.calls.state import RESET
 from ggml_nd.codegen.model.description import Description
 from ggml_nd.codegen.model.entries import EntryFunctions
@@ -151,12 +152,13 @@ def _header(p: Functions, identity: str) -> str:
         "name": p.name,
         "NAME": p.name.upper(),
         "id": identity,
-        "graph_size": max(_graph_size(p, entry) for entry in p.entries),
+        "graph_size": max(x.fixed_size + x.n_loops * MOST_STEPS * TENSORS_PER_STEP for x in p.entries),
         "structs": "\n".join(PRINTER.text([_struct(p, struct)]) for struct in p.structs.ordered),
     }
     if about.state is None:
         values |= {"input_count": len(first.about.inputs), "output_count": first.about.n_outputs}
-        return filled("model.h", values | dict(zip(("check", "fits", "build"), _prototypes(first.public_functions()))))
+        check, fits, *building = _prototypes(first.public_functions())
+        return filled("model.h", values | {"check": check, "fits": fits, "build": "\n".join(building)})
     has_start = any(entry.name == RESET for entry in about.entries)
     values |= zip(("init", "clear", "rewind"), _prototypes(_state_functions(p)))
     values |= {
@@ -185,6 +187,8 @@ def _graph_size(p: Functions, entry: EntryFunctions) -> int:
 class PortFiles:
     def __init__(self, about: Description, root: Instance, weights: Weights) -> None:
         printer = self._printer = Functions(about, root, weights)
+        for entry in printer.entries:
+            entry.fixed_size = _graph_size(printer, entry)
         # For each entry, the conditions that its _fits tests.
         self.conditions = {entry.about.name: entry.sizes.conditions for entry in printer.entries}
         self._source = _source(printer)

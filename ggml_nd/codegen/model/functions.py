@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from ggml_nd.calls.model import Instance, RoutineTensor
+from ggml_nd.calls.recurrent_helpers import steps_in
 from ggml_nd.calls.state_helpers import WRITES
 from ggml_nd.codegen.model.binding import BINDER, Binding
 from ggml_nd.codegen.model.bodies import Body
@@ -38,7 +39,18 @@ from ggml_nd.shapes.expressions import Initializer, Member, Name, Prefix, Subscr
 from ggml_nd.shapes.size import Size, sole_atom, terms_of
 
 _MOST_SHAPES, _LONGEST_LATER_SHAPE = 3, 32  # in the comment of a function, for its operands and for its results
-_PUBLIC = ("bind", "fits", "check", "build", "advance", "get_tensor", "state_init", "state_clear", "state_rewind")
+_PUBLIC = (
+    "bind",
+    "fits",
+    "check",
+    "build",
+    "advance",
+    "graph_size",
+    "get_tensor",
+    "state_init",
+    "state_clear",
+    "state_rewind",
+)
 _RUNNERS_STRUCTS = ("state", "runner", "session", "array", "request")
 _OF_ENTRIES = {"graph"}
 _RESERVED = {*BUILDING, *CHECKING, *BINDING, "ANY_TYPE", "inputs", "outputs", "model", "get", "user", "shape"}
@@ -91,6 +103,7 @@ class Functions:
         self.variants = variants_of([model.root for model in models], self.structs, self.helpers)
         self._inner, self._outer = self.variants[: -len(models)], self.variants[-len(models) :]
         self._reserved = _RESERVED | set(self.helpers.names) | (_OF_ENTRIES if about.state else set())
+        self._reserved |= {"columns", "stacked"} if steps_in(self.nodes) else set()
         words = set[str]()
         prefixes = [f"{self.name}_{numbered(x.name, words)}" if about.state else self.name for x in about.entries]
         self._taken = self._reserved | {

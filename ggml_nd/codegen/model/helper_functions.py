@@ -12,6 +12,7 @@ from ggml_nd.calls.definitions import OPS
 from ggml_nd.calls.helpers import HELPERS
 from ggml_nd.calls.marks import MARKS, Mark
 from ggml_nd.calls.node import Node
+from ggml_nd.calls.recurrent_helpers import LOOPS, MOST_STEPS
 from ggml_nd.codegen.model.numbers import literal
 from ggml_nd.codegen.model.statements import CURRENT
 from ggml_nd.codegen.model.template_files import PRINTER, filled
@@ -94,7 +95,10 @@ class HelperFunctions:
         result_type = "void" if OPS[name].traits.is_effect else TENSOR
         head = PRINTER.opening(FunctionDefinition(f"static {result_type}", name, parameters, list(constants)))
         free = (x for x in helper.parameters if x in helper.settings and not self._constant_of(name, x))
-        return filled(f"helpers/{name}.c", {"head": head, "settings": "".join(f", {x}" for x in free)})
+        return filled(
+            f"helpers/{name}.c", {"head": head, "most_steps": MOST_STEPS, "settings": "".join(f", {x}" for x in free)}
+        )
 
     def texts(self) -> list[str]:
-        return list(map(self._text, self.names))
+        shared = [filled("helpers/steps.c", {})] * any(name in LOOPS for name in self.names)
+        return [*shared, *map(self._text, self.names)]

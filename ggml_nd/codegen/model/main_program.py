@@ -145,6 +145,13 @@ def runner_header(p: Functions, version: int) -> str:
     lengths = [Member(STATE, name) for name in (state.cached if state else ())]
     room = (called("ROOM", Name(limit_of(name)), Name(name)) for name in (state.limited if state else ()))
 
+    def graph_size(entry: EntryFunctions) -> list[Statement]:
+        return [
+            Return(
+                called(f"{entry.prefix}_graph_size", *_passed(p, entry)) if entry.n_loops else Token(entry.fixed_size)
+            )
+        ]
+
     def build(entry: EntryFunctions) -> list[Statement]:
         arguments = (CTX, *[GRAPH] * bool(state), Name("model"), *_passed(p, entry), OUTPUTS)
         return [Evaluation(called(f"{entry.prefix}_build", *arguments))]
@@ -162,6 +169,7 @@ def runner_header(p: Functions, version: int) -> str:
         "most_outputs": max(1, *(x.about.n_outputs for x in p.entries)),
         "entries": PRINTER.rows(map(_entry_row, p.entries), INDENT),
         "check": _for_each_entry(p, lambda x: [Return(called(f"{x.prefix}_check", *_passed(p, x), ERROR))]),
+        "graph_size": _for_each_entry(p, graph_size),
         "build": _for_each_entry(p, build),
         "advance": _for_each_entry(
             p, lambda x: [Evaluation(called(f"{x.prefix}_advance", *_passed(p, x)))] * bool(state)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from ggml_nd.calls import arithmetic_helpers, attention_helpers, image_helpers, state_helpers  # noqa: F401 (they define ops)
+from ggml_nd.calls import arithmetic_helpers, attention_helpers, image_helpers, recurrent_helpers, state_helpers  # noqa: F401 (they define ops)
 from ggml_nd.calls.builders import call, reshape
 from ggml_nd.calls.definitions import exceeds
 from ggml_nd.calls.node import Node

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
+from ggml_nd.frontends.torch.noise import FixedNoise
 from ggml_nd.runtime.memory import Array
 from ggml_nd.shapes.size import Shape, numbers, substitute
 
@@ -56,7 +57,7 @@ class Example(NamedTuple):
 
     def results_of(self, model: Any) -> list[Array]:
         arguments, keywords = self.copy()
-        with torch.no_grad():
+        with torch.no_grad(), FixedNoise():
             return list(map(as_numpy, tensors_in(model(*arguments, **keywords))))
 
 

@@ -13,6 +13,7 @@ from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.frontends.torch.arguments import Example, as_numpy, tensors_in
 from ggml_nd.frontends.torch.importer import Importer
 from ggml_nd.frontends.torch.module_paths import module_of, source_line
+from ggml_nd.frontends.torch.noise import FixedNoise, with_noise
 from ggml_nd.planner.options import Options
 from ggml_nd.runtime.memory import Array
 from ggml_nd.runtime.program import Program
@@ -61,7 +62,7 @@ class _InDoubles(torch.fx.Interpreter):  # type: ignore[misc]
 def allowed_error(exported: Any, example: Example) -> float:
     """The largest error that rounding explains, judged by how far PyTorch's own results lie from those in f64."""
     try:
-        with torch.no_grad():
+        with torch.no_grad(), FixedNoise():
             narrow, wide = (
                 list(map(as_numpy, tensors_in(kind(exported.graph_module).run(*example.placeholders_of(exported)))))
                 for kind in (torch.fx.Interpreter, _InDoubles)
@@ -84,13 +85,15 @@ def first_difference(
     """
     exported, values = importer.exported, importer.values
     interpreter = torch.fx.Interpreter(exported.graph_module, garbage_collect_values=False)
-    with torch.no_grad():
+    with torch.no_grad(), FixedNoise():
         interpreter.run(*example.placeholders_of(exported))
     nodes = [node for node, value in values.items() if isinstance(value, Tensor) and not value._value.is_constant]
     nodes = [node for node in nodes if node not in importer.reordered]
     outputs = [values[node]._output for node in nodes]
     model = lowered(program._graph.inputs, [output.value for output in outputs], options)
-    found = Runner(program._space, program._graph.inputs, outputs, model)(program._graph.fitted(example.tensors), None)
+    found = Runner(program._space, program._graph.inputs, outputs, model)(
+        program._graph.fitted(with_noise(program._graph, example.tensors)), None
+    )
     errors = [error_of([ours], [as_numpy(interpreter.env[node])]) for node, ours in zip(nodes, found)]
     for node, error in zip(nodes, errors):
         if error > tolerance:

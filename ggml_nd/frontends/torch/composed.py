@@ -6,9 +6,13 @@ import string
 from typing import Any
 
 import ggml_nd.tensor as nd
+from ggml_nd.compiler.ir import ops
+from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.aten import handles
 from ggml_nd.shapes.size import Size
 from ggml_nd.tensor import Tensor
+from ggml_nd.tensor.kinds import LONG
+from ggml_nd.tensor.operands import result
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -79,3 +83,13 @@ def _trilinear(*arguments: Any) -> Tensor:
         for axes in (*missing, summed)
     ]
     return nd.einsum(f"{','.join(terms[:3])}->{terms[3]}", *operands)
+
+
+@handles("repeat_interleave.Tensor")
+def _repeated_places(repeats: Tensor, output_size: Size | None = None) -> Any:
+    """Each item's place, as often as it repeats. Counts that PyTorch refuses give a place that no lookup takes."""
+    if output_size is None:
+        raise GgmlNdError("its result's size depends on values; give output_size")
+    places = result(repeats, ops.arange(output_size), LONG)
+    is_refused = (repeats.sum() != output_size) | (repeats < 0).any()
+    return (repeats.cumsum(0) <= places.unsqueeze(1)).sum(1) + is_refused * repeats.shape[0]

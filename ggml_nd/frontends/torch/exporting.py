@@ -19,12 +19,15 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.arguments import Example, as_numpy, tensors_in
-from ggml_nd.frontends.torch.aten import Handler
+from ggml_nd.frontends.torch.aten import Handler, name_of
 from ggml_nd.frontends.torch.comparing import error_of, is_rounding
 from ggml_nd.frontends.torch.conditionals import inline_conditionals
 from ggml_nd.frontends.torch.importer import Importer, handler_for
 from ggml_nd.frontends.torch.inputs import Declared, dims_in
 from ggml_nd.frontends.torch.module_paths import is_pytorchs, numbers_of, source_line, with_helpers_in_traces
+from ggml_nd.frontends.torch.noise import DRAWS, FixedNoise, with_noise
+from ggml_nd.frontends.torch.plain_forms import without_retracing
+from ggml_nd.frontends.torch.recurrent import with_recurrent_loops
 from ggml_nd.frontends.torch.size_branches import BRANCHES, recorded_branches
 from ggml_nd.frontends.torch.size_guards import GuardTrial
 from ggml_nd.frontends.torch.snapshots import left_as_found
@@ -82,7 +85,13 @@ def _tracing() -> Iterator[None]:
 
 
 def exported_from(module: Any, example: Example, dynamic_shapes: Any) -> Any:
-    with left_as_found(module), _tracing(), with_helpers_in_traces(), recorded_branches() as branches:
+    with (
+        left_as_found(module),
+        _tracing(),
+        with_helpers_in_traces(),
+        with_recurrent_loops(),
+        recorded_branches() as branches,
+    ):
         exported = torch.export.export(module, *example, dynamic_shapes=dynamic_shapes, strict=False)
     exported.graph_module.meta[BRANCHES] = branches
     return exported
@@ -129,8 +138,8 @@ def sufficing(found: Imported, example: Example | None) -> Program:
     values = ((node, node.meta.get("val")) for node, ours in importer.values.items() if isinstance(ours, Tensor))
     wide = [node for node, x in values if getattr(x, "dtype", None) == torch.float64]
     if wide and example:
-        ours, exported = program(*example.tensors), importer.exported
-        with torch.no_grad():
+        ours, exported = program(*with_noise(program._graph, example.tensors)), importer.exported
+        with torch.no_grad(), FixedNoise():
             wanted = tensors_in(exported.graph_module(*example.copy().placeholders_of(exported)))
         error = error_of(ours if isinstance(ours, tuple) else [ours], list(map(as_numpy, wanted)))
         if not is_rounding(error, exported, example):
@@ -167,9 +176,14 @@ def imported(
 ) -> Imported:
     """Reads an exported program, and decides which sizes it takes. `module` is None if someone else exported it."""
     supplied = {name if "." in name else f"aten.{name}": function for name, function in ops.items()}
-    table = {op: rule for op, rule in torch.export.default_decompositions().items() if not handler_for(op, supplied)}
+
+    def is_read(op: Any) -> bool:
+        return bool(handler_for(op, supplied)) or name_of(op).removeprefix("aten.") in DRAWS
+
     with _tracing():
-        plain = exported.run_decompositions(table)
+        plain = None if supplied else without_retracing(exported, is_read)
+        rules = () if plain else torch.export.default_decompositions().items()
+        plain = plain or exported.run_decompositions({op: rule for op, rule in rules if not is_read(op)})
     if not handler_for(torch.ops.higher_order.cond, supplied):
         inline_conditionals(plain.graph_module)
     importer = Importer(
@@ -177,12 +191,14 @@ def imported(
     )
     outputs, inputs = [x._output for x in importer.outputs()], [x._value for x in importer.inputs]
     kind, numbers = ("", {}) if module is None else (type(module).__name__, numbers_of(module))
-    calls = [ExampleCall(FORWARD, list(map(as_numpy, example.tensors)))] if example else []
 
     def program(guards: Iterable[Condition]) -> Program:
         conditions = (*importer.scalars.conditions, *guards)
         origin = Origin(kind, numbers, conditions, frozenset(exported.state_dict), importer.output_names)
-        graph = ProgramGraph(ctx._space, inputs, outputs, origin, exported.call_spec.out_spec.is_leaf())
+        graph = ProgramGraph(
+            ctx._space, inputs, outputs, origin, exported.call_spec.out_spec.is_leaf(), noise=importer.noise
+        )
+        calls = [ExampleCall(FORWARD, with_noise(graph, list(map(as_numpy, example.tensors))))] if example else []
         return Program(Entries([graph], calls))
 
     if example is None or not importer.scalars.example:

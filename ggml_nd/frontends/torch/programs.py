@@ -17,6 +17,7 @@ from ggml_nd.frontends.torch.comparing import error_of
 from ggml_nd.frontends.torch.entry_examples import sorted_calls
 from ggml_nd.frontends.torch.entry_tracing import Recording, TracedEntry, recorded, traced_entries
 from ggml_nd.frontends.torch.inputs import Declared
+from ggml_nd.frontends.torch.noise import with_noise
 from ggml_nd.frontends.torch.pure_entries import SAME, pure_results
 from ggml_nd.frontends.torch.recording import Step, is_stateless
 from ggml_nd.frontends.torch.size_search import fits
@@ -99,13 +100,14 @@ def traced_program(
     if not any(graph.outputs for graph in graphs):
         raise GgmlNdError("the model must return at least one tensor from one of its entries")
     graphs += filter(None, [state.reset_graph(graphs[0].origin)])
-    arrays = [ExampleCall(entry, list(map(as_numpy, example.tensors))) for entry, example in given]
-    entries = Entries(graphs, arrays, state.layout)
+    entries, form, arrays = Entries(graphs, (), state.layout), traced[calls[0].entry].form, []
     _require_examples_to_fit(entries, recording.given, traced)
-    form = traced[calls[0].entry].form
+    for step in recording.given:
+        own = list(map(as_numpy, step.example.tensors))
+        arrays.append(ExampleCall(step.entry, with_noise(entries.named(step.entry), own, form.lengths_in(step.before))))
     lengths = [form.lengths_in(x) for step in recording.given for x in (step.before, step.after)]
     capacity = max((own[name] for own in lengths for name in state.layout.cached), default=0)
-    return TracedProgram(replace(entries, capacity=capacity), traced, recording)
+    return TracedProgram(replace(entries, examples=arrays, capacity=capacity), traced, recording)
 
 
 def require_evaluating(module: Any) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from ggml_nd.frontends.torch.arguments import Example, as_numpy, tensors_in
 from ggml_nd.frontends.torch.comparing import error_of
+from ggml_nd.frontends.torch.noise import FixedNoise
 from ggml_nd.frontends.torch.snapshots import Snapshot, left_as_found
 from ggml_nd.runtime.memory import Array
 from ggml_nd.runtime.program_graph import FORWARD
@@ -42,7 +43,7 @@ def seeded() -> Iterator[None]:
 def step_of(module: Any, entry: str, example: Example, before: Snapshot) -> Step:
     """Makes one call, on a module that is as in `before`."""
     given = example.copy()
-    with seeded():
+    with seeded(), FixedNoise():
         results = [as_numpy(x).copy() for x in tensors_in(method_of(module, entry)(*given.arguments, **given.keywords))]
     pairs = enumerate(zip(given.tensors, example.tensors))
     written = {at: as_numpy(x) for at, (x, old) in pairs if x._version or error_of([as_numpy(x)], [as_numpy(old)])}

@@ -17,6 +17,7 @@ from ggml_nd.frontends.torch.arguments import Example
 from ggml_nd.frontends.torch.comparing import error_of, is_rounding
 from ggml_nd.frontends.torch.importer import Importer
 from ggml_nd.frontends.torch.inputs import Declared, sets_0_or_1_apart
+from ggml_nd.frontends.torch.noise import with_noise
 from ggml_nd.frontends.torch.size_search import LONGEST_TRIED, Sizes, fits, least, with_size
 from ggml_nd.runtime.program import Program
 from ggml_nd.shapes.conditions import Condition, sides_of
@@ -50,7 +51,7 @@ class GuardTrial:
     ) -> None:
         self._program, self._model, self._example, self._export = program, model, example, export
         self._exported, self._plain, scalars = exported, importer.exported, importer.scalars
-        self._shapes = [value.shape for value in program._graph.inputs]
+        self._shapes = [value.shape for value in program._graph.inputs[: len(example.tensors)]]
         self._sizes = {name: scalars.example[name] for name in names_in(n for x in self._shapes for n in x)}
         self._doubted, self._asked = list(scalars.doubted), scalars.asked
         calls = program._runner.calls
@@ -118,6 +119,6 @@ class GuardTrial:
             return False
 
     def _gives_the_models_results(self, inputs: Example) -> bool:
-        found = self._program(*inputs.tensors)
+        found = self._program(*with_noise(self._program._graph, inputs.tensors))
         error = error_of(found if isinstance(found, tuple) else [found], inputs.results_of(self._model))
         return is_rounding(error, self._plain, inputs)

@@ -212,6 +212,7 @@ class SharedState:
         pure, count = entry.graph, entry.n_outputs
         pairs = zip(pure.inputs, entry.about.names)
         inputs = {x: x.remade((), op=ops.Input(replace(x.source, name=name))) for x, name in pairs}
+        inputs |= {x: x for x in pure.inputs[len(pure.inputs) - len(pure.noise) :]}
         slots = [self._slot(entry, path, self._changed(entry, path)) for path in self._live]
         values = with_state(pure.values[:count], slots, inputs, self._layers)
         lengths = {name: size for name, size in self._new_lengths(entry).items() if name in self._lengths}
@@ -231,7 +232,15 @@ class SharedState:
         outputs = [output._replace(value=value) for output, value in zip(pure.outputs[:count], values)]
         transition = Transition(lengths, flags, needs, entry.written)
         return ProgramGraph(
-            pure.space, list(inputs.values()), outputs, origin, is_single, entry.name, values[count:], transition
+            pure.space,
+            list(inputs.values()),
+            outputs,
+            origin,
+            is_single,
+            entry.name,
+            values[count:],
+            transition,
+            pure.noise,
         )
 
     def _first_value(self, path: str) -> Value | None:

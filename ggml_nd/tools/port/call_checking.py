@@ -13,6 +13,7 @@ from ggml_nd.calls.state import RESET, limit_of
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.arguments import Example, as_numpy
 from ggml_nd.frontends.torch.comparing import error_of
+from ggml_nd.frontends.torch.noise import with_noise
 from ggml_nd.frontends.torch.programs import TracedProgram
 from ggml_nd.frontends.torch.recording import step_of
 from ggml_nd.frontends.torch.size_search import LONGEST_TRIED, fits
@@ -70,6 +71,7 @@ class _Script:
     def _call(self, entry: str, example: Example, label: str) -> None:
         step, arrays = step_of(self._module, entry, example, self._now), list(map(as_numpy, example.tensors))
         written = [step.written.get(place, arrays[place]) for place in self._program.traced[entry].written]
+        arrays = with_noise(self._program.entries.named(entry), arrays, self._form.lengths_in(self._now))
         self.calls.append(_Expected(ExampleCall(entry, arrays), [*step.results, *written], label))
         self._now = step.after
         self.capacity = max(self.capacity, self._filled)

@@ -18,6 +18,7 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.arguments import Example, as_numpy
 from ggml_nd.frontends.torch.comparing import allowed_error, error_of, first_difference, is_rounding
 from ggml_nd.frontends.torch.exporting import Imported
+from ggml_nd.frontends.torch.noise import with_noise
 from ggml_nd.frontends.torch.size_search import Sizes, other_sizes
 from ggml_nd.runtime.memory import Array
 from ggml_nd.runtime.program_graph import FORWARD
@@ -64,6 +65,9 @@ class Check:
         self._port, self._imported, self._example, self._expected = port, imported, example, expected
         self._results, self._runs = results, list[_Run]()
 
+    def _arrays(self, inputs: Example) -> list[Array]:
+        return with_noise(self._imported.program._graph, list(map(as_numpy, inputs.tensors)))
+
     def of_graph(self) -> Iterator[str]:
         """The port gets the tolerances that follow from the errors."""
         port, (program, importer) = self._port, self._imported
@@ -84,7 +88,7 @@ class Check:
             except GgmlNdError:
                 yield f"not compared at {label}, which PyTorch refuses"
                 continue
-            arrays = program._graph.fitted(inputs.tensors)
+            arrays = program._graph.fitted(self._arrays(inputs))
             in_f32 = exact(arrays, None)
             self._runs.append(_Run(inputs, in_f32 if stored is exact else stored(arrays, None)))
             errors.append((error_of(in_f32, wanted), error_of(self._runs[-1].outputs, wanted)))
@@ -95,7 +99,7 @@ class Check:
 
         def rounding_error() -> float:
             (inputs, outputs), runner = self._runs[0], port.runners(is_narrowed=True, is_rounded=True)[FORWARD]
-            return error_of(runner(program._graph.fitted(inputs.tensors), None), outputs)
+            return error_of(runner(program._graph.fitted(self._arrays(inputs)), None), outputs)
 
         yield from set_tolerances(port, max(x for x, _ in errors), max(x for _, x in errors), rounding_error)
         for name in (name for name in own if all(sizes[name] == own[name] for sizes in tried)):
@@ -105,12 +109,12 @@ class Check:
         """After `of_graph`, on the saved folder."""
 
         def run(built: Executable) -> list[list[Array]]:
-            return [built(list(map(as_numpy, run.inputs.tensors))) for run in self._runs]
+            return [built(self._arrays(run.inputs)) for run in self._runs]
 
         return compared_c(self._port, folder, run, [run.outputs for run in self._runs])
 
     def sample(self) -> tuple[dict[str, Any], list[Pending]]:
-        inputs = list(map(as_numpy, self._example.tensors))
+        inputs = self._arrays(self._example)
         return {}, [*numbered_tensors("input", inputs), *numbered_tensors("output", self._results)]
 
 

@@ -128,7 +128,7 @@ class EncoderDecoder(Decoder):
         self.memory, self.memory_mask, self.cross_keys, self.cross_values = None, None, list[Any](), list[Any]()
 
     def _arguments(self, input_ids: Any) -> dict[str, Any]:
-        mask = {} if self.memory_mask is None else {"attention_mask": self.memory_mask}
+        mask: dict[str, Any] = {} if self.memory_mask is None else {"attention_mask": self.memory_mask}
         return {"decoder_input_ids": input_ids, "encoder_outputs": BaseModelOutput(self.memory), **mask}
 
     def _with_caches(self, input_ids: Any) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from ggml_nd.compiler.ir.ops.joins import *  # noqa: F403
 from ggml_nd.compiler.ir.ops.leaves import *  # noqa: F403
 from ggml_nd.compiler.ir.ops.masks import *  # noqa: F403
 from ggml_nd.compiler.ir.ops.products import *  # noqa: F403
+from ggml_nd.compiler.ir.ops.recurrences import *  # noqa: F403
 from ggml_nd.compiler.ir.ops.rows import *  # noqa: F403
 from ggml_nd.compiler.ir.ops.state import *  # noqa: F403
 from ggml_nd.compiler.ir.ops.user_calls import *  # noqa: F403

@@ -16,10 +16,29 @@ static bool is_write(const struct ggml_tensor * node) {
     return node->view_src && node->view_src->op == GGML_OP_NONE && node->op != GGML_OP_SET_ROWS;
 }
 
+static bool make_room_for_graph(struct ${name}_session * s, char * error) {
+    const size_t size = graph_size_of(&s->state, &s->call);
+    if (size <= s->graph_size) {
+        return true;
+    }
+    ggml_backend_sched_free(s->scheduler);
+    free_context(s->nodes);
+    free(s->watches.items);
+    s->nodes = new_context(size * ggml_tensor_overhead() + ggml_graph_overhead_custom(size, false));
+    s->watches.items = (struct runner_watch *) malloc(size * MOST_WATCHES_OF_NODE * sizeof(struct runner_watch));
+    void * volatile trial = malloc(64 * size * ggml_tensor_overhead()); // the scheduler asks for so much, and aborts without it
+    const bool has_room = s->nodes && s->watches.items && trial;
+    free(trial);
+    s->scheduler = has_room ? ggml_backend_sched_new(s->backends, NULL, s->backends[1] ? 2 : 1, size, false, false) : NULL;
+    s->graph_size = has_room ? size : 0;
+    s->is_reserved = false;
+    return has_room || fail(error, "not enough memory on CPU for inputs of these sizes");
+}
+
 static bool build_graph(struct ${name}_session * s, char * error) {
     ggml_backend_sched_reset(s->scheduler);
     ggml_reset(s->nodes);
-    struct ggml_cgraph * graph = s->watches.graph = ggml_new_graph_custom(s->nodes, ${NAME}_GRAPH_SIZE, false);
+    struct ggml_cgraph * graph = s->watches.graph = ggml_new_graph_custom(s->nodes, s->graph_size, false);
     build_entry(s->nodes, graph, &s->runner->model, &s->state, &s->call, s->outputs);
     for (int i = 0; i < entries[s->call.entry].n_outputs; i++) {
         struct ggml_tensor * output = s->outputs[i];
@@ -56,7 +75,7 @@ $accelerate    s->watches.count = 0;
 
 // Only a reservation reports a lack of memory on every ggml. It changes its graph, which is therefore built again.
 static bool prepare_graph(struct ${name}_session * s, char * error) {
-    if (!build_graph(s, error)) {
+    if (!make_room_for_graph(s, error) || !build_graph(s, error)) {
         return false;
     }
     const bool is_empty = ggml_graph_n_nodes(s->watches.graph) == 0;

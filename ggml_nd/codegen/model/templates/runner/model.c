@@ -27,6 +27,10 @@ static bool check_entry(const struct ${name}_state * state, const struct runner_
     GGML_UNUSED(state);
 $check}
 
+static size_t graph_size_of(const struct ${name}_state * state, const struct runner_arguments * call) {
+    GGML_UNUSED(state), GGML_UNUSED(call);
+$graph_size}
+
 static void build_entry(
         struct ggml_context * ctx, struct ggml_cgraph * graph, const struct $name * model, const struct ${name}_state * state,
         const struct runner_arguments * call, struct ggml_tensor * outputs[]) {

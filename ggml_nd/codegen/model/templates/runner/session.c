@@ -9,6 +9,7 @@ struct ${name}_session {
     ggml_backend_t backends[2]; // the device's, and for a GPU the CPU's
     ggml_threadpool_t threads;
     ggml_backend_sched_t scheduler;
+    size_t graph_size; // that the scheduler, the nodes and the watches have room for
     char cpu_ops[512];
 
     struct ${name}_state state;
@@ -91,15 +92,7 @@ static bool start(struct ${name}_session * s, int64_t capacity, int n_threads, c
     if (!s->backends[0] || !s->backends[n_backends - 1]) {
         return fail(error, "ggml cannot open the device");
     }
-    const size_t size = ${NAME}_GRAPH_SIZE;
     s->threads = keep_threads(s->backends[n_backends - 1], n_threads ? n_threads : count_cores());
-    s->scheduler = ggml_backend_sched_new(s->backends, NULL, n_backends, size + ${NAME}_MAX_INPUTS, false, false);
-    s->nodes = new_context(size * ggml_tensor_overhead() + ggml_graph_overhead_custom(size, false));
-    s->inputs = new_context(${NAME}_MAX_INPUTS * ggml_tensor_overhead());
-    s->watches.items = (struct runner_watch *) malloc(size * MOST_WATCHES_OF_NODE * sizeof(struct runner_watch));
-    if (!s->nodes || !s->inputs || !s->watches.items) {
-        return fail(error, "not enough memory");
-    }
     s->call.entry = -1;
     s->state.capacity = capacity;
     ${name}_state_clear(&s->state);

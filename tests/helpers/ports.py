@@ -40,8 +40,10 @@ def build(folder, language="c", is_old=False, level="-O0"):
     return program
 
 
-def write_tensors(path, tensors):
+def write_tensors(path, tensors, calls=None):
     writer = gguf.GGUFWriter(path, "test")
+    if calls:
+        writer.add_array("ggml_nd.calls", calls)
     for name, (array, *dtype) in ((name, x if isinstance(x, tuple) else (x,)) for name, x in tensors.items()):
         nd.add_gguf_tensor(writer, name, array, *dtype)
     writer.write_header_to_file()
@@ -56,9 +58,9 @@ def as_input(x):
     return x.astype("f4" if x.dtype.kind == "f" else "i4")
 
 
-def attempt(program, weights, tensors, *device):
+def attempt(program, weights, tensors, *device, calls=None):
     """The exit status, and all that was printed."""
-    given, variables = write_tensors(program.with_name("in.gguf"), tensors), dict(os.environ)
+    given, variables = write_tensors(program.with_name("in.gguf"), tensors, calls), dict(os.environ)
     if program.name.endswith("True"):
         variables |= conda_variables()
     command = [program, weights, given, program.with_name("out.gguf"), *device]
@@ -83,3 +85,16 @@ def assert_close(found, wanted, tolerance=1e-4):
 
 def lines_of(folder, name="model"):
     return [line for end in "hc" for line in (folder / f"{name}.{end}").read_text().splitlines()]
+
+
+def results_of_calls(program, weights, calls, *words):
+    """`calls` are (entry, inputs). Gives the exit status, all that was printed, and OUT's tensors."""
+    tensors = {
+        f"call.{k}.input.{at}": as_input(x) for k, (_, inputs) in enumerate(calls) for at, x in enumerate(inputs)
+    }
+    status, text = attempt(program, weights, tensors, *words, calls=[entry for entry, _ in calls])
+    return (
+        status,
+        text,
+        {k: np.array(x) for k, x in nd.load_gguf(program.with_name("out.gguf")).items()} if not status else {},
+    )

@@ -1,5 +1,7 @@
 """Small PyTorch modules as compiled ports, run beside PyTorch."""
 
+import copy
+
 import numpy as np
 import ports
 import torch
@@ -57,3 +59,22 @@ class Ported:
         status, text = ports.attempt(self.main, self.weights, tensors, device)
         assert status == 2 and "aborted" not in text, text
         return text
+
+
+def wanted_of_calls(module, calls):
+    """PyTorch's results for each of the (entry, inputs), on a copy of the module."""
+    module = copy.deepcopy(module)
+    return [[x.copy() for x in results_of(getattr(module, entry), inputs)] for entry, inputs in calls]
+
+
+def assert_session_is_right(session, module, calls, tolerance=1e-5):
+    for (entry, inputs), wanted in zip(calls, wanted_of_calls(module, calls)):
+        found = getattr(session, entry)(*(x.clone() for x in inputs))
+        assert_right([] if found is None else found, wanted, tolerance)
+
+
+def assert_main_is_right(main, folder, module, calls, *words, tolerance=1e-5):
+    status, text, found = ports.results_of_calls(main, folder / "model.gguf", calls, *words)
+    assert status == 0, text
+    for k, wanted in enumerate(wanted_of_calls(module, calls)):
+        assert_right([x for name, x in found.items() if name.startswith(f"call.{k}.output")], wanted, tolerance)

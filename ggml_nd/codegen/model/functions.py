@@ -51,7 +51,7 @@ _PUBLIC = (
     "state_clear",
     "state_rewind",
 )
-_RUNNERS_STRUCTS = ("state", "runner", "session", "array", "request")
+_OF_RUNNER = ("state", "runner", "session", "array", "request", "open", "close", "call", "rewind", "reset")
 _OF_ENTRIES = {"graph"}
 _RESERVED = {*BUILDING, *CHECKING, *BINDING, "ANY_TYPE", "inputs", "outputs", "model", "get", "user", "shape"}
 _RESERVED |= {*PARAMETER_ARRAYS, "axes", "which", "b", "sqrt", "error", "listed_sizes", "call", STATE.name}
@@ -149,9 +149,10 @@ class Functions:
 
     def _named_functions(self) -> dict[Variant, FunctionHead]:
         """Names each struct and function, and the functions' parameters."""
-        kinds = {*_PUBLIC, *_RUNNERS_STRUCTS}
+        kinds = {*_PUBLIC, *_OF_RUNNER}
         for struct in self.structs.ordered[:-1]:
-            struct.name = numbered(snake_case(struct.kind).removeprefix(f"{self.name}_") or "module", kinds)
+            word = snake_case(struct.kind).removeprefix(f"{self.name}_") or "module"
+            struct.name = numbered(f"{word}_part" if word in _OF_RUNNER else word, kinds)
         names = []
         for variant in self._inner:
             others = [other for other in self.variants if other.struct is variant.struct and other is not variant]

@@ -161,7 +161,7 @@ def runner_header(p: Functions, version: int) -> str:
         "target": "" if p.about.target == "any" else p.about.target,
         "includes": '#include "ggml_nd.h"\n' * is_native,
         "is_native": _truth(is_native).text(),
-        "has_state": _truth(state and state.tensors).text(),
+        "trusts_state": _truth(state and not all(x.may_be_nan for x in state.tensors)).text(),
         "stand_in": "" if state else filled("runner/stand_in.c", _common_values(p)),
         "no_rewind": quoted(state.no_rewind if state else "it has no cache").text(),
         "most_rank": max(_LEAST_RANK, *(len(shape) for entry in p.entries for shape in entry.shapes), 0),

@@ -14,7 +14,7 @@ from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Permute, Reshape, Slice
 from ggml_nd.shapes.orders import shape_of
-from ggml_nd.shapes.size import Shape, Size, exact_divide, product
+from ggml_nd.shapes.size import Size, exact_divide, product
 from ggml_nd.shapes.typical import typical
 
 _FEW, _LONG_ROW, _FEW_PRODUCTS = 16, 512, 1 << 15
@@ -69,12 +69,6 @@ def _on_rows_as_they_lie(space: Space, a: Placed, weight: Placed) -> Placed | No
     return Placed(node, Layout.of([*axes, [Factor(length, 1)]]), count * length)
 
 
-def _is_cached(x: Placed, shape: Shape) -> bool:
-    """Whether these are a cache's rows, with gaps only between its heads. Every backend reads such a view."""
-    is_cache = x.node.traits.is_helper and x.node.is_view
-    return is_cache and shape[::-1] == (x.node.ne[0], x.node.ne[2], x.node.ne[1], x.node.ne[3]) and x.layout.offset == 0
-
-
 def _operands(space: Space, operands: tuple[Placed, Placed], shared: int) -> list[Node]:
     """Both operands as ggml tensors.
 
@@ -84,9 +78,7 @@ def _operands(space: Space, operands: tuple[Placed, Placed], shared: int) -> lis
     for border in reversed(range(max(shared, 1))):
         batch = product(operands[0].shape[:border]), product(operands[0].shape[border:shared])
         shapes = [(*batch, product(x.shape[shared:-1]), x.shape[-1]) for x in operands]
-        choices.append(
-            [(x, shape, space.view(x, shape, takes_gaps=_is_cached(x, shape))) for x, shape in zip(operands, shapes)]
-        )
+        choices.append([(x, shape, space.view(x, shape)) for x, shape in zip(operands, shapes)])
     best = min(choices, key=lambda choice: sum(view is None for _, _, view in choice))
     return [view or space.dense(space.moved(x, Reshape(shape)), shape[::-1]) for x, shape, view in best]
 

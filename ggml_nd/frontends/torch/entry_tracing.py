@@ -17,7 +17,15 @@ from ggml_nd.frontends.torch.entry_examples import EntryExample
 from ggml_nd.frontends.torch.module_paths import blaming
 from ggml_nd.frontends.torch.pure_entries import UNSET_COUNTER, UNSET_TENSOR, first_mismatch, pure_module
 from ggml_nd.frontends.torch.recording import Step, step_of, steps_of
-from ggml_nd.frontends.torch.state_forms import Quantity, StateForm, cannot_follow, changed_once, forms_to_try, shown
+from ggml_nd.frontends.torch.state_forms import (
+    Quantity,
+    StateForm,
+    cannot_follow,
+    changed_once,
+    forms_to_try,
+    shown,
+    value_in,
+)
 from ggml_nd.runtime.program_graph import ProgramGraph
 from ggml_nd.shapes.size import Size, symbol
 from ggml_nd.tensor import Context
@@ -82,7 +90,7 @@ class TracedEntry:
 class Recording(NamedTuple):
     given: list[Step]
     repeated: list[Step]  # the same calls again, with other values and sizes, as far as the model takes them
-    first: list[Step]  # each entry as the first call, where the model takes that
+    first: list[Step]  # from the start: the calls with other values, and each entry as the first call, where that works
 
 
 def recorded(module: Any, calls: Sequence[tuple[str, Example]], examples: Mapping[str, EntryExample]) -> Recording:
@@ -97,13 +105,18 @@ def recorded(module: Any, calls: Sequence[tuple[str, Example]], examples: Mappin
                 return [step_of(module, entry, example, after)]
         return []
 
+    def varied(entry: str, example: Example) -> list[Example]:
+        is_filled = all(x.numel() for x in example.tensors)
+        longer = examples[entry].with_sizes(example, lambda n: n + 1) if is_filled else example
+        return [longer.perturbed(), example.perturbed(), example]
+
     for entry, example in calls:
-        longer = (
-            examples[entry].with_sizes(example, lambda n: n + 1) if all(x.numel() for x in example.tensors) else example
-        )
-        steps += attempt(entry, [longer.perturbed(), example.perturbed(), example], steps[-1].after)
+        steps += attempt(entry, varied(entry, example), steps[-1].after)
+    if any(value_in(step.before, path) is None for step in given for path in step.before.differences(step.after)):
+        for entry, example in calls:  # zeros or repeated values in an example could hide what is done in place of None
+            first += attempt(entry, varied(entry, example), first[-1].after if first else given[0].before)
     for entry in (entry for entry in examples if entry != calls[0][0]):
-        first += attempt(entry, [examples[entry].like], given[0].before)
+        first += attempt(entry, varied(entry, examples[entry].like), given[0].before)
     return Recording(given, steps[len(given) :], first)
 
 

@@ -22,6 +22,7 @@ from ggml_nd.frontends.torch.pure_entries import SAME, pure_results
 from ggml_nd.frontends.torch.recording import Step, is_stateless
 from ggml_nd.frontends.torch.size_search import fits
 from ggml_nd.frontends.torch.snapshots import left_as_found
+from ggml_nd.frontends.torch.state_forms import cannot_follow
 from ggml_nd.frontends.torch.state_layout import SharedState
 from ggml_nd.runtime.entries import Entries, ExampleCall
 from ggml_nd.runtime.program import Program
@@ -49,7 +50,7 @@ def _is_divisible(entry: TracedEntry, graph: ProgramGraph, cached: Sequence[str]
     ):
         return False
     count, form, others = graph.inputs[0].shape[-1], entry.form, entry.example.tensors[1:]
-    conditions = entry.graph.origin.conditions
+    conditions = [condition for condition in entry.graph.origin.conditions if not condition.truth()]
     if graph.transition.lengths != {cached[0]: symbol(cached[0]) + count} or any(
         c.relation != "<=" for c in conditions
     ):
@@ -111,11 +112,10 @@ def traced_program(
 
 
 def require_evaluating(module: Any) -> None:
-    """State that no calls were listed for is more often a forgotten eval() than meant."""
-    if any(part.training and getattr(part, "track_running_stats", False) for part in module.modules()):
-        raise GgmlNdError(
-            "the model changes its buffers from call to call, as a batch norm does in training; is it in eval()?"
-        )
+    """Running statistics would be state like any other, but they change only where eval() was forgotten."""
+    for path, part in module.named_modules():
+        if part.training and getattr(part, "track_running_stats", False):
+            raise cannot_follow(f"{path}._buffers.running_mean".lstrip("."), "as in training; is it in eval()?")
 
 
 def from_torch(module: Any, inputs: Any, dynamic_shapes: Any, ctx: Context, ops: Mapping[str, Handler]) -> Program:

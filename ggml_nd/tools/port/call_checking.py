@@ -121,8 +121,8 @@ class _Script:
 class CallCheck:
     """As `Check`, for a program with entries."""
 
-    def __init__(self, port: Port, program: TracedProgram, module: Any) -> None:
-        self._port, self._program, self._module = port, program, module
+    def __init__(self, port: Port, program: TracedProgram, module: Any, gives_logits: bool = False) -> None:
+        self._port, self._program, self._module, self._gives_logits = port, program, module, gives_logits
         self._n_given = len(program.recording.given)
 
     def _run(self, runners: Mapping[str, Runner], is_narrowed: bool, calls: Sequence[_Expected]) -> list[list[Array]]:
@@ -142,6 +142,12 @@ class CallCheck:
             found.append([*results, *(arrays[place] for place in written)])
         return found
 
+    def _lost(self, found: Sequence[Array], wanted: Sequence[Array]) -> float:
+        """The error that the stored weights are judged by. A shift of all logits alike changes no probability."""
+        if self._gives_logits and all(np.isfinite(x).all() for x in wanted):
+            found = [a - (a - b).mean(-1, keepdims=True) for a, b in zip(found, wanted)]
+        return error_of(found, wanted)
+
     def of_graph(self) -> Iterator[str]:
         port, script = self._port, _Script(self._module, self._program, self._port)
         self._calls, self._capacity = script.calls, script.capacity
@@ -152,9 +158,11 @@ class CallCheck:
             own = [(error, x.call.entry) for error, x in zip(errors, script.calls) if x.label == label]
             length = f", up to {script.capacity}" * (label == "a long past")
             yield f"error in {label}{length}: {max(error[1] for error, _ in own):.1e} of the largest output"
-            for error, entry in (max(own), max(own, key=lambda pair: pair[0][1])):
-                traced = self._program.traced[entry]
-                require_right(port, traced.imported, traced.example, *error)
+            traced = self._program.traced[max(own)[1]]
+            stored = max(
+                self._lost(found, x.results) for found, x in zip(self._found, script.calls) if x.label == label
+            )
+            require_right(port, traced.imported, traced.example, max(own)[0][0], stored)
 
         def rounding_error() -> float:
             rounded = self._run(port.runners(is_narrowed=True, is_rounded=True), True, script.calls[: self._n_given])

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional as F
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
@@ -81,13 +82,25 @@ def _attention_for_any_length() -> Any:
     return mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, sdpa=attention)
 
 
-@contextlib.contextmanager
-def _last_position_only(model: Any) -> Iterator[None]:
-    """Spares the output layer every token but the last."""
-    with contextlib.ExitStack() as stack:
-        if isinstance(head := model.get_output_embeddings(), torch.nn.Module):
-            stack.enter_context(head.register_forward_pre_hook(lambda _, x: x[0][:, -1:] if x[0].ndim == 3 else None))
-        yield
+def _known_maxima() -> Any:
+    """A context in which the maximum of two sizes is one of them wherever that is certain, so that slices broadcast."""
+    stock = torch.sym_max
+
+    def maximum(a: Any, b: Any) -> Any:
+        return a if statically_known_true(a >= b) else b if statically_known_true(b >= a) else stock(a, b)
+
+    return mock.patch.object(torch, "sym_max", maximum)
+
+
+def _last_position_only(model: Any) -> Any:
+    """A context that spares the output layer every token but the last. A hook would put the cut inside its function."""
+    if not isinstance(head := model.get_output_embeddings(), torch.nn.Module):
+        return contextlib.nullcontext()
+
+    def call(module: Any, x: Any, *others: Any, **keywords: Any) -> Any:
+        return torch.nn.Module.__call__(module, x[:, -1:] if module is head and x.ndim == 3 else x, *others, **keywords)
+
+    return mock.patch.object(type(head), "__call__", call)
 
 
 class Decoder(torch.nn.Module):  # type: ignore[misc]
@@ -108,10 +121,11 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
             return self._whole[0].forward(**arguments, return_dict=True).logits[:, -1]
 
     def _logits_with(self, cache: Any, **arguments: Any) -> Any:
-        with _attention_for_any_length():
+        with _attention_for_any_length(), _known_maxima():
             return self._logits(**arguments, **{str(_cache_parameter(self._whole[0])): cache}, use_cache=True)
 
     def decode(self, input_ids: Any) -> Any:
+        torch._check(input_ids.shape[1] >= 1)
         cache = _cache_of(self.keys, self.values)
         logits = self._logits_with(cache, input_ids=input_ids)
         self.keys, self.values = _contents(cache)

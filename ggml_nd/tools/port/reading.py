@@ -19,7 +19,6 @@ from ggml_nd.patterns.sizes import parse_assignments
 from ggml_nd.runtime.entries import Entries
 from ggml_nd.runtime.memory import Array
 from ggml_nd.runtime.program_graph import FORWARD
-from ggml_nd.runtime.saved_port import Port
 from ggml_nd.tensor import Context
 from ggml_nd.tools.port import examples
 from ggml_nd.tools.port.call_checking import CallCheck
@@ -30,7 +29,7 @@ from ggml_nd.tools.port.sources import ModelSource, tokenizer_of
 class ReadModel(NamedTuple):
     entries: Entries
     used_weights: list[str]
-    check_of: Callable[[Port], Check | CallCheck]
+    check_of: Callable[..., Check | CallCheck]
 
 
 class ModelReader:
@@ -66,14 +65,19 @@ class ModelReader:
 
         has_encoder = source.module.config.is_encoder_decoder
         first = source.module.main_input_name if has_encoder else "input_ids"
-        source = source._replace(example=None, first_input=first)
-        example, declared = examples.described(source, self._shapes or examples.usual_shapes(source, "1"), self._sizes)
+        given = source.example if has_encoder and source.example and source.example.tensors else None
+        given = given and Example((), dict(zip([first], given.arguments)) | given.keywords)
+        source = source._replace(example=given, first_input=first)
+        shapes = self._shapes or ([] if given else examples.usual_shapes(source, "1"))
+        example, declared = examples.described(source, shapes, self._sizes)
         tokenizer = tokenizer_of(source)
         found = self._with_entries(*generating.generating(source.module, tokenizer, example, declared))
         keys = vocabulary.vocabulary_keys(
             source.module, tokenizer, generating.start_token(source.module) if has_encoder else None
         )
-        return found._replace(entries=replace(found.entries, keys=keys))
+        return ReadModel(
+            replace(found.entries, keys=keys), found.used_weights, partial(found.check_of, gives_logits=True)
+        )
 
     def as_given(self) -> ReadModel:
         source = self._source

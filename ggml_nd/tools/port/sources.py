@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -30,7 +31,6 @@ class ModelSource(NamedTuple):
     keywords: Mapping[str, Any] = {}  # that such a model is always called with
     missing: frozenset[str] = frozenset()  # the weights that its checkpoint lacks, which have random values
     calls: Sequence[Call] = ()  # in the place of an example, for a module with entries
-    hub_name: str = ""
     text: str = ""  # as the user wrote it
 
 
@@ -72,6 +72,8 @@ def _from_file(path: Path, name: str) -> ModelSource:
     assert spec is not None and spec.loader is not None
     script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.resolve().parent))  # as Python does for a script
+    if re.search(r"\b(transformers|timm|diffusers)\b", path.read_text(errors="replace")):
+        allow_torchvision()
     with blaming(f"running {path}"):
         spec.loader.exec_module(script)
     if not callable(function := getattr(script, name, None)):
@@ -114,17 +116,15 @@ def _from_hub(name: str) -> ModelSource:
     takes_cache = "use_cache" in parameters or (hasattr(config, "use_cache") and hasattr(model, "generate"))
     first = getattr(model, "main_input_name", "")
     first = first if first in parameters else next(iter(parameters))
-    return ModelSource(
-        model, first_input=first, keywords={"use_cache": False} if takes_cache else {}, missing=missing, hub_name=name
-    )
+    return ModelSource(model, first_input=first, keywords={"use_cache": False} if takes_cache else {}, missing=missing)
 
 
 def tokenizer_of(source: ModelSource) -> Any:
     """None if the model comes without one. transformers then makes up a tokenizer that has only special tokens."""
-    if not source.hub_name:
+    if not source.module.name_or_path:
         return None
     with contextlib.suppress(Exception):
-        found = _package("transformers").AutoTokenizer.from_pretrained(source.hub_name)
+        found = _package("transformers").AutoTokenizer.from_pretrained(source.module.name_or_path)
         return found if len(found.get_vocab()) > len(found.added_tokens_decoder) + 1 else None
     return None
 

@@ -1,4 +1,4 @@
-"""What `port` refuses: state, writes, unsound checkpoints and ops that it lacks, and the advice that it gives."""
+"""What `port` refuses, with its advice: state that no attribute holds, unsound checkpoints and ops that it lacks."""
 
 import json
 import re
@@ -16,82 +16,6 @@ from torch_ports import Net, assert_right, program_of, results_of  # noqa: E402
 nn, randn = torch.nn, torch.randn
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda _, cache, x: cache.index_copy_(1, torch.tensor([1]), x).sum(1),
-        lambda _, cache, x: cache[0].relu_() + x[0],
-        lambda _, cache, x: (cache.zero_(), x * 2)[1],
-    ],
-)
-def test_a_write_to_an_input_is_refused(function):
-    with pytest.raises(nd.GgmlNdError, match=r"(?s)changes its input inputs_0.*test_port_refusals\.py:\d+: lambda"):
-        program_of(Net(function), (randn(2, 3), randn(2, 1)))
-
-
-class Holder:
-    last = None
-
-
-def counting(m, x):
-    m.steps += 1
-    return x * (2 if m.steps > 100 else 1)
-
-
-def remembering(m, x):
-    before, m.holder.last = m.holder.last, x
-    return x if before is None else x - before
-
-
-def appending(m, x):
-    m.history.append(x)
-    return x + 1
-
-
-def accumulating(m, x):
-    m.sums[0].add_(x)
-    return x + m.sums[0]
-
-
-def calibrating(m, x):
-    m.holder.last = x[0].clone() if m.holder.last is None else m.holder.last
-    return x - m.holder.last
-
-
-def keeping_the_least(m, x):
-    m.sums[0] = torch.minimum(m.sums[0], x)
-    return x - m.sums[0]
-
-
-def in_a_listed_module(m, x):
-    m.listed[0].steps += 1
-    return x + 1
-
-
-def stateful(function):
-    return Net(function, steps=0, holder=Holder(), history=[], sums=[torch.zeros(3)], listed=[Net(None, steps=0)])
-
-
-@pytest.mark.parametrize(
-    ("function", "path"),
-    [
-        (counting, "steps"),
-        (remembering, "holder.last"),
-        (appending, "history"),
-        (accumulating, "sums"),
-        (calibrating, "holder.last"),
-        (keeping_the_least, "sums"),
-        (in_a_listed_module, r"listed\[0\].steps"),
-    ],
-)
-@pytest.mark.parametrize("make", [randn, torch.zeros])
-def test_state_in_an_attribute_is_refused_and_left_as_it_was(function, path, make):
-    model = stateful(function)
-    with pytest.raises(nd.GgmlNdError, match=f"changes its attribute {path}"):
-        program_of(model, (make(3),))
-    assert (model.steps, model.holder.last, model.history, model.sums[0].tolist()) == (0, None, [], [0, 0, 0])
-
-
 def test_state_outside_the_module_is_refused():
     calls = []
     with pytest.raises(nd.GgmlNdError, match="other results when it is called again"):
@@ -105,17 +29,6 @@ def test_a_container_that_forbids_changes_is_left_alone():
 
     model = Net(lambda m, x: x * m.config["scale"], config=Frozen(scale=2))
     assert program_of(model, (torch.ones(2),))(torch.ones(2)).tolist() == [2, 2] and model.config == {"scale": 2}
-
-
-def test_a_cache_or_a_record_is_no_state():
-    def forward(m, x):
-        if m.holder.last is None:
-            m.holder.last = torch.arange(3.0).exp()
-        m.history = [x * m.holder.last]
-        return m.history[0]
-
-    model = stateful(forward)
-    assert_right(program_of(model, (randn(3),))(x := randn(3)), results_of(model, [x]))
 
 
 @pytest.fixture

@@ -336,7 +336,7 @@ int main(int argc, char ** argv) {
     }
     const struct ${name}_request * last = n_calls ? &calls[n_calls - 1] : NULL;
     const int last_entry = last ? find_entry(last->entry) : -1;
-    if (n_generated && (!has_state || last_entry < 0 || !entries[last_entry].n_outputs || last->n_inputs != 1 || last->inputs->type != GGML_TYPE_I32)) {
+    if (n_generated && (!${NAME}_STATE_SIZE || last_entry < 0 || !entries[last_entry].n_outputs || last->n_inputs != 1 || last->inputs->type != GGML_TYPE_I32)) {
         FAIL("--generate needs a model with state, and a last call that takes only tokens and gives logits");
     }
     struct ${name}_session * session = ${name}_session_new(runner, ${name}_capacity_for(calls, n_calls) + n_generated, n_threads, error);

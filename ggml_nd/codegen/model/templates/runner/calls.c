@@ -173,7 +173,7 @@ static bool call_whole(struct ${name}_session * s, struct ${name}_request given,
         }
     }
     advance_entry(&s->state, &s->call);
-    s->may_hold_nan = has_state && (s->minds_nan || (s->is_retry && s->n_computed < ggml_graph_n_nodes(s->watches.graph)));
+    s->may_hold_nan = trusts_state && (s->minds_nan || (s->is_retry && s->n_computed < ggml_graph_n_nodes(s->watches.graph)));
     return true;
 }
 

@@ -37,6 +37,7 @@ OWN = {
     **dict.fromkeys(("deepseek_v2", "deepseek_v3"), LATENT | {"q_lora_rank": 32, "kv_lora_rank": 32}),
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 6},
     "whisper": {"max_source_positions": 20, "num_mel_bins": 8, "begin_suppress_tokens": None},
+    "bart": {"tie_word_embeddings": False},
     "t5": {"decoder_start_token_id": 0},
     "mt5": {"decoder_start_token_id": 0},
 }

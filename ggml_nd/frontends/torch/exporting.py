@@ -81,9 +81,7 @@ def _tracing() -> Iterator[None]:
         if isinstance(error, GuardOnDataDependentSymNode):
             lines = ["a tensor's values steer the model's Python, or give a size, and a graph cannot follow that"]
         if match := re.search(r"specialized it to be a constant \((\d+)\)", str(error)):
-            lines = [
-                f"the model's Python fixes an open size at {match[1]}, as len(x), int(n) and range(n) do; x.shape[0] does not"
-            ]
+            lines = [f"the model's Python fixes an open size at {match[1]}, as len(x), int(n) and range(n) would"]
         frames = [x for x in traceback.extract_tb(error.__traceback__)[2:] if not is_pytorchs(x.filename)]
         lines += [f"at {x.filename}:{x.lineno}: {x.line}" for x in frames if x.line][-1:]
         raise GgmlNdError("\n  ".join([f"torch.export failed with {type(error).__name__}:", *lines])) from error

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ggml_nd.calls.size_limits import ggml_conditions
+from ggml_nd.compiler.ir.value import Leaf, needed, open_names
 from ggml_nd.frontends.torch.alike_exports import is_alike
 from ggml_nd.frontends.torch.arguments import Example
 from ggml_nd.frontends.torch.comparing import error_of, is_rounding
@@ -67,11 +68,21 @@ class GuardTrial:
                 else:
                     self._needed += failing
         self._needed += [c for c in self._doubted if c not in self._refuted and not self._is_about_layout(c)]
-        for name in self._sizes:
+        for name in self._read_sizes():
             sizes = with_size(self._conditions, self._sizes, name, 0)
             if sizes[name] or not self._holds_at(sizes):
                 self._needed.append(Condition(1, "<=", symbol(name)))
         return self._needed
+
+    def _read_sizes(self) -> list[str]:
+        """The open sizes that an op or a test depends on. At 0, any other changes nothing."""
+        values = [value for value in needed(self._program._graph.values) if not isinstance(value.op, Leaf)]
+        sizes = [size for value in values for x in (value, *value.inputs) for size in x.shape]
+        read = {
+            *names_in([*sizes, *sides_of([*self._doubted, *self._asked])]),
+            *(x for v in values for x in open_names(v)),
+        }
+        return [name for name in self._sizes if name in read]
 
     @property
     def _conditions(self) -> list[Condition]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ggml_nd.calls.model import Instance, RoutineTensor
 from ggml_nd.calls.recurrent_helpers import steps_in
@@ -69,17 +69,23 @@ def shapes_text(ports: Sequence[RoutineTensor], plain: Facts) -> str:
     return ", ".join([*texts, *["..."] * (len(ports) > len(texts))]) or "nothing"
 
 
-def _places(instance: Instance) -> list[str]:
-    return [snake_case(part) for part in instance.path.split(".") if not part.isdecimal()]
+def _places(instance: Instance, entries: Mapping[Instance, str]) -> list[str]:
+    """The words of the module's path, after the name of its entry if the model has several."""
+    parts = [entries.get(instance, ""), *instance.path.split(".")]
+    return [snake_case(part) for part in parts if part and not part.isdecimal()]
 
 
-def _distinction(variant: Variant, others: Sequence[Variant]) -> list[str]:
+def _distinction(variant: Variant, others: Sequence[Variant], entries: Mapping[Instance, str]) -> list[str]:
     """The words that tell a class's functions apart: where in the model this one is used, or else a step of its own.
 
     The function that most modules use goes without, unless a place describes it.
     """
-    own = [word for word in _places(variant.instances[0]) if all(word in _places(x) for x in variant.instances)]
-    elsewhere = [set(_places(x)) for other in others for x in other.instances]
+    own = [
+        word
+        for word in _places(variant.instances[0], entries)
+        if all(word in _places(x, entries) for x in variant.instances)
+    ]
+    elsewhere = [set(_places(x, entries)) for other in others for x in other.instances]
     for count in (1, 2) if others else ():
         for words in itertools.combinations(own[::-1], count):
             if not any(places.issuperset(words) for places in elsewhere):
@@ -153,10 +159,11 @@ class Functions:
         for struct in self.structs.ordered[:-1]:
             word = snake_case(struct.kind).removeprefix(f"{self.name}_") or "module"
             struct.name = numbered(f"{word}_part" if word in _OF_RUNNER else word, kinds)
-        names = []
+        names, roots = [], [entry.model.root for entry in self.about.entries]
+        entries = {instance: root.alias for root in roots for instance in root.walk()}
         for variant in self._inner:
             others = [other for other in self.variants if other.struct is variant.struct and other is not variant]
-            names.append(self._free("_".join([variant.struct.name, *_distinction(variant, others)])))
+            names.append(self._free("_".join([variant.struct.name, *_distinction(variant, others, entries)])))
         self._binders = {struct: self._free(f"bind_{struct.name}") for struct in self.structs.ordered[:-1]}
         given = {entry.model.root: [name for name, _ in entry.inputs] for entry in self.about.entries}
         inputs, found = parameter_names(given, [variant.instances for variant in self._inner]), {}

@@ -12,6 +12,7 @@ from ggml_nd.calls.arguments import ArrayArgument, Named, spell
 from ggml_nd.calls.helpers import HELPERS
 from ggml_nd.calls.model import Instance, Routine, RoutineCall, RoutineResult
 from ggml_nd.calls.node import CHECKED_INDEX, EXACT, Node, in_order
+from ggml_nd.calls.state_helpers import WRITES
 from ggml_nd.codegen.call_expressions import NumberSpeller, call_expression
 from ggml_nd.codegen.model.helper_functions import HelperFunctions
 from ggml_nd.codegen.model.numbers import EXTENTS
@@ -161,6 +162,8 @@ class ModuleSpelling:
                 return called(node.args[0].name, *[CTX] * node.args[0].takes_context, *sources)
             case "arange", _:  # with integers, which can be read from extents
                 return called("ggml_arange", CTX, *map(NumberSlot, node.args, ("first", "end")), 1)
+            case "keep", _:
+                return called("keep", CTX, *sources, Name(WRITES.text))
         found = call_expression(node, sources, _SlotSpeller(node, sources, arrays))
         return (
             self._helpers.without_constants(found)

@@ -76,9 +76,8 @@ def main() -> None:
     for name, own, rival, control in zip(
         ("a prompt of 512", "a token at 512", "a token at 2,000"), *np.median(rounds, 0)
     ):
-        print(
-            f"{name:18}{own * 1e3:8.1f} ms, llama.cpp {rival * 1e3:8.1f} ms: {rival / own:.2f}x; control {control / own:.2f}x"
-        )
+        times = f"{own * 1e3:8.1f} ms, llama.cpp {rival * 1e3:8.1f} ms"
+        print(f"{name:18}{times}: {rival / own:.2f}x; control {control / own:.2f}x")
 
 
 if __name__ == "__main__":

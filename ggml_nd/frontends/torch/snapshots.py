@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 _MOST_COPIED = 1 << 24  # a larger tensor is a weight, and export itself records a write to one
+_HOOKS = frozenset(name for name in vars(torch.nn.Module()) if "hooks" in name)  # they hold no state, and are many
 _DEEPEST = 6  # levels of containers and plain objects below a module
 
 
@@ -55,7 +56,7 @@ class Attribute(NamedTuple):
     keys: tuple[Any, ...]
 
     def inner(self, key: Any) -> Attribute:
-        return self._replace(keys=(*self.keys, key))
+        return Attribute(self.owner, self.module, (*self.keys, key))
 
     def get(self) -> Any:
         try:
@@ -107,7 +108,8 @@ class Snapshot:
                 self._copies.append((item, _contents(item)))
             if isinstance(item, dict):
                 for key, value in item.items():
-                    self._visit(f"{path}.{key}".lstrip("."), value, where.inner(key), depth + 1)
+                    if not (key in _HOOKS and type(value) is OrderedDict):
+                        self._visit(f"{path}.{key}".lstrip("."), value, where.inner(key), depth + 1)
             elif isinstance(item, list | tuple | deque | set):
                 for place, value in enumerate(item):
                     self._visit(f"{path}[{place}]", value, where.inner(place), depth + 1)

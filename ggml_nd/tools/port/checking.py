@@ -24,6 +24,7 @@ from ggml_nd.runtime.memory import Array
 from ggml_nd.runtime.program_graph import FORWARD
 from ggml_nd.runtime.runner import Runner
 from ggml_nd.runtime.saved_port import TOLERANCES, Port
+from ggml_nd.shapes.dtypes import F16
 from ggml_nd.shapes.size import names_in, numbers, substitute
 from ggml_nd.tools.port.executable import Executable, compiler, numbered_tensors
 from ggml_nd.weights.streaming import Pending
@@ -140,6 +141,8 @@ def set_tolerances(port: Port, in_f32: float, as_stored: float, rounding_error: 
         if not math.isfinite(rounding):
             raise Difference("So the port is right only on a CPU, with --target cpu and other weights than f16.")
     cpu = max(_LEAST.cpu, _F32_MARGIN * in_f32, _WEIGHTS_MARGIN * as_stored)
+    if F16 in port.state_types.values():  # older ggml sums attention over f16 values in f16
+        cpu = max(cpu, TOLERANCES["f16"])
     gpu = max(_LEAST.gpu, cpu + _GPU_MARGIN * rounding)
     port.tolerances = Tolerances(cpu + _GPU_MARGIN * rounding * (port.type == "f16"), gpu)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import importlib.util
 import math
 import sys
 import textwrap
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -97,6 +99,18 @@ def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None) -> lis
     return found + _state_summary(port)
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Each full collection walks the millions of objects that torch and a model's graphs hold."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_collecting_seldom()
 def write_port(job: PortTask) -> bool:
     """Writes the folder, prints a report, and says whether the port agrees with PyTorch."""
     name, folder = checked_name(job.name), Path(job.output)

@@ -109,7 +109,8 @@ static bool set_inputs(struct ${name}_session * s, struct ${name}_request given,
         free_memory(&s->input_memory);
         s->inputs = ctx;
         s->call = call;
-        s->has_graph = s->is_reserved = false;
+        s->has_graph = false;
+        s->reserved_length = -1;
         if (!place(ctx, s->runner->device, &s->input_memory)) {
             s->call.entry = -1;
             return fail(error, "not enough memory on %s for the inputs", ggml_backend_dev_name(s->runner->device));

@@ -31,15 +31,15 @@ static bool make_room_for_graph(struct ${name}_session * s, char * error) {
     free(trial);
     s->scheduler = has_room ? ggml_backend_sched_new(s->backends, NULL, s->backends[1] ? 2 : 1, size, false, false) : NULL;
     s->graph_size = has_room ? size : 0;
-    s->is_reserved = false;
+    s->reserved_length = -1;
     return has_room || fail(error, "not enough memory on CPU for inputs of these sizes");
 }
 
-static bool build_graph(struct ${name}_session * s, char * error) {
+static bool build_graph(struct ${name}_session * s, const struct ${name}_state * state, char * error) {
     ggml_backend_sched_reset(s->scheduler);
     ggml_reset(s->nodes);
     struct ggml_cgraph * graph = s->watches.graph = ggml_new_graph_custom(s->nodes, s->graph_size, false);
-    build_entry(s->nodes, graph, &s->runner->model, &s->state, &s->call, s->outputs);
+    build_entry(s->nodes, graph, &s->runner->model, state, &s->call, s->outputs);
     for (int i = 0; i < entries[s->call.entry].n_outputs; i++) {
         struct ggml_tensor * output = s->outputs[i];
         if (!ggml_is_empty(output)) {
@@ -73,16 +73,33 @@ $accelerate    s->watches.count = 0;
     return !*error;
 }
 
-// Only a reservation reports a lack of memory on every ggml. It changes its graph, which is therefore built again.
-static bool prepare_graph(struct ${name}_session * s, char * error) {
-    if (!make_room_for_graph(s, error) || !build_graph(s, error)) {
+// Plans the memory for the same call on a longer past, so that the next tokens need no new plan. Only such a reservation
+// reports a lack of memory on every ggml. It changes its graph, which is therefore built again.
+static bool reserve(struct ${name}_session * s, char * error) {
+    struct ${name}_state ahead = s->state, next = s->state;
+    char ignored[256];
+    advance_entry(&next, &s->call);
+    while (filled(&ahead) < filled(&next) && filled(&next) < filled(&s->state) + 256 && check_entry(&next, &s->call, ignored)) {
+        ahead = next;
+        advance_entry(&next, &s->call);
+    }
+    if (!build_graph(s, &ahead, error)) {
         return false;
     }
-    const bool is_empty = ggml_graph_n_nodes(s->watches.graph) == 0;
-    s->is_reserved = is_empty || s->is_reserved || (ggml_backend_sched_reserve(s->scheduler, s->watches.graph) && build_graph(s, error));
-    s->has_graph = s->is_reserved && (is_empty || ggml_backend_sched_alloc_graph(s->scheduler, s->watches.graph));
+    const bool has_room = ggml_graph_n_nodes(s->watches.graph) == 0 || ggml_backend_sched_reserve(s->scheduler, s->watches.graph);
+    s->reserved_length = has_room ? filled(&ahead) : -1;
+    return has_room;
+}
+
+static bool prepare_graph(struct ${name}_session * s, char * error) {
+    s->has_graph = make_room_for_graph(s, error) && (filled(&s->state) <= s->reserved_length || reserve(s, error)) &&
+            build_graph(s, &s->state, error) &&
+            (ggml_graph_n_nodes(s->watches.graph) == 0 || ggml_backend_sched_alloc_graph(s->scheduler, s->watches.graph));
     memcpy(&s->built_for, &s->state, sizeof(s->state));
-    return s->has_graph || fail(error, "not enough memory on %s for inputs of these sizes", ggml_backend_dev_name(s->runner->device));
+    if (!s->has_graph && !*error) {
+        fail(error, "not enough memory on %s for inputs of these sizes", ggml_backend_dev_name(s->runner->device));
+    }
+    return s->has_graph;
 }
 
 // Tests the outputs, and what is about to be written to the state.

@@ -21,7 +21,8 @@ struct ${name}_session {
     struct runner_arguments call;
     struct ggml_context * inputs, * nodes;
     struct runner_memory input_memory;
-    bool has_graph, is_reserved, minds_nan;
+    bool has_graph, minds_nan;
+    int64_t reserved_length; // of the caches, up to which its memory is planned, or -1
     struct ${name}_state built_for;
     struct ggml_tensor * outputs[${NAME}_MAX_OUTPUTS];
     void * results[${NAME}_MAX_OUTPUTS];

@@ -13,6 +13,7 @@ CAPACITY = "capacity"  # the open size that limits every cache
 # The state's lengths are open sizes whose names start with these: a cache's or a counter's, and any other tensor's.
 PAST, KEPT = "n_past", "n_kept"
 RESET = "reset"  # the entry that writes the state's first values
+REWIND = "rewind"  # a session's other method, which no entry can be called either
 
 
 def is_state_length(atom: Atom) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ggml_nd.calls.node import Node, leaf
-from ggml_nd.calls.state import CAPACITY, RESET, StateLayout, StateTensor, limit_of
+from ggml_nd.calls.state import CAPACITY, RESET, REWIND, StateLayout, StateTensor, limit_of
 from ggml_nd.compiler.ir.intervals import ORDINARY_LIMIT
 from ggml_nd.compiler.ir.ops.state import State
 from ggml_nd.errors import GgmlNdError
@@ -57,7 +57,7 @@ class Session:
         return partial(self._call, self._graphs[name])
 
     def __dir__(self) -> list[str]:
-        return sorted({*self._graphs, "reset", "rewind"})
+        return sorted({*self._graphs, RESET, REWIND})
 
     def reset(self) -> None:
         """Goes back to the start."""

@@ -38,6 +38,7 @@ OWN = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 6},
     "whisper": {"max_source_positions": 20, "num_mel_bins": 8, "begin_suppress_tokens": None},
     "bart": {"tie_word_embeddings": False},
+    "m2m_100": {"decoder_start_token_id": 2},
     "t5": {"decoder_start_token_id": 0},
     "mt5": {"decoder_start_token_id": 0},
 }

@@ -14,7 +14,7 @@ import ggml_nd as nd
 
 torch = pytest.importorskip("torch")
 from streams import STREAMS, ids  # noqa: E402
-from torch_ports import assert_main_is_right, assert_right, assert_session_is_right, wanted_of_calls  # noqa: E402
+from torch_ports import Net, assert_main_is_right, assert_right, assert_session_is_right, wanted_of_calls  # noqa: E402
 
 
 def program_of(module, calls):
@@ -95,6 +95,8 @@ def test_main_makes_calls(translator, is_old, device, tolerance):
     fed = [*calls[:2], *(("decode", (torch.tensor([[token]]),)) for token in found["tokens"][:-1].tolist())]
     assert found["tokens"].tolist() == [x[0].argmax() for x in wanted_of_calls(module, fed)[1:]], text
     assert len(gguf.GGUFReader(main.with_name("out.gguf")).fields["ggml_nd.seconds"].contents()) == len(listed) + 5
+    again = [calls[0], ("decode", ids(800)), ("rewind", ([0],)), ("decode", ids(1000))]
+    assert is_old or results_of_calls(main, folder / "model.gguf", again)[0] == 0
     assert "needs the strings ggml_nd.calls" in attempt(main, folder / "model.gguf", {"input.0": np.zeros(1, "i4")})[1]
 
 
@@ -103,6 +105,17 @@ def test_the_runner_under_the_sanitizers(translator, tmp_path):
     sources = [TESTS / "c" / "runner_test.c", folder / "model.c"]
     run([tool("cc"), *flags, "-I", folder, *sources, *ggml_flags(), "-lm", "-pthread", "-o", tmp_path / "test"])
     run([tmp_path / "test", folder / "model.gguf"])
+
+
+def test_a_graph_that_grows_with_the_past(tmp_path):
+    def forward(m, x):
+        m.rows = torch.cat([m.rows, x])
+        return m.rnn(m.rows)[1]
+
+    module, calls = Net(forward, rnn=torch.nn.GRU(2, 3)), [("forward", (torch.randn(1, 1, 2),)) for _ in range(40)]
+    module.rows = torch.zeros(0, 1, 2)
+    program_of(module, calls[:3]).save(folder := tmp_path / "port")
+    assert_main_is_right(build(folder), folder, module, calls)
 
 
 def test_other_state_keeps_a_cache_from_rewinding():

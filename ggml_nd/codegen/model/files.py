@@ -14,7 +14,8 @@ from ggml_nd.codegen.model.description import Description
 from ggml_nd.codegen.model.entries import EntryFunctions
 from ggml_nd.codegen.model.functions import Functions, shapes_text
 from ggml_nd.codegen.model.helper_functions import BINDING, BUILDING, CHECKING, plumbing_texts
-from ggml_nd.codegen.model.main_program import Tolerances, main_program, runner_header
+from ggml_nd.codegen.model.main_program import Tolerances, main_program
+from ggml_nd.codegen.model.runner_header import runner_header
 from ggml_nd.codegen.model.state_struct import state_functions, state_struct
 from ggml_nd.codegen.model.structs import Struct
 from ggml_nd.codegen.model.template_files import PRINTER, filled

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from ggml_nd.calls.state import CAPACITY, RESET, is_state_length
+from ggml_nd.calls.state import CAPACITY, RESET, REWIND, is_state_length
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.arguments import Example, example_of, resized
 from ggml_nd.frontends.torch.call import Call
@@ -18,7 +18,7 @@ from ggml_nd.patterns.sizes import fresh_name
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.size import Size, symbol
 
-_OF_SESSIONS = (RESET, "rewind")
+_OF_SESSIONS = (RESET, REWIND)
 _NO_LIMIT = 1 << 62
 
 

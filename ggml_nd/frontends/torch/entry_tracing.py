@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
@@ -14,9 +13,9 @@ from ggml_nd.frontends.torch import exporting
 from ggml_nd.frontends.torch.arguments import Example
 from ggml_nd.frontends.torch.aten import Handler
 from ggml_nd.frontends.torch.entry_examples import EntryExample
-from ggml_nd.frontends.torch.module_paths import blaming
 from ggml_nd.frontends.torch.pure_entries import UNSET_COUNTER, UNSET_TENSOR, first_mismatch, pure_module
-from ggml_nd.frontends.torch.recording import Step, step_of, steps_of
+from ggml_nd.frontends.torch.recording import Step
+from ggml_nd.frontends.torch.repetitions import Recording
 from ggml_nd.frontends.torch.state_forms import (
     Quantity,
     StateForm,
@@ -24,8 +23,8 @@ from ggml_nd.frontends.torch.state_forms import (
     changed_once,
     forms_to_try,
     shown,
-    value_in,
 )
+from ggml_nd.frontends.torch.state_graphs import bare
 from ggml_nd.runtime.program_graph import ProgramGraph
 from ggml_nd.shapes.size import Size, symbol
 from ggml_nd.tensor import Context
@@ -62,11 +61,21 @@ class TracedEntry:
 
     @cached_property
     def new(self) -> dict[str, Value | None]:
-        """For each tensor and counter, None if the entry sets it to that."""
+        """The new value of each tensor and counter, or None where the entry assigns None."""
         pairs = zip((*self.form.tensors, *self.form.counters), self.graph.values[self.n_outputs :])
         return {
             path: None if x.shape == (UNSET_TENSOR if path in self.old else UNSET_COUNTER) else x for path, x in pairs
         }
+
+    def leaves(self, path: str) -> bool:
+        """Whether the entry leaves this tensor or counter as it is."""
+        if (new := self.new[path]) is None:
+            return False
+        return (
+            bare(new) is self.old[path]
+            if path in self.old
+            else self.new_sizes[path, None] == self.form.size_of((path, None))
+        )
 
     @property
     def makes_lazy_constants(self) -> bool:
@@ -85,39 +94,6 @@ class TracedEntry:
             else:
                 raise cannot_follow(path, "to another number of axes")
         return found
-
-
-class Recording(NamedTuple):
-    given: list[Step]
-    repeated: list[Step]  # the same calls again, with other values and sizes, as far as the model takes them
-    first: list[Step]  # from the start: the calls with other values, and each entry as the first call, where that works
-
-
-def recorded(module: Any, calls: Sequence[tuple[str, Example]], examples: Mapping[str, EntryExample]) -> Recording:
-    with blaming("the model, on its example calls,"):
-        given = steps_of(module, calls)
-    steps, first = list(given), list[Step]()
-
-    def attempt(entry: str, choices: Sequence[Example], after: Any) -> list[Step]:
-        for example in choices:
-            after.restore()
-            with contextlib.suppress(Exception):
-                return [step_of(module, entry, example, after)]
-        return []
-
-    def varied(entry: str, example: Example) -> list[Example]:
-        is_filled = all(x.numel() for x in example.tensors)
-        longer = examples[entry].with_sizes(example, lambda n: n + 1) if is_filled else example
-        return [longer.perturbed(), example.perturbed(), example]
-
-    for entry, example in calls:
-        steps += attempt(entry, varied(entry, example), steps[-1].after)
-    if any(value_in(step.before, path) is None for step in given for path in step.before.differences(step.after)):
-        for entry, example in calls:  # zeros or repeated values in an example could hide what is done in place of None
-            first += attempt(entry, varied(entry, example), first[-1].after if first else given[0].before)
-    for entry in (entry for entry in examples if entry != calls[0][0]):
-        first += attempt(entry, varied(entry, examples[entry].like), given[0].before)
-    return Recording(given, steps[len(given) :], first)
 
 
 class _Mismatch(GgmlNdError):
@@ -152,7 +128,7 @@ class _Tracer:
         return _Mismatch(str(cannot_follow(path, reason)))
 
     def _needs(self, form: StateForm, entry: str, pure: Any, written: Sequence[int]) -> frozenset[str]:
-        """Checks the pure function against the entry's calls. What none of those had as None has to be set."""
+        """Checks the pure function against the recorded calls, and gives the paths that must not be None for it."""
         unset = {path for step in self._steps for x in (step.before, step.after) for path in form.unset_in(x)}
         for step in (step for step in self._steps if step.entry == entry):
             if (path := first_mismatch(pure, written, form, step)) is not None:
@@ -205,6 +181,10 @@ class _Tracer:
                 raise _Mismatch(
                     str(cannot_follow(form.lazy[0], "and only its first call sets it, from that call's inputs"))
                 )
+            changed = {path for step in self._steps for path in step.changed}
+            if idle := [x for x in traced[0].new if x not in changed and all(entry.leaves(x) for entry in traced)]:
+                form = form.without(idle)  # calls only assign them to themselves
+                continue
             if (refined := form.refined([entry.new_sizes for entry in traced])) is form:
                 return traced
             form = refined

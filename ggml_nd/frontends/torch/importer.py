@@ -30,12 +30,11 @@ from ggml_nd.frontends.torch.constants import HALVES
 from ggml_nd.frontends.torch.experts import Substitute, substitutes_of
 from ggml_nd.frontends.torch.inputs import Declared, input_shapes
 from ggml_nd.frontends.torch.module_paths import scope_of, source_line
-from ggml_nd.frontends.torch.noise import DRAWS, NORMAL, scaled
+from ggml_nd.frontends.torch.noise import DRAWS, noise_input, scaled
 from ggml_nd.frontends.torch.refusals import Refusals
 from ggml_nd.frontends.torch.size_arithmetic import SizeArithmetic
 from ggml_nd.frontends.torch.variables import output_names, variables_of
-from ggml_nd.patterns.sizes import fresh_name
-from ggml_nd.shapes.conditions import Assumptions, Condition
+from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.reals import Real
 from ggml_nd.shapes.size import Size, Symbolic, is_clamped, is_known
@@ -271,7 +270,10 @@ class Importer:
             arguments, keywords = map_arg((node.args, node.kwargs), self._lazy)
             return self._conformed(handler(self._ctx, *arguments, **keywords), node.meta["val"])
         if name in DRAWS:
-            return self._conformed(self._drawn(node, DRAWS[name]), node.meta["val"])
+            arguments, keywords = map_arg((node.args, node.kwargs), self._lazy)
+            self.inputs.append(noise_input(self._ctx, node, arguments, self.inputs))
+            self.noise.append(DRAWS[name])
+            return self._conformed(scaled(op, self.inputs[-1], arguments, keywords), node.meta["val"])
         if name.endswith("_like") or name.startswith("new_"):  # these read only the shape of their operand
             first, *rest = _leaves(arguments)
             shape = _shape_of(first)
@@ -293,24 +295,6 @@ class Importer:
         is_counted = all(isinstance(x, Ramp | torch.Tensor | int | Symbolic) for x in given) or name.startswith("new_")
         ramp = Ramps(self.scalars).result(name, arguments, keywords, node.meta["val"]) if is_counted else None
         return ramp or self._called(node, name)
-
-    def _drawn(self, node: Any, kind: str) -> Any:
-        arguments, keywords = map_arg((node.args, node.kwargs), self._lazy)
-        shapes: list[Any] = [x.shape for x in arguments if isinstance(x, Tensor)] or [
-            x for x in arguments if isinstance(x, list | tuple)
-        ]
-        if node.meta["val"].is_complex():
-            raise GgmlNdError("it draws complex numbers; draw their two parts")
-        name = fresh_name(
-            "noise" if kind == NORMAL else "uniform_noise", {str(x._value.source.name) for x in self.inputs}
-        )
-        self.inputs.append(
-            constants.model_input(
-                self._ctx, name, ops.common_shape(list(map(tuple, shapes)), Assumptions()), torch.float32
-            )
-        )
-        self.noise.append(kind)
-        return scaled(node.target, self.inputs[-1], arguments, keywords)
 
     def _parts(self, count: int, x: Tensor, size: Size, dim: int = 0) -> Any:
         """Splits into pieces of one size.

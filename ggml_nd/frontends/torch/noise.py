@@ -9,15 +9,33 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ggml_nd.compiler.ir import ops
+from ggml_nd.errors import GgmlNdError
+from ggml_nd.frontends.torch import constants
+from ggml_nd.patterns.sizes import fresh_name
 from ggml_nd.runtime.memory import Array
 from ggml_nd.runtime.program_graph import ProgramGraph
+from ggml_nd.shapes.conditions import Assumptions
 from ggml_nd.shapes.signature import bind
 from ggml_nd.shapes.size import names_in, numbers, substitute
+from ggml_nd.tensor import Context, Tensor
 
 NORMAL, UNIFORM = "normal", "uniform"
 # The distribution that each ATen op draws from, before its own parameters apply.
 DRAWS = dict.fromkeys(("randn", "randn_like", "normal", "normal_", "normal_functional"), NORMAL)
 DRAWS |= dict.fromkeys(("rand", "rand_like", "uniform", "uniform_"), UNIFORM)
+
+
+def noise_input(ctx: Context, node: Any, arguments: Sequence[Any], others: Sequence[Tensor]) -> Tensor:
+    """The input that stands for an exported draw, under a name that none of the others has."""
+    if node.meta["val"].is_complex():
+        raise GgmlNdError("it draws complex numbers; draw their two parts")
+    shapes = [x.shape for x in arguments if isinstance(x, Tensor)] or [
+        tuple(x) for x in arguments if isinstance(x, list | tuple)
+    ]
+    word = "noise" if DRAWS[node.target.overloadpacket.__name__] == NORMAL else "uniform_noise"
+    name = fresh_name(word, {str(x._value.source.name) for x in others})
+    return constants.model_input(ctx, name, ops.common_shape(shapes, Assumptions()), torch.float32)
 
 
 def scaled(op: Any, noise: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:

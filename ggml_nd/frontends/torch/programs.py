@@ -15,11 +15,12 @@ from ggml_nd.frontends.torch.aten import Handler
 from ggml_nd.frontends.torch.call import Call, calls_in
 from ggml_nd.frontends.torch.comparing import error_of
 from ggml_nd.frontends.torch.entry_examples import sorted_calls
-from ggml_nd.frontends.torch.entry_tracing import Recording, TracedEntry, recorded, traced_entries
+from ggml_nd.frontends.torch.entry_tracing import TracedEntry, traced_entries
 from ggml_nd.frontends.torch.inputs import Declared
 from ggml_nd.frontends.torch.noise import with_noise
 from ggml_nd.frontends.torch.pure_entries import SAME, pure_results
 from ggml_nd.frontends.torch.recording import Step, is_stateless
+from ggml_nd.frontends.torch.repetitions import Recording, recorded
 from ggml_nd.frontends.torch.size_search import fits
 from ggml_nd.frontends.torch.snapshots import left_as_found
 from ggml_nd.frontends.torch.state_forms import cannot_follow
@@ -27,10 +28,9 @@ from ggml_nd.frontends.torch.state_layout import SharedState
 from ggml_nd.runtime.entries import Entries, ExampleCall
 from ggml_nd.runtime.program import Program
 from ggml_nd.runtime.program_graph import FORWARD, ProgramGraph
+from ggml_nd.shapes.dtypes import EXACT_LIMIT
 from ggml_nd.shapes.size import symbol
 from ggml_nd.tensor import Context
-
-_MOST_ROOM = 1 << 24
 
 
 class TracedProgram(NamedTuple):
@@ -70,7 +70,7 @@ def _require_examples_to_fit(entries: Entries, steps: Sequence[Step], traced: Ma
     """An entry is exported for one of its calls, and the others must take the same branches."""
     for number, step in enumerate(steps):
         graph, entry = entries.named(step.entry), traced[step.entry]
-        sizes = dict.fromkeys(entries.state.sizes, _MOST_ROOM) | entry.form.lengths_in(step.before)
+        sizes = dict.fromkeys(entries.state.sizes, EXACT_LIMIT) | entry.form.lengths_in(step.before)
         sizes |= {str(n): step.example.tensors[at].shape[axis] for (at, axis), n in entry.about.declared.items()}
         for condition in (c for c in graph.origin.conditions if not fits([c], sizes)):
             raise GgmlNdError(

@@ -48,6 +48,10 @@ def _with_item(container: Any, keys: Sequence[Any], value: Any) -> Any:
     return container
 
 
+def _writes_to(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 class Attribute(NamedTuple):
     """Where a value lies: the keys that lead to it from a module. The key `vars` steps into an object."""
 
@@ -80,6 +84,7 @@ class Snapshot:
         self._copies: list[tuple[Any, Any]] = []
         self._seen: set[int] = set()
         self._copies_arrays = copies_arrays
+        self._tensors: dict[str, tuple[Any, int]] = {}  # each with its count of writes
         self._visit_module("", module, 0)
 
     def _visit_module(self, path: str, module: Any, depth: int) -> None:
@@ -125,7 +130,7 @@ class Snapshot:
         elif isinstance(array, torch.nn.Parameter) or array.numel() > _MOST_COPIED or array.is_meta:
             self.values[path] = "a weight"
         else:
-            self.values[path] = array.detach().clone()
+            self.values[path], self._tensors[path] = array.detach().clone(), (array, _writes_to(array))
             self._copies.append((array, self.values[path]))
 
     def differences(self, other: Snapshot) -> list[str]:
@@ -137,13 +142,19 @@ class Snapshot:
         paths = {**self.values, **other.values}
         return [path for path in paths if not is_same(self.values.get(path), other.values.get(path))]
 
+    def touched(self, other: Snapshot) -> list[str]:
+        """The tensors that have been written or replaced since, perhaps with the same values."""
+        pairs = ((path, *own, *other._tensors[path]) for path, own in self._tensors.items() if path in other._tensors)
+        return [path for path, old, before, new, after in pairs if old is not new or before != after]
+
     def restore(self) -> None:
+        self._tensors = {path: (x, _writes_to(x)) for path, (x, _) in self._tensors.items()}
         for item, old in self._copies:
             if isinstance(item, np.ndarray):
                 if item.tobytes() != old.tobytes():
                     item[...] = old
             elif isinstance(item, torch.Tensor):
-                if item.shape != old.shape or not torch.equal(item, old):
+                if item.shape != old.shape or not torch.equal(item, old):  # through `data`, it counts as no write
                     item.data.resize_as_(old).copy_(old)
             elif len(new := _contents(item)) != len(old) or not all(map(operator.is_, new, old)):
                 _refill(item, old)

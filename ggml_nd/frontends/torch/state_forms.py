@@ -1,4 +1,4 @@
-"""The form of a module's state: which attributes it has, which of their sizes are open, and which of those are one.
+"""The form of a module's state: which attributes it has, which of their sizes are open, and which are always equal.
 
 A form starts as a guess from recorded calls. The exported graphs then prove it by induction, or refine it.
 """
@@ -50,7 +50,7 @@ class StateForm:
     counters: Sequence[str]
     lazy: Sequence[str] = ()  # tables that the first call makes; every exported call makes them anew
     opened: Collection[Quantity] = ()  # axes that are open though no recorded call shows it
-    tags: Mapping[Quantity, Any] = field(default_factory=dict)  # quantities with different tags are not one
+    tags: Mapping[Quantity, Any] = field(default_factory=dict)  # quantities with different tags may differ
 
     @cached_property
     def _snapshots(self) -> list[Snapshot]:
@@ -112,6 +112,10 @@ class StateForm:
             found.append(like.new_zeros(shape) if value is None or not value.numel() else resized(value, shape))
         return [*found, *map(torch.zeros, lengths.values())]
 
+    def without(self, paths: Collection[str]) -> StateForm:
+        tensors = {path: x for path, x in self.tensors.items() if path not in paths}
+        return replace(self, tensors=tensors, counters=[path for path in self.counters if path not in paths])
+
     def refined(self, news: Sequence[Mapping[Quantity, Size]]) -> StateForm:
         """The form that follows from what each entry makes of each quantity. It is this one if that is consistent."""
         moved = {x for own in news for x, size in own.items() if x not in self.sizes and size != self.size_of(x)}
@@ -136,14 +140,14 @@ def _require_one_kind(path: str, values: Sequence[Any]) -> None:
 
 def changed_once(steps: Sequence[Step]) -> list[str]:
     """The paths that only one call changes, in the whole recording."""
-    counts = [path for step in steps for path in step.before.differences(step.after)]
+    counts = [path for step in steps for path in step.changed]
     return [path for path, run in itertools.groupby(sorted(counts)) if len(list(run)) == 1]
 
 
 def forms_to_try(steps: Sequence[Step], n_given: int) -> Iterator[StateForm]:
     """The guesses, simplest first. The steps after the first `n_given` repeat those with other inputs."""
     snapshots, once = [steps[0].before, *(step.after for step in steps)], set(changed_once(steps))
-    changed = {path for step in steps for path in step.before.differences(step.after)}
+    changed = {path for step in steps for path in (*step.changed, *step.renewed)}
     template = max(reversed(snapshots), key=lambda x: sum(value_in(x, path) is not None for path in changed))
     tensors, counters = dict[str, Any](), list[str]()
     for path in dict.fromkeys(
@@ -158,7 +162,7 @@ def forms_to_try(steps: Sequence[Step], n_given: int) -> Iterator[StateForm]:
             _require_one_kind(path, values)
             tensors |= {path: template.values[path]} if isinstance(template.values[path], torch.Tensor) else {}
             counters += [path] * (path not in tensors)
-        elif path not in once or any(path in step.before.differences(step.after) for step in steps[n_given:]):
+        elif path not in once or any(path in step.changed for step in steps[n_given:]):
             raise cannot_follow(path, "and only a module's tensors and ints can be state")
     form = StateForm(steps, template, tensors, counters)
     unset = [path for path in tensors if value_in(snapshots[0], path) is None]

@@ -75,7 +75,7 @@ class SharedState:
         )
 
     def _changed(self, entry: TracedEntry, path: str) -> Value | None:
-        """The value that the entry writes. It writes zeros for None if another entry would read those."""
+        """The value that the entry writes, if any. None becomes zeros if some entry reads the tensor while unset."""
         new, old = entry.new[path], entry.old[path]
         if new is None:
             return ops.full(0.0, old.shape) if is_known(old.shape) and self._is_read_unset(path) else None
@@ -156,14 +156,7 @@ class SharedState:
 
     def _setting(self, entry: TracedEntry, path: str) -> bool | None:
         """True if the entry gives the path a value, False if it gives it None, and None if it leaves it."""
-        if (new := entry.new[path]) is None:
-            return False
-        is_same = (
-            bare(new) is entry.old[path]
-            if path in entry.old
-            else entry.new_sizes[path, None] == self._form.size_of((path, None))
-        )
-        return None if is_same else True
+        return None if entry.leaves(path) else entry.new[path] is not None
 
     def _flag_names(self, taken: set[str]) -> dict[str, str]:
         """A flag for each path that an entry needs. Paths that are always set together share one."""
@@ -256,4 +249,4 @@ class SharedState:
         if not (writes := [keep(slot, [], ()) for slot in slots if slot.new is not None]):
             return None
         origin = like._replace(conditions=tuple(self._limits(self._lengths)), output_names=())
-        return ProgramGraph(self._ctx._space, [], [], origin, False, RESET, writes)
+        return ProgramGraph(self._ctx._space, [], [], origin, False, RESET, writes, Transition(self._lengths))

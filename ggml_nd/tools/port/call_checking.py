@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ggml_nd.calls.state import RESET, limit_of
+from ggml_nd.calls.state import RESET, REWIND, limit_of
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.arguments import Example, as_numpy
 from ggml_nd.frontends.torch.comparing import error_of
@@ -28,7 +28,6 @@ from ggml_nd.tools.port.checking import Difference, compared_c, require_right, s
 from ggml_nd.tools.port.executable import listed_calls, numbered_tensors
 from ggml_nd.weights.streaming import Pending
 
-_REWIND = "rewind"
 _PAST_PADDING = 260  # caches are often padded to multiples of 256
 _ROOM_LEFT = 4  # for the calls after the long one
 
@@ -113,7 +112,7 @@ class _Script:
         for size in (count, 1, 2):
             self._attempt(entry, lambda _, n=size: n, "a long past")
         if not self._state.no_rewind:
-            self._go_back(before, ExampleCall(_REWIND, [np.array([length], "i4")]))
+            self._go_back(before, ExampleCall(REWIND, [np.array([length], "i4")]))
             for size in (2, 1):
                 self._attempt(entry, lambda _, n=size: n, "the calls after rewind")
 
@@ -134,7 +133,7 @@ class CallCheck:
         for (entry, given), _, label in calls:
             arrays = [array.copy() for array in given]
             try:
-                results = getattr(session, entry)(*([int(arrays[0][0])] if entry == _REWIND else arrays))
+                results = getattr(session, entry)(*([int(arrays[0][0])] if entry == REWIND else arrays))
             except GgmlNdError as error:
                 raise Difference(f"In {label}, {entry} refuses what PyTorch takes: {error}") from None
             written = self._program.traced[entry].written if entry in self._program.traced else ()

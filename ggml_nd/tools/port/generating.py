@@ -142,8 +142,13 @@ class EncoderDecoder(Decoder):
         self.memory, self.memory_mask, self.cross_keys, self.cross_values = None, None, list[Any](), list[Any]()
 
     def _arguments(self, input_ids: Any) -> dict[str, Any]:
-        mask: dict[str, Any] = {} if self.memory_mask is None else {"attention_mask": self.memory_mask}
-        return {"decoder_input_ids": input_ids, "encoder_outputs": BaseModelOutput(self.memory), **mask}
+        encoded, mask = BaseModelOutput(self.memory), {"attention_mask": self.memory_mask}
+        vars(encoded).update(mask)  # an encoder that shortens its input gives the mask with its result
+        return {
+            "decoder_input_ids": input_ids,
+            "encoder_outputs": encoded,
+            **({} if self.memory_mask is None else mask),
+        }
 
     def _with_caches(self, input_ids: Any) -> tuple[Any, Any]:
         cache = EncoderDecoderCache(_cache_of(self.keys, self.values), _cache_of([], []))
@@ -154,7 +159,8 @@ class EncoderDecoder(Decoder):
     def encode(self, **inputs: Any) -> None:
         """The decoder runs on one token, of which only the cross-attention's keys and values are kept."""
         with _attention_for_any_length():
-            self.memory, self.memory_mask = self._whole[0].get_encoder()(**inputs)[0], inputs.get("attention_mask")
+            result = self._whole[0].get_encoder()(**inputs)
+        self.memory, self.memory_mask = result[0], getattr(result, "attention_mask", inputs.get("attention_mask"))
         self.keys, self.values, self.cross_keys, self.cross_values = [], [], [], []
         first = torch.full((self.memory.shape[0], 1), self._start)
         self.cross_keys, self.cross_values = _contents(self._with_caches(first)[1].cross_attention_cache)
@@ -211,6 +217,8 @@ def _tokens(model: Any, tokenizer: Any, start: list[int], batch: int) -> Any:
     count, text = sum(_PIECES), tokenizer.encode(_TEXT, add_special_tokens=False) if tokenizer else []
     size = model.config.get_text_config(decoder=True).vocab_size
     tokens, known = torch.randint(size, (batch, count)), [*start, *(x for x in text if x < size)][:count]
+    if isinstance(padding := model.generation_config.pad_token_id, int):  # some models count positions without it
+        tokens[tokens == padding] = (padding + 1) % size
     tokens[0, : len(known)], tokens[:, : len(start)] = torch.tensor(known), torch.tensor(start)
     return tokens
 

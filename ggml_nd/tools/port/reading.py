@@ -100,11 +100,11 @@ class ModelReader:
             with left_as_found(model), blaming(f"the model, on inputs of shape {shapes},"):
                 return inputs.results_of(model)
 
-        results = expected(example)
         if source.module is not None and not is_stateless(model, example):
             return self._with_entries(
                 model, [Call(FORWARD, example.arguments or example.keywords)], {FORWARD: declared}
             )
+        results = expected(example)
         self._progress("exporting it with torch.export")
         exported = source.exported or exporting.exported_as_declared(model, example, declared)
         self._progress("reading its graph")

@@ -80,6 +80,11 @@ def keeping_nan(m, x):
     return before.relu()
 
 
+def keeping_the_peak(m, x):  # only inputs that are longer than the example's change either
+    m.peak, m.longest = torch.maximum(m.peak, x.abs().sum()), max(m.longest, x.shape[0])
+    return x / m.peak + m.longest
+
+
 def with_a_lazy_table(m, x):
     m.holder.last = torch.arange(3.0).exp() if m.holder.last is None else m.holder.last
     m.history, m.steps = [x * m.holder.last], m.steps + 1
@@ -94,12 +99,12 @@ def stateful(function):
         "listed": [Net(None, steps=0)],
     }
     model = Net(function, steps=-1, rate=1.0, is_first=True, **members)
-    model.rows = torch.arange(6.0).view(2, 3)
+    model.rows, model.peak, model.longest = torch.arange(6.0).view(2, 3), torch.tensor(30.0), 8
     return model
 
 
 KEPT = [counting, remembering, accumulating, swapping, in_a_listed_module, sliding, prepending, appending_to_a_start]
-KEPT += [appending_columns, appending_unread, keeping_integers, keeping_nan, with_a_lazy_table]
+KEPT += [appending_columns, appending_unread, keeping_integers, keeping_nan, keeping_the_peak, with_a_lazy_table]
 
 
 @pytest.mark.parametrize("function", KEPT)
@@ -108,7 +113,7 @@ def test_state_is_kept(function, tmp_path):
     model = stateful(function)
     before = copy.deepcopy(model)
     program = nd.from_torch(model, [nd.Call("forward", randn(n, 3)) for n in (3, 2)])
-    calls = [("forward", (randn(n, 3),)) for n in (1, 5, 2, 2, 9)]
+    calls = [("forward", (randn(n, 3),)) for n in (1, 5, 2, 29, 2)]
     assert (model.steps, model.holder.last, model.history, model.listed[0].steps) == (-1, None, [], 0)
     assert all(map(torch.equal, [*model.sums, model.rows], [*before.sums, before.rows]))
     assert_session_is_right(session := program.session(), model, calls)
@@ -167,6 +172,19 @@ def test_other_changes_are_refused_by_name(function, problem, make):
     assert (model.steps, model.holder.last, model.history, model.rate, model.is_first) == (-1, None, [], 1, True)
 
 
+def test_a_parameter_is_never_written():
+    model = Net(lambda m, x: x * m.w.data.mul_(0.5), w=torch.ones(3))
+    with pytest.raises(nd.GgmlNdError, match="changes its parameter w"):
+        program_of(model, (randn(3),))
+    assert model.w.tolist() == [1, 1, 1]
+
+
+def test_state_that_no_example_changes_needs_no_calls():
+    program = program_of(model := stateful(keeping_the_peak), (randn(2, 3),), [(0,)])
+    for x in (100 * randn(20, 3), randn(1, 3)):
+        assert_right(program(x), results_of(model, [x]))
+
+
 def test_a_branch_that_later_calls_take_is_an_error_there():
     def forward(m, x):
         m.steps += 1
@@ -182,7 +200,8 @@ def test_a_branch_that_later_calls_take_is_an_error_there():
 def test_a_lazy_table_or_a_record_is_no_state(as_calls, tmp_path):
     def forward(m, x):
         m.holder.last = torch.arange(3.0).exp() if m.holder.last is None else m.holder.last
-        m.history = [x * m.holder.last]
+        m.history, m.rows, m.longest, m.peak = [x * m.holder.last], m.rows.clone(), x.shape[0], torch.tensor(30.0)
+        m.history[0] += m.rows[0] * m.longest + m.peak
         return m.history[0]
 
     model = stateful(forward)

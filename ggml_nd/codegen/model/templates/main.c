@@ -2,10 +2,6 @@
 // strings ggml_nd.calls and the tensors call.K.input.N. Where it holds outputs too, they are compared.
 // Exit status: 0, 1 for a difference, 2 for any error.
 
-#if defined(__linux__) && !defined(_GNU_SOURCE)
-#define _GNU_SOURCE // for sched_getaffinity
-#endif
-
 #define ${NAME}_RUNNER_IMPLEMENTATION
 #include "${name}_runner.h"
 
@@ -187,6 +183,13 @@ static bool is_within(const char * name, const struct ${name}_array * found, con
     return is_ok;
 }
 
+// What the names of a call's tensors start with. The only call of a file without a list has the number -1.
+static const char * prefix_of(int number) {
+    static char prefix[24];
+    snprintf(prefix, sizeof(prefix), "call.%d.", number);
+    return number < 0 ? "" : prefix;
+}
+
 // The call whose tensors start with `prefix`. "rewind" takes its length as one i32, and "reset" takes nothing.
 static struct ${name}_request read_call(struct tensor_file * file, const char * entry, const char * prefix) {
     const int found = find_entry(entry), n_inputs = found >= 0 ? entries[found].n_inputs : strcmp(entry, "rewind") == 0;
@@ -213,9 +216,7 @@ static struct ${name}_request read_call(struct tensor_file * file, const char * 
 static int run(struct ${name}_session * session, struct ${name}_request call, struct ${name}_array outputs[], float * seconds) {
     const int64_t start = ggml_time_us();
     int count = 0;
-    if (strcmp(call.entry, "reset") == 0) {
-        count = ${name}_reset(session, error) - 1;
-    } else if (strcmp(call.entry, "rewind") != 0) {
+    if (strcmp(call.entry, "rewind") != 0) {
         count = ${name}_call(session, call, outputs, error);
     } else if (call.inputs->type == GGML_TYPE_I32 && count_of(call.inputs) == 1) {
         count = ${name}_rewind(session, *(const int32_t *) call.inputs->data, error) - 1;
@@ -329,9 +330,9 @@ int main(int argc, char ** argv) {
         FAIL("%s needs the strings ggml_nd.calls, each one of %s", given.path, $entry_names);
     }
     struct ${name}_request * calls = (struct ${name}_request *) allocate((size_t) n_calls * sizeof(*calls));
-    char prefix[24] = "", name[64];
+    char name[64];
     for (int k = 0; k < n_calls; k++) {
-        snprintf(prefix, sizeof(prefix), listed < 0 ? "%.0d" : "call.%d.", k);
+        const char * prefix = prefix_of(listed < 0 ? -1 : k);
         calls[k] = read_call(&given, listed < 0 ? entries[0].name : gguf_get_arr_str(given.keys, listed, (size_t) k), prefix);
     }
     const struct ${name}_request * last = n_calls ? &calls[n_calls - 1] : NULL;
@@ -356,19 +357,19 @@ int main(int argc, char ** argv) {
         FAIL("not enough memory");
     }
     for (int k = 0; k < n_calls; k++) {
-        snprintf(prefix, sizeof(prefix), listed < 0 ? "%.0d" : "call.%d.", k);
+        const char * prefix = prefix_of(listed < 0 ? -1 : k);
         const int n_outputs = run(session, calls[k], outputs, &seconds[k]), entry = find_entry(calls[k].entry);
         if (n_outputs < 0) {
             FAIL("%s%s%s", listed < 0 ? "" : calls[k].entry, listed < 0 ? "" : ": ", error);
         }
         for (int i = 0; i < n_outputs; i++) {
-            snprintf(name, sizeof(name), "%soutput.%d", prefix, i);
+            snprintf(name, sizeof(name), "%.24soutput.%d", prefix, i);
             add_array(out, name, &outputs[i]);
             status |= find_array(&given, name, &wanted) && !is_within(name, &outputs[i], &wanted, tolerance);
         }
         for (int i = 0; entry >= 0 && i < entries[entry].n_inputs; i++) {
             if (entries[entry].demands[i].is_written) {
-                snprintf(name, sizeof(name), "%sinput.%d", prefix, i);
+                snprintf(name, sizeof(name), "%.24sinput.%d", prefix, i);
                 add_array(out, name, &calls[k].inputs[i]);
             }
         }

@@ -1,4 +1,4 @@
-// Adds results to the graph. One that only shows the state or an input is copied, as a write may change that.
+// Adds results to the graph. A view of the state or of an input is copied, since a later write may change it.
 static void finish(struct ggml_context * ctx, struct ggml_cgraph * graph, struct ggml_tensor * results[], int count) {
     for (int i = 0; i < count; i++) {
         if (!ggml_is_empty(results[i])) {

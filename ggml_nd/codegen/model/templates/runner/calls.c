@@ -5,7 +5,7 @@
 #define PIECE_LENGTH 512
 
 // Describes a call's arrays as tensors without memory, and tests that they fit the entry in this state.
-// A rehearsal may pass the capacity.
+// With `is_rehearsal`, exceeding the capacity is no error.
 static bool describe(struct ggml_context * ctx, const struct ${name}_state * state, struct ${name}_request given,
         struct runner_arguments * call, bool is_rehearsal, char * error) {
     memset(call, 0, sizeof(*call));
@@ -84,7 +84,13 @@ int64_t ${name}_capacity_for(const struct ${name}_request calls[], int n_calls) 
     ${name}_state_clear(&state);
     int64_t most = filled(&state);
     for (int i = 0; i < n_calls; i++) {
-        if (rehearse(&state, calls[i], error) && filled(&state) > most) {
+        const char * name = calls[i].entry ? calls[i].entry : "";
+        const struct ${name}_array * x = calls[i].inputs;
+        if (strcmp(name, "reset") == 0) {
+            ${name}_state_clear(&state);
+        } else if (strcmp(name, "rewind") == 0 && calls[i].n_inputs == 1 && x->type == GGML_TYPE_I32 && x->data) {
+            ${name}_state_rewind(&state, x->rank > 0 && !x->shape[0] ? -1 : *(const int32_t *) x->data);
+        } else if (rehearse(&state, calls[i], error) && filled(&state) > most) {
             most = filled(&state);
         }
     }
@@ -129,8 +135,11 @@ static bool set_inputs(struct ${name}_session * s, struct ${name}_request given,
         }
         minds_nan |= x->type != GGML_TYPE_I32 && entry->demands[i].must_be_finite && find_outside(x, -$ordinary_limit, $ordinary_limit, &found);
     }
-    s->has_graph = s->has_graph && s->minds_nan == minds_nan;
-    s->minds_nan = minds_nan;
+    if (s->minds_nan != minds_nan) { // the graph has other tests, and other nodes if some were taken over
+        s->minds_nan = minds_nan;
+        s->has_graph = false;
+        s->reserved_length = -1;
+    }
     return true;
 }
 
@@ -183,9 +192,12 @@ static bool call_in_pieces(struct ${name}_session * s, struct ${name}_request gi
     const struct ${name}_array whole = given.inputs[0];
     struct ${name}_array piece = whole;
     struct ${name}_state after = s->state;
-    const int64_t before = filled(&s->state);
+    const struct ${name}_state before = s->state;
     if (!rehearse(&after, given, error)) {
         return false;
+    }
+    if (filled(&after) > before.capacity) {
+        return fail(error, "the cache is full: this call needs a capacity of %lld", (long long) filled(&after));
     }
     int64_t n_rows = 1, length = whole.shape[whole.rank - 1], * count = &piece.shape[whole.rank - 1];
     for (int axis = 0; axis < whole.rank - 1; axis++) {
@@ -203,9 +215,20 @@ static bool call_in_pieces(struct ${name}_session * s, struct ${name}_request gi
     }
     free(tokens);
     if (!is_done) {
-        ${name}_state_rewind(&s->state, before);
+        s->state = before;
     }
     return is_done;
+}
+
+bool ${name}_reset(struct ${name}_session * s, char * error) {
+    const struct ${name}_request call = { "reset", 0, NULL };
+    *error = 0;
+    if (find_entry(call.entry) >= 0 && !call_whole(s, call, NULL, error)) {
+        return false;
+    }
+    ${name}_state_clear(&s->state);
+    s->may_hold_nan = false;
+    return true;
 }
 
 int ${name}_call(struct ${name}_session * s, struct ${name}_request call, struct ${name}_array outputs[], char * error) {
@@ -213,5 +236,8 @@ int ${name}_call(struct ${name}_session * s, struct ${name}_request call, struct
     const struct ${name}_array * x = entry >= 0 && entries[entry].is_divisible && call.n_inputs == 1 ? call.inputs : NULL;
     const bool is_long = x && x->rank > 0 && x->rank <= ${NAME}_MAX_RANK && x->shape[x->rank - 1] > PIECE_LENGTH;
     *error = 0;
+    if (call.entry && strcmp(call.entry, "reset") == 0) {
+        return ${name}_reset(s, error) - 1;
+    }
     return (is_long ? call_in_pieces : call_whole)(s, call, outputs, error) ? entries[entry].n_outputs : -1;
 }

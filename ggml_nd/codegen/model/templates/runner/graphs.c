@@ -16,8 +16,8 @@ static bool is_write(const struct ggml_tensor * node) {
     return node->view_src && node->view_src->op == GGML_OP_NONE && node->op != GGML_OP_SET_ROWS;
 }
 
-static bool make_room_for_graph(struct ${name}_session * s, char * error) {
-    const size_t size = graph_size_of(&s->state, &s->call);
+static bool make_room_for_graph(struct ${name}_session * s, const struct ${name}_state * state, char * error) {
+    const size_t size = graph_size_of(state, &s->call);
     if (size <= s->graph_size) {
         return true;
     }
@@ -36,6 +36,9 @@ static bool make_room_for_graph(struct ${name}_session * s, char * error) {
 }
 
 static bool build_graph(struct ${name}_session * s, const struct ${name}_state * state, char * error) {
+    if (!make_room_for_graph(s, state, error)) {
+        return false;
+    }
     ggml_backend_sched_reset(s->scheduler);
     ggml_reset(s->nodes);
     struct ggml_cgraph * graph = s->watches.graph = ggml_new_graph_custom(s->nodes, s->graph_size, false);
@@ -73,8 +76,8 @@ $accelerate    s->watches.count = 0;
     return !*error;
 }
 
-// Plans the memory for the same call on a longer past, so that the next tokens need no new plan. Only such a reservation
-// reports a lack of memory on every ggml. It changes its graph, which is therefore built again.
+// Reserves memory for this call with up to 256 more cached tokens, so that the next calls need no new plan. Unlike
+// allocating, reserving reports a lack of memory on every ggml. It changes the graph, so the caller builds that again.
 static bool reserve(struct ${name}_session * s, char * error) {
     struct ${name}_state ahead = s->state, next = s->state;
     char ignored[256];
@@ -92,8 +95,7 @@ static bool reserve(struct ${name}_session * s, char * error) {
 }
 
 static bool prepare_graph(struct ${name}_session * s, char * error) {
-    s->has_graph = make_room_for_graph(s, error) && (filled(&s->state) <= s->reserved_length || reserve(s, error)) &&
-            build_graph(s, &s->state, error) &&
+    s->has_graph = (filled(&s->state) <= s->reserved_length || reserve(s, error)) && build_graph(s, &s->state, error) &&
             (ggml_graph_n_nodes(s->watches.graph) == 0 || ggml_backend_sched_alloc_graph(s->scheduler, s->watches.graph));
     memcpy(&s->built_for, &s->state, sizeof(s->state));
     if (!s->has_graph && !*error) {

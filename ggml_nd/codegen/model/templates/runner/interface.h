@@ -1,5 +1,9 @@
 // Runs $name.c on plain arrays, for a program that has no ggml code of its own.
-// In one source file, define ${NAME}_RUNNER_IMPLEMENTATION before you include this one.
+// In one source file, define ${NAME}_RUNNER_IMPLEMENTATION and include this file first. That adds many static names.
+
+#if defined(${NAME}_RUNNER_IMPLEMENTATION) && defined(__linux__) && !defined(_GNU_SOURCE)
+#define _GNU_SOURCE // for sched_getaffinity
+#endif
 
 #ifndef ${NAME}_RUNNER_H
 #define ${NAME}_RUNNER_H
@@ -25,7 +29,7 @@ struct ${name}_array {
     void * data;
 };
 
-// A size that no input shows follows the inputs, as an array of one i32.
+// A size that no input's shape gives is passed after the inputs, as one i32.
 struct ${name}_request {
     const char * entry;
     int n_inputs;
@@ -43,7 +47,7 @@ void ${name}_close(struct ${name}_runner * runner); // after its sessions
 struct ${name}_session * ${name}_session_new(const struct ${name}_runner * runner, int64_t capacity, int n_threads, char * error);
 void ${name}_session_free(struct ${name}_session * session);
 
-// The capacity that a new session needs for these calls. It reads only their shapes.
+// The capacity that a new session needs for these calls. They may include "reset", and "rewind" with one i32.
 int64_t ${name}_capacity_for(const struct ${name}_request calls[], int n_calls);
 
 // Gives the number of outputs, whose data lasts until the next call, or -1. A call that fails changes no state.
@@ -67,48 +71,3 @@ int ${name}_token_text(const struct ${name}_runner * runner, int32_t token, bool
 #endif
 
 #endif // ${NAME}_RUNNER_H
-
-#if defined(${NAME}_RUNNER_IMPLEMENTATION) && !defined(${NAME}_RUNNER_IMPLEMENTED)
-#define ${NAME}_RUNNER_IMPLEMENTED
-
-#include "ggml-alloc.h"
-#include "ggml-backend.h"
-#include "gguf.h"
-$includes
-#include <ctype.h>
-#include <float.h>
-#include <math.h>
-#include <stdarg.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-#ifdef _WIN32
-#define SEEK(file, offset) _fseeki64(file, (long long) (offset), SEEK_SET)
-#else
-#include <sched.h>
-#include <unistd.h>
-#define SEEK(file, offset) fseek(file, (long) (offset), SEEK_SET)
-#endif
-
-static bool fail(char * error, const char * format, ...) {
-    va_list values;
-    va_start(values, format);
-    vsnprintf(error, ${NAME}_ERROR_SIZE, format, values);
-    va_end(values);
-    return false;
-}
-
-// A no_alloc context in memory of our own, since ggml aborts if it cannot get any.
-static struct ggml_context * new_context(size_t size) {
-    const struct ggml_init_params params = { size, malloc(size), true };
-    return params.mem_buffer ? ggml_init(params) : NULL;
-}
-
-static void free_context(struct ggml_context * ctx) {
-    void * memory = ctx ? ggml_get_mem_buffer(ctx) : NULL;
-    ggml_free(ctx);
-    free(memory);
-}
-
-#define EACH_TENSOR(x, ctx) for (struct ggml_tensor * x = ggml_get_first_tensor(ctx); x; x = ggml_get_next_tensor(ctx, x))

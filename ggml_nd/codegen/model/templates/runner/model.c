@@ -16,6 +16,15 @@ static const struct runner_entry {
 $entries
 };
 
+static int find_entry(const char * name) {
+    for (int i = 0; name && i < (int) (sizeof(entries) / sizeof(*entries)); i++) {
+        if (strcmp(entries[i].name, name) == 0) {
+            return i;
+        }
+    }
+    return -1;
+}
+
 // One call's arguments, as $name.c takes them.
 struct runner_arguments {
     int entry;
@@ -55,7 +64,7 @@ static int64_t filled(const struct ${name}_state * state) {
 $filled    return most;
 }
 
-// Sets the limits of the state that is no cache: wide enough for `next`, or without it so wide that any call fits.
+// Raises the limits of the tensors that are no caches: to fit `next`, or to INT32_MAX if that is NULL.
 #define ROOM(most, length) state->most = !next ? INT32_MAX : next->length > state->most ? next->length + state->most : state->most
 
 static void set_room(struct ${name}_state * state, const struct ${name}_state * next) {

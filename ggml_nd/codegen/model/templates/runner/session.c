@@ -138,28 +138,12 @@ void ${name}_session_free(struct ${name}_session * s) {
     free(s);
 }
 
-static int find_entry(const char * name) {
-    for (int i = 0; name && i < (int) (sizeof(entries) / sizeof(*entries)); i++) {
-        if (strcmp(entries[i].name, name) == 0) {
-            return i;
-        }
-    }
-    return -1;
-}
-
 bool ${name}_rewind(struct ${name}_session * s, int64_t length, char * error) {
     if (!${NAME}_REWINDS) {
         return fail(error, "this model cannot rewind: %s", $no_rewind);
     }
     return ${name}_state_rewind(&s->state, length) ||
             fail(error, "cannot rewind to %lld, as the cache holds %lld", (long long) length, (long long) filled(&s->state));
-}
-
-bool ${name}_reset(struct ${name}_session * s, char * error) {
-    const struct ${name}_request call = { "reset", 0, NULL };
-    ${name}_state_clear(&s->state);
-    s->may_hold_nan = false;
-    return find_entry(call.entry) < 0 || ${name}_call(s, call, NULL, error) == 0;
 }
 
 const char * ${name}_cpu_ops(const struct ${name}_session * s) {

@@ -13,21 +13,36 @@ static double element(enum ggml_type type, const void * data, int64_t i) {
     return type == GGML_TYPE_I32 ? (double) ((const int32_t *) data)[i] : type == GGML_TYPE_F32 ? ((const float *) data)[i] : 0;
 }
 
-// Whether an element is NaN or lies outside the bounds. The first such goes to `found`.
-static bool find_outside(const struct ggml_tensor * tensor, double least, double most, double * found) {
-    const struct ggml_tensor * whole = ggml_is_contiguous(tensor) ? tensor : tensor->view_src;
-    const int64_t count = ggml_is_quantized(whole->type) ? 0 : ggml_nelements(whole), width = (int64_t) ggml_type_size(whole->type);
-    float chunk[1 << 14];
-    const int64_t room = (int64_t) sizeof(chunk) / width;
+// Whether one of `count` elements, from this byte of the tensor on, is NaN or lies outside the bounds.
+static bool find_in_run(const struct ggml_tensor * tensor, size_t offset, int64_t count, double least, double most, double * found) {
+    float chunk[1 << 12];
+    const int64_t width = (int64_t) ggml_type_size(tensor->type), room = (int64_t) sizeof(chunk) / width;
     for (int64_t start = 0; start < count; start += room) {
         const int64_t n = count - start < room ? count - start : room;
-        ggml_backend_tensor_get(whole, chunk, (size_t) (start * width), (size_t) (n * width));
+        ggml_backend_tensor_get(tensor, chunk, offset + (size_t) (start * width), (size_t) (n * width));
         for (int64_t i = 0; i < n; i++) {
-            const double x = whole->type == GGML_TYPE_F32 ? chunk[i] : element(whole->type, chunk, i);
+            const double x = tensor->type == GGML_TYPE_F32 ? chunk[i] : element(tensor->type, chunk, i);
             if (!(least <= x && x <= most)) {
                 *found = x;
                 return true;
             }
+        }
+    }
+    return false;
+}
+
+// The same for a whole tensor. A view with gaps is read row by row, since those of a cache hold no values yet.
+static bool find_outside(const struct ggml_tensor * x, double least, double most, double * found) {
+    if (ggml_is_quantized(x->type) || ggml_is_empty(x)) {
+        return false;
+    }
+    if (ggml_is_contiguously_allocated(x) || x->nb[0] != ggml_type_size(x->type)) {
+        return find_in_run(x, 0, (int64_t) (ggml_nbytes(x) / ggml_type_size(x->type)), least, most, found);
+    }
+    for (int64_t row = 0; row < ggml_nrows(x); row++) {
+        const size_t offset = row % x->ne[1] * x->nb[1] + row / x->ne[1] % x->ne[2] * x->nb[2] + row / x->ne[1] / x->ne[2] * x->nb[3];
+        if (find_in_run(x, offset, x->ne[0], least, most, found)) {
+            return true;
         }
     }
     return false;
@@ -123,8 +138,7 @@ static void watch_halves(struct runner_watches * w, const struct ggml_tensor * n
     for (int j = 0; j < (is_attention ? 3 : is_product ? 2 : is_stored); j++) {
         const struct ggml_tensor * operand = node->src[j];
         const bool is_rounded = is_gpu || is_stored || node->src[is_attention]->type == GGML_TYPE_F16;
-        const bool is_cache = operand->view_src && operand->view_src->op == GGML_OP_NONE && !ggml_is_contiguous(operand);
-        if (is_rounded && operand->type == GGML_TYPE_F32 && !is_cache) {
+        if (is_rounded && operand->type == GGML_TYPE_F32) {
             watch(w, operand, node, IS_HALF, -F16_LARGEST, F16_LARGEST);
         }
     }

@@ -111,5 +111,5 @@ def bind(
         raise GgmlNdError(mismatch)
     for condition in conditions:
         if not condition.substitute(values).truth():
-            raise GgmlNdError(f"{condition.render()} does not hold for an input of shape {found}")
+            raise GgmlNdError(f"{condition.render()} does not hold{found and f' for an input of shape {found}'}")
     return values

@@ -13,8 +13,11 @@ from support import TESTS, run, tool
 import ggml_nd as nd
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("generators")
 from streams import STREAMS, ids  # noqa: E402
 from torch_ports import Net, assert_main_is_right, assert_right, assert_session_is_right, wanted_of_calls  # noqa: E402
+
+from ggml_nd.tools.port.generating import in_pieces  # noqa: E402
 
 
 def program_of(module, calls):
@@ -42,7 +45,9 @@ def test_streams(name, tmp_path):
 def translator(tmp_path_factory):
     module, calls = STREAMS["encoder_and_decoder"]()
     module.places = torch.nn.Embedding(1400, 16).requires_grad_(False)
-    (program := program_of(module, calls)).save(folder := tmp_path_factory.mktemp("translator") / "port")
+    (program := nd.Program(in_pieces(program_of(module, calls)._entries))).save(
+        folder := tmp_path_factory.mktemp("translator") / "port"
+    )
     others = [
         ("encode", ids(1)),
         *(("decode", ids(n)) for n in (1, 1, 300, 2)),
@@ -116,6 +121,17 @@ def test_a_graph_that_grows_with_the_past(tmp_path):
     module.rows = torch.zeros(0, 1, 2)
     program_of(module, calls[:3]).save(folder := tmp_path / "port")
     assert_main_is_right(build(folder), folder, module, calls)
+
+
+def test_an_old_value_is_read_before_it_is_replaced_on_vulkan(tmp_path):
+    def forward(m, x):
+        y, m.before = m.layers(x) + m.before, x
+        return y
+
+    module = Net(forward, layers=torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 3)))
+    module.before, calls = torch.zeros(3), [("forward", (torch.randn(3),)) for _ in range(3)]
+    program_of(module, calls).save(folder := tmp_path / "port")
+    assert_main_is_right(build(folder, is_old=True), folder, module, calls, "vulkan", tolerance=5e-3)
 
 
 def test_other_state_keeps_a_cache_from_rewinding():

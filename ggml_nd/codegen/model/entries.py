@@ -88,7 +88,9 @@ class EntryFunctions:
     def _finish(self) -> list[Statement]:
         count = self.about.n_outputs if self._about.state else 0
         found: list[Statement] = [Evaluation(called("finish", CTX, GRAPH, OUTPUTS, count))] * bool(count)
-        return found + [Evaluation(called("finish_writes", CTX, GRAPH, Name(WRITES.text)))] * bool(self.n_writes)
+        return found + [Evaluation(called("finish_writes", CTX, GRAPH, Name(WRITES.text), OUTPUTS, count))] * bool(
+            self.n_writes
+        )
 
     @property
     def input_texts(self) -> list[str]:

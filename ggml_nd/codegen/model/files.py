@@ -181,7 +181,7 @@ def _graph_size(p: Functions, entry: EntryFunctions) -> int:
     count += sum(len(statement.uses) for statement in statements)
     count += sum(node.mark.takes_context for node in model.nodes if node.mark)
     count += sum(node.traits.most_tensors for node in model.nodes if node.traits.is_helper)
-    count += len(p.about.state.tensors) + 2 * len(routine.outputs) if p.about.state else 0
+    count += len(p.about.state.tensors) + 3 * len(routine.outputs) + entry.n_writes if p.about.state else 0
     return (count + len(model.weights) + 4 * len(routine.inputs) + len(routine.outputs)) // 256 * 256 + 256
 
 

@@ -7,14 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from ggml_nd.compiler.ir.value import Value
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch import exporting
-from ggml_nd.frontends.torch.arguments import Example
+from ggml_nd.frontends.torch.arguments import Example, as_numpy, tensors_in
 from ggml_nd.frontends.torch.aten import Handler
+from ggml_nd.frontends.torch.comparing import error_of
 from ggml_nd.frontends.torch.entry_examples import EntryExample
-from ggml_nd.frontends.torch.pure_entries import UNSET_COUNTER, UNSET_TENSOR, first_mismatch, pure_module
-from ggml_nd.frontends.torch.recording import Step
+from ggml_nd.frontends.torch.noise import FixedNoise
+from ggml_nd.frontends.torch.pure_entries import UNSET_COUNTER, UNSET_TENSOR, first_mismatch, pure_module, pure_results
+from ggml_nd.frontends.torch.recording import Step, seeded
 from ggml_nd.frontends.torch.repetitions import Recording
 from ggml_nd.frontends.torch.state_forms import (
     Quantity,
@@ -30,6 +34,8 @@ from ggml_nd.shapes.size import Size, symbol
 from ggml_nd.tensor import Context
 
 _MOST_REFINEMENTS = 4
+_SAME_IN_WALKS = 5e-3  # their inputs can be large, and a softmax then magnifies rounding
+_RECORDED = 1e-3  # the graph has the same ops, though not always the same kernels
 _LEAST_OPEN = 2  # export takes a size of 0 or 1 in its example for a fixed one
 
 
@@ -96,6 +102,19 @@ class TracedEntry:
         return found
 
 
+def _require_recorded(pure: Any, exported: Any, example: Example) -> None:
+    """Export misses some writes, such as one through `data`, and its graph then gives the old state."""
+    inputs, graph = example.perturbed(), exported.graph_module
+    try:
+        wanted = pure_results(pure, inputs)
+    except Exception:  # the model may refuse other values
+        inputs, wanted = example, pure_results(pure, example)
+    with seeded(), FixedNoise():
+        found = tensors_in(torch.fx.Interpreter(graph).run(*inputs.copy().placeholders_of(exported)))
+    if error_of(list(map(as_numpy, found)), wanted) > _RECORDED:
+        raise GgmlNdError("torch.export does not record all that it does; does it write through .data or NumPy?")
+
+
 class _Mismatch(GgmlNdError):
     """A form of the state does not explain a recorded call."""
 
@@ -111,6 +130,7 @@ class _Tracer:
     ) -> None:
         self._module, self._recording, self._examples, self._ctx, self._ops = module, recording, examples, ctx, ops
         self._steps = [*recording.given, *recording.repeated]
+        self._all = [*self._steps, *recording.walks]
 
     def _mismatch(self, form: StateForm, step: Step, path: str) -> _Mismatch:
         unset = [x for x in (*form.tensors, *form.counters) if x in form.unset_in(step.before)]
@@ -129,17 +149,18 @@ class _Tracer:
 
     def _needs(self, form: StateForm, entry: str, pure: Any, written: Sequence[int]) -> frozenset[str]:
         """Checks the pure function against the recorded calls, and gives the paths that must not be None for it."""
-        unset = {path for step in self._steps for x in (step.before, step.after) for path in form.unset_in(x)}
+        unset = {path for step in self._all for x in (step.before, step.after) for path in form.unset_in(x)}
         for step in (step for step in self._steps if step.entry == entry):
             if (path := first_mismatch(pure, written, form, step)) is not None:
                 raise self._mismatch(form, step, path)
             unset -= form.unset_in(step.before)
-        for step in (step for step in self._recording.first if step.entry == entry):
-            if (path := first_mismatch(pure, written, form, step)) is None:
-                unset -= form.unset_in(step.before)
-            elif not unset & form.unset_in(step.before):
+        taken, refused = set[str](), set[str]()
+        for step in (step for step in self._recording.walks if step.entry == entry):
+            doubtful = unset & form.unset_in(step.before)
+            if (path := first_mismatch(pure, written, form, step, _SAME_IN_WALKS)) is not None and not doubtful:
                 raise self._mismatch(form, step, path)
-        return frozenset(unset)
+            (taken if path is None else refused).update(doubtful)
+        return frozenset(unset - (taken - refused))
 
     def _traced(
         self, form: StateForm, entry: str, pure: Any, written: Sequence[int], needs: frozenset[str]
@@ -161,6 +182,7 @@ class _Tracer:
         declared = {**about.declared, **{(at, axis): size for at, axis, size in axes if not isinstance(size, int)}}
         try:
             exported = exporting.exported_as_declared(pure, example, declared)
+            _require_recorded(pure, exported, example)
             imported = exporting.imported(exported, self._ctx, declared, self._ops, pure, example)
             exporting.sufficing(imported, example)
         except GgmlNdError as error:
@@ -173,7 +195,7 @@ class _Tracer:
             form.template.restore()
             ready = []
             for entry, about in self._examples.items():
-                written = sorted({place for step in self._steps if step.entry == entry for place in step.written})
+                written = sorted({place for step in self._all if step.entry == entry for place in step.written})
                 pure = pure_module(self._module, entry, about.like, written, form)
                 ready.append((entry, pure, written, self._needs(form, entry, pure, written)))
             traced = [self._traced(form, *parts) for parts in ready]
@@ -181,7 +203,7 @@ class _Tracer:
                 raise _Mismatch(
                     str(cannot_follow(form.lazy[0], "and only its first call sets it, from that call's inputs"))
                 )
-            changed = {path for step in self._steps for path in step.changed}
+            changed = {path for step in self._all for path in step.changed}
             if idle := [x for x in traced[0].new if x not in changed and all(entry.leaves(x) for entry in traced)]:
                 form = form.without(idle)  # calls only assign them to themselves
                 continue
@@ -192,7 +214,7 @@ class _Tracer:
 
     def traced(self) -> list[TracedEntry]:
         problems = []
-        for form in forms_to_try(self._steps, len(self._recording.given)):
+        for form in forms_to_try(self._steps, len(self._recording.given), self._recording.walks):
             try:
                 return self._with_form(form)
             except _Mismatch as problem:

@@ -76,6 +76,8 @@ def _tracing() -> Iterator[None]:
         ):
             warnings.simplefilter("ignore")
             yield
+    except GgmlNdError:
+        raise
     except Exception as error:
         lines = [line for line in str(error).splitlines() if line.strip()][:_MOST_LINES]
         if isinstance(error, GuardOnDataDependentSymNode):

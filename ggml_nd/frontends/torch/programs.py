@@ -10,15 +10,13 @@ import torch
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch import exporting
-from ggml_nd.frontends.torch.arguments import Example, as_numpy, example_of
+from ggml_nd.frontends.torch.arguments import as_numpy, example_of
 from ggml_nd.frontends.torch.aten import Handler
 from ggml_nd.frontends.torch.call import Call, calls_in
-from ggml_nd.frontends.torch.comparing import error_of
 from ggml_nd.frontends.torch.entry_examples import sorted_calls
 from ggml_nd.frontends.torch.entry_tracing import TracedEntry, traced_entries
 from ggml_nd.frontends.torch.inputs import Declared
 from ggml_nd.frontends.torch.noise import with_noise
-from ggml_nd.frontends.torch.pure_entries import SAME, pure_results
 from ggml_nd.frontends.torch.recording import Step, is_stateless
 from ggml_nd.frontends.torch.repetitions import Recording, recorded
 from ggml_nd.frontends.torch.size_search import fits
@@ -27,9 +25,8 @@ from ggml_nd.frontends.torch.state_forms import cannot_follow
 from ggml_nd.frontends.torch.state_layout import SharedState
 from ggml_nd.runtime.entries import Entries, ExampleCall
 from ggml_nd.runtime.program import Program
-from ggml_nd.runtime.program_graph import FORWARD, ProgramGraph
+from ggml_nd.runtime.program_graph import FORWARD
 from ggml_nd.shapes.dtypes import EXACT_LIMIT
-from ggml_nd.shapes.size import symbol
 from ggml_nd.tensor import Context
 
 
@@ -37,33 +34,6 @@ class TracedProgram(NamedTuple):
     entries: Entries
     traced: Mapping[str, TracedEntry]
     recording: Recording
-
-
-def _is_divisible(entry: TracedEntry, graph: ProgramGraph, cached: Sequence[str]) -> bool:
-    """Whether the entry only appends its tokens to the caches, and gives the same for two pieces as for the whole."""
-    tokens, scalars = entry.example.tensors[0], entry.imported.importer.scalars
-    if (
-        len(graph.inputs) != 1
-        or tokens.is_floating_point()
-        or entry.written
-        or list(entry.about.declared) != [(0, tokens.ndim - 1)]
-    ):
-        return False
-    count, form, others = graph.inputs[0].shape[-1], entry.form, entry.example.tensors[1:]
-    conditions = [condition for condition in entry.graph.origin.conditions if not condition.truth()]
-    if graph.transition.lengths != {cached[0]: symbol(cached[0]) + count} or any(
-        c.relation != "<=" for c in conditions
-    ):
-        return False
-    if entry.about.bounds or not fits(conditions, {**scalars.example, str(count): 1}):
-        return False
-    kept = slice(entry.n_outputs, entry.n_outputs + len(form.tensors))
-    whole, half = pure_results(entry.pure, entry.example), tokens.shape[-1] // 2
-    first = pure_results(entry.pure, Example((tokens[..., :half], *others), {}))
-    lengths = {name: scalars.example[name] + half * (name == cached[0]) for name in form.lengths_in(form.template)}
-    state = [torch.from_numpy(x).to(like.dtype) for x, like in zip(first[kept], others)]
-    second = pure_results(entry.pure, Example((tokens[..., half:], *state, *map(torch.zeros, lengths.values())), {}))
-    return error_of(second[: kept.stop], whole[: kept.stop]) <= SAME
 
 
 def _require_examples_to_fit(entries: Entries, steps: Sequence[Step], traced: Mapping[str, TracedEntry]) -> None:
@@ -93,11 +63,7 @@ def traced_program(
         state, graphs = SharedState(list(traced.values()), layers, ctx), []
         for entry in traced.values():
             results = entry.imported.importer.exported.call_spec.out_spec.child(0)
-            graph = state.graph_of(entry, results.is_leaf() and entry.n_outputs > len(entry.written))
-            is_divisible = (
-                not state.layout.no_rewind and bool(graph.inputs) and _is_divisible(entry, graph, state.layout.cached)
-            )
-            graphs.append(replace(graph, transition=graph.transition._replace(is_divisible=is_divisible)))
+            graphs.append(state.graph_of(entry, results.is_leaf() and entry.n_outputs > len(entry.written)))
     if not any(graph.outputs for graph in graphs):
         raise GgmlNdError("the model must return at least one tensor from one of its entries")
     graphs += filter(None, [state.reset_graph(graphs[0].origin)])

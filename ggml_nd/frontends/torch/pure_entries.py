@@ -15,11 +15,11 @@ from ggml_nd.frontends.torch.arguments import Example, as_numpy
 from ggml_nd.frontends.torch.comparing import error_of
 from ggml_nd.frontends.torch.recording import Step, method_of, seeded
 from ggml_nd.frontends.torch.snapshots import Attribute, left_as_found
-from ggml_nd.frontends.torch.state_forms import StateForm, value_in
+from ggml_nd.frontends.torch.state_forms import StateForm, cannot_follow, value_in
 from ggml_nd.runtime.memory import Array
 
 UNSET_TENSOR, UNSET_COUNTER = (0,), (0, 0)  # the shapes of the outputs that stand for None
-SAME = 1e-4  # a model may take other kernels where its state is None than where it is empty
+_SAME = 1e-4  # a model may take other kernels where its state is None than where it is empty
 
 
 def _rebinding_freely(attributes: Iterable[Attribute]) -> Any:
@@ -41,14 +41,15 @@ def pure_module(module: Any, entry: str, like: Example, written: Sequence[int], 
     After the entry's results it returns the inputs that were written, the state's tensors, a tensor as long as each
     counter, and the lazy tables. The module must be as in `form.template`.
     """
-    method, n_inputs, last = method_of(module, entry), len(like.tensors), form.steps[-1].after
+    method, n_inputs = method_of(module, entry), len(like.tensors)
+    last = next(step.after for step in form.steps if all(value_in(step.after, path) is not None for path in form.lazy))
     where = {path: form.template.attributes[path] for path in (*form.tensors, *form.counters)}
     lengths = list(form.lengths_in(last))
 
     def forward(*tensors: Any) -> Any:
         inputs = [x.clone() if place in written else x for place, x in enumerate(tensors[:n_inputs])]
         rulers = dict(zip(lengths, tensors[n_inputs + len(form.tensors) :]))
-        with left_as_found(module, copies_arrays=False), _rebinding_freely(where.values()):
+        with left_as_found(module, copies_arrays=False) as before, _rebinding_freely(where.values()):
             for path, value in zip(form.tensors, tensors[n_inputs:]):
                 where[path].put(value.clone())
             for path, (name, offset) in ((path, form.sizes[path, None]) for path in form.counters):
@@ -57,6 +58,9 @@ def pure_module(module: Any, entry: str, like: Example, written: Sequence[int], 
                 last.attributes[path].put(None)
             arguments, keywords = like.with_tensors(inputs)
             result = method(*arguments, **keywords)
+            for path, old in before.attributes.items():  # an int that only other sizes change holds an open size now
+                if isinstance(old.get(), torch.SymInt | torch.SymFloat) and path not in where:
+                    raise cannot_follow(path, "but not in the example; add a call that changes it")
             kept = [torch.zeros(UNSET_TENSOR) if (x := where[path].get()) is None else x for path in form.tensors]
             for path in form.counters:
                 count = where[path].get()
@@ -80,7 +84,7 @@ def pure_results(pure: Any, example: Example) -> list[Array]:
         return example.results_of(pure)
 
 
-def first_mismatch(pure: Any, written: Sequence[int], form: StateForm, step: Step) -> str | None:
+def first_mismatch(pure: Any, written: Sequence[int], form: StateForm, step: Step, limit: float = _SAME) -> str | None:
     """Where the pure function differs from a recorded call: a path of the state, "" for a result, or None."""
     wanted = [*step.results, *(step.written.get(place, as_numpy(step.example.tensors[place])) for place in written)]
     try:
@@ -93,9 +97,9 @@ def first_mismatch(pure: Any, written: Sequence[int], form: StateForm, step: Ste
         if (theirs := value_in(step.after, path)) is None:
             is_same = value_in(step.before, path) is None or not ours.size
         elif path in form.tensors:
-            is_same = error_of([ours], [as_numpy(theirs)]) <= SAME
+            is_same = error_of([ours], [as_numpy(theirs)]) <= limit
         else:
             is_same = np.shape(ours) == (theirs - form.sizes[path, None][1],)
         if not is_same:
             return path
-    return None if error_of(found[: len(wanted)], wanted) <= SAME else ""
+    return None if error_of(found[: len(wanted)], wanted) <= limit else ""

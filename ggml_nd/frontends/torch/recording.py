@@ -29,7 +29,8 @@ class Step(NamedTuple):
     results: list[Array]
     written: dict[int, Array]  # the inputs that the call has written in place, by their places
     changed: Sequence[str]  # the paths that have other values afterwards
-    renewed: Sequence[str] = ()  # paths that it has given their old values, if it reads any of those
+    renewed: Sequence[str] = ()  # the paths that it has written or assigned, and given their old values
+    reads_renewed: bool = False  # whether the old value of any of those matters to it
 
 
 def method_of(module: Any, entry: str) -> Callable[..., Any]:
@@ -106,8 +107,8 @@ def _reads_any(module: Any, step: Step, paths: Sequence[str]) -> bool:
 def step_of(module: Any, entry: str, example: Example, before: Snapshot) -> Step:
     """Makes one call, on a module that is as in `before`.
 
-    An attribute that it reads and then gives the same value counts as changed, since other inputs may change it. A
-    running maximum is one.
+    An attribute that gets its old value again is noted too, since other inputs may change it, as they do a running
+    maximum.
     """
     given, results, assigned = _call(module, entry, example)
     pairs, after = enumerate(zip(given.tensors, example.tensors)), Snapshot(module)
@@ -118,7 +119,10 @@ def step_of(module: Any, entry: str, example: Example, before: Snapshot) -> Step
     )
     touched = [*before.touched(after), *(path for path, x in own if type(x.get()) in (int, float))]
     touched = [path for path in touched if path not in step.changed]
-    return step._replace(renewed=touched) if touched and _reads_any(module, step, touched) else step
+    is_read = bool(touched) and _reads_any(module, step, touched)
+    return step._replace(
+        renewed=[x for x in touched if is_read or not isinstance(before.values[x], str)], reads_renewed=is_read
+    )
 
 
 def steps_of(module: Any, calls: Sequence[tuple[str, Example]]) -> list[Step]:
@@ -157,6 +161,6 @@ def is_stateless(module: Any, example: Example) -> bool:
         except Exception:
             continue
     return not any(
-        a.written or a.renewed or a.after.differences(b.after) or error_of(b.results, a.results) > _SAME
+        a.written or a.reads_renewed or a.after.differences(b.after) or error_of(b.results, a.results) > _SAME
         for a, b in pairs
     )

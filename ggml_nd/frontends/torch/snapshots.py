@@ -7,7 +7,7 @@ import functools
 import inspect
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +20,13 @@ _DEEPEST = 6  # levels of containers and plain objects below a module
 
 def _contents(container: Any) -> list[Any]:
     """A container's items as a list. A dict gives each key followed by its value."""
-    return [x for pair in container.items() for x in pair] if isinstance(container, dict) else list(container)
+    return [x for pair in container.items() for x in pair] if isinstance(container, dict | _Slots) else list(container)
 
 
 def _refill(container: Any, contents: list[Any]) -> None:
     """Puts back what `_contents` gave. It uses the built-in type's methods, as a subclass may forbid its own."""
+    if isinstance(container, _Slots):
+        return container.update(zip(contents[::2], contents[1::2]))
     kind: Any = next(kind for kind in (OrderedDict, dict, set, deque, list) if isinstance(container, kind))
     kind.clear(container)
     if isinstance(container, dict):
@@ -34,11 +36,36 @@ def _refill(container: Any, contents: list[Any]) -> None:
         (kind.update if kind is set else kind.extend)(container, contents)
 
 
+class _Slots(MutableMapping[str, Any]):
+    """The attributes of an object that has `__slots__`, as a dict."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name, None)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        object.__setattr__(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        object.__delattr__(self._owner, name)
+
+    def __iter__(self) -> Iterator[str]:
+        members = (
+            pair for kind in type(self._owner).__mro__ if "__slots__" in vars(kind) for pair in vars(kind).items()
+        )
+        return (name for name, member in members if inspect.ismemberdescriptor(member) and hasattr(self._owner, name))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
 def _with_item(container: Any, keys: Sequence[Any], value: Any) -> Any:
     """The container with a value at these keys. A tuple on the way is made anew, and any other is changed."""
     if not keys:
         return value
-    old = vars(container) if keys[0] is vars else container[keys[0]]
+    old = keys[0](container) if keys[0] in (vars, _Slots) else container[keys[0]]
     if (new := _with_item(old, keys[1:], value)) is old:
         return container
     if isinstance(container, tuple):
@@ -53,7 +80,7 @@ def _writes_to(tensor: Any) -> int:
 
 
 class Attribute(NamedTuple):
-    """Where a value lies: the keys that lead to it from a module. The key `vars` steps into an object."""
+    """Where a value lies: the keys that lead to it from a module. The keys `vars` and `_Slots` step into an object."""
 
     owner: str  # the path of the module
     module: Any
@@ -64,7 +91,9 @@ class Attribute(NamedTuple):
 
     def get(self) -> Any:
         try:
-            return functools.reduce(lambda item, key: vars(item) if key is vars else item[key], self.keys, self.module)
+            return functools.reduce(
+                lambda item, key: key(item) if key in (vars, _Slots) else item[key], self.keys, self.module
+            )
         except (LookupError, TypeError):
             return None
 
@@ -109,9 +138,9 @@ class Snapshot:
                 self._visit_module(path, item, depth)
         elif id(item) not in self._seen and depth < _DEEPEST and path.rpartition(".")[2] != "_modules":
             self._seen |= set() if isinstance(item, tuple) else {id(item)}  # layers may start from one tuple
-            if isinstance(item, dict | list | set | deque):
+            if isinstance(item, dict | _Slots | list | set | deque):
                 self._copies.append((item, _contents(item)))
-            if isinstance(item, dict):
+            if isinstance(item, dict | _Slots):
                 for key, value in item.items():
                     if not (key in _HOOKS and type(value) is OrderedDict):
                         self._visit(f"{path}.{key}".lstrip("."), value, where.inner(key), depth + 1)
@@ -122,6 +151,8 @@ class Snapshot:
                 inspect.isroutine(item) or inspect.isclass(item) or inspect.ismodule(item)
             ):
                 self._visit(path, vars(item), where.inner(vars), depth + 1)
+            elif hasattr(item, "__slots__") and not inspect.isclass(item):
+                self._visit(path, _Slots(item), where.inner(_Slots), depth + 1)
 
     def _keep_array(self, path: str, array: Any) -> None:
         if isinstance(array, np.ndarray):

@@ -20,6 +20,7 @@ from ggml_nd.frontends.torch.arguments import resized
 from ggml_nd.frontends.torch.recording import Step
 from ggml_nd.frontends.torch.snapshots import Snapshot
 from ggml_nd.patterns.sizes import fresh_name
+from ggml_nd.shapes.dtypes import EXACT_LIMIT
 from ggml_nd.shapes.size import Shape, Size, numbers, substitute, symbol
 
 Quantity: TypeAlias = tuple[str, int | None]  # a tensor's path and one of its axes, or an int's path and None
@@ -44,7 +45,7 @@ def cannot_follow(path: str, reason: str) -> GgmlNdError:
 
 @dataclass(frozen=True)
 class StateForm:
-    steps: Sequence[Step]
+    steps: Sequence[Step]  # the first is made at the start
     template: Snapshot  # the module is exported as it is here, with the state's values replaced
     tensors: Mapping[str, Any]  # an example of each
     counters: Sequence[str]
@@ -134,6 +135,8 @@ def _require_one_kind(path: str, values: Sequence[Any]) -> None:
     kinds = {(x.dtype, x.ndim) if isinstance(x, torch.Tensor) else type(x) for x in values if x is not None}
     if len(kinds) > 1:
         raise cannot_follow(path, "to another type or number of axes")
+    if any(type(x) is int and abs(x) > EXACT_LIMIT for x in values):
+        raise cannot_follow(path, "and an int can be state only if it starts below 2^24")
     if any(isinstance(x, torch.Tensor) and x.is_complex() for x in values):
         raise cannot_follow(path, "and it is complex; keep torch.view_as_real of it")
 
@@ -144,18 +147,23 @@ def changed_once(steps: Sequence[Step]) -> list[str]:
     return [path for path, run in itertools.groupby(sorted(counts)) if len(list(run)) == 1]
 
 
-def forms_to_try(steps: Sequence[Step], n_given: int) -> Iterator[StateForm]:
-    """The guesses, simplest first. The steps after the first `n_given` repeat those with other inputs."""
+def forms_to_try(steps: Sequence[Step], n_given: int, walks: Sequence[Step]) -> Iterator[StateForm]:
+    """The guesses, simplest first. The steps after the first `n_given` repeat those, and `walks` start anew."""
     snapshots, once = [steps[0].before, *(step.after for step in steps)], set(changed_once(steps))
-    changed = {path for step in steps for path in (*step.changed, *step.renewed)}
+    changed = {path for step in (*steps, *walks) for path in (*step.changed, *step.renewed)}
     template = max(reversed(snapshots), key=lambda x: sum(value_in(x, path) is not None for path in changed))
     tensors, counters = dict[str, Any](), list[str]()
     for path in dict.fromkeys(
-        path for snapshot in (template, *snapshots) for path in snapshot.values if path in changed
+        path
+        for snapshot in (template, *snapshots, *(step.after for step in walks))
+        for path in snapshot.values
+        if path in changed
     ):
         values, where = [value_in(snapshot, path) for snapshot in snapshots], template.attributes.get(path)
         if all(value is None for value in values):
-            continue  # None has become a tuple, whose items have paths of their own
+            if all(value_in(step.after, path) is None for step in walks):
+                continue  # None has become a tuple, whose items have paths of their own
+            raise cannot_follow(path, "but only in another order of calls than the example's; add such calls to it")
         if all(value is None for value in values[: n_given + 1]) or value_in(template, path) is None:
             raise cannot_follow(path, "and a port's state has a fixed number of tensors; join them with torch.cat")
         if not any(isinstance(value, str | float) for value in values) and where is not None:
@@ -164,7 +172,7 @@ def forms_to_try(steps: Sequence[Step], n_given: int) -> Iterator[StateForm]:
             counters += [path] * (path not in tensors)
         elif path not in once or any(path in step.changed for step in steps[n_given:]):
             raise cannot_follow(path, "and only a module's tensors and ints can be state")
-    form = StateForm(steps, template, tensors, counters)
+    form = StateForm([*steps, *walks], template, tensors, counters)
     unset = [path for path in tensors if value_in(snapshots[0], path) is None]
     if lazy := [path for path in unset if path in once]:
         rest = {path: x for path, x in tensors.items() if path not in lazy}

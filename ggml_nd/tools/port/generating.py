@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import constrain_range, statically_known_true
 from torch.nn import functional as F
 from transformers.cache_utils import DynamicCache, DynamicLayer, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
@@ -21,11 +22,13 @@ from ggml_nd.frontends.torch.call import Call
 from ggml_nd.frontends.torch.comparing import error_of
 from ggml_nd.frontends.torch.inputs import Declared
 from ggml_nd.frontends.torch.module_paths import blaming
-from ggml_nd.frontends.torch.size_search import LONGEST_TRIED
+from ggml_nd.frontends.torch.size_search import LONGEST_TRIED, fits
 from ggml_nd.frontends.torch.snapshots import left_as_found
-from ggml_nd.shapes.size import symbol
+from ggml_nd.runtime.entries import Entries
+from ggml_nd.shapes.size import names_in, symbol
 
 _TEXT = "The quick brown fox jumps over the lazy dog, and then"
+_COUNT = "n_tokens"
 _PIECES = (4, 1, 3)  # the numbers of tokens in the example's calls of decode
 _SAME = 1e-3  # a missing past or a wrong position shows far above this, and rounding far below
 
@@ -125,7 +128,8 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
             return self._logits(**arguments, **{str(_cache_parameter(self._whole[0])): cache}, use_cache=True)
 
     def decode(self, input_ids: Any) -> Any:
-        torch._check(input_ids.shape[1] >= 1)
+        if isinstance(count := input_ids.shape[1], torch.SymInt):
+            constrain_range(count, min=1)
         cache = _cache_of(self.keys, self.values)
         logits = self._logits_with(cache, input_ids=input_ids)
         self.keys, self.values = _contents(cache)
@@ -212,6 +216,23 @@ def _require_whole_past(module: Decoder, calls: Sequence[Call]) -> None:
                 raise _cannot_generate(model, f"with its keys and values alone, its logits are off by {error:.1e}")
 
 
+def in_pieces(entries: Entries) -> Entries:
+    """Lets the runner feed `decode` in pieces, if it takes every length up to its limits.
+
+    That pieces give the same as the whole is what `_require_whole_past` has shown.
+    """
+    decode = entries.named("decode")
+    conditions = [condition for condition in decode.origin.conditions if not condition.truth()]
+    sizes = dict.fromkeys(entries.state.sizes, 1 << 20) | dict.fromkeys([*entries.state.lengths, _COUNT], 1)
+    is_divisible = (
+        not entries.state.no_rewind
+        and all(c.relation == "<=" for c in conditions)
+        and fits([c for c in conditions if _COUNT in names_in([c.right])], sizes)
+    )
+    divided = replace(decode, transition=decode.transition._replace(is_divisible=is_divisible))
+    return replace(entries, graphs=[divided if graph is decode else graph for graph in entries.graphs])
+
+
 def _tokens(model: Any, tokenizer: Any, start: list[int], batch: int) -> Any:
     """A text for the first item of the batch, if there is a tokenizer, and otherwise random tokens."""
     count, text = sum(_PIECES), tokenizer.encode(_TEXT, add_special_tokens=False) if tokenizer else []
@@ -248,4 +269,4 @@ def generating(model: Any, tokenizer: Any, example: Example, declared: Declared)
     named = type(type(model).__name__, (base,), {})  # the port's header names the model's class
     module = named(model, start) if has_encoder else named(model)
     _require_whole_past(module, calls)
-    return Generating(module, calls, {"encode": declared, "decode": {(0, 1): symbol("n_tokens")}})
+    return Generating(module, calls, {"encode": declared, "decode": {(0, 1): symbol(_COUNT)}})

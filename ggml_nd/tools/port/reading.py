@@ -76,7 +76,9 @@ class ModelReader:
             source.module, tokenizer, generating.start_token(source.module) if has_encoder else None
         )
         return ReadModel(
-            replace(found.entries, keys=keys), found.used_weights, partial(found.check_of, gives_logits=True)
+            replace(generating.in_pieces(found.entries), keys=keys),
+            found.used_weights,
+            partial(found.check_of, gives_logits=True),
         )
 
     def as_given(self) -> ReadModel:

@@ -1,6 +1,8 @@
 """State as people write it: kept as PyTorch keeps it, or refused by name."""
 
 import copy
+from collections import deque
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -12,6 +14,11 @@ torch = pytest.importorskip("torch")
 from torch_ports import Net, assert_main_is_right, assert_right, assert_session_is_right, program_of, results_of  # noqa: E402
 
 nn, randn, cat = torch.nn, torch.randn, torch.cat
+
+
+@dataclass(slots=True)
+class Slotted:
+    total: object
 
 
 class Holder:
@@ -85,6 +92,16 @@ def keeping_the_peak(m, x):  # only inputs that are longer than the example's ch
     return x / m.peak + m.longest
 
 
+def delaying(m, x):
+    m.queue.append(x[0])
+    return m.queue.popleft() + 1
+
+
+def in_slots(m, x):
+    m.slotted.total = m.slotted.total + x[0]
+    return x * m.slotted.total
+
+
 def with_a_lazy_table(m, x):
     m.holder.last = torch.arange(3.0).exp() if m.holder.last is None else m.holder.last
     m.history, m.steps = [x * m.holder.last], m.steps + 1
@@ -100,11 +117,21 @@ def stateful(function):
     }
     model = Net(function, steps=-1, rate=1.0, is_first=True, **members)
     model.rows, model.peak, model.longest = torch.arange(6.0).view(2, 3), torch.tensor(30.0), 8
+    model.queue, model.slotted = deque(torch.zeros(3) for _ in range(20)), Slotted(torch.ones(3))
     return model
 
 
 KEPT = [counting, remembering, accumulating, swapping, in_a_listed_module, sliding, prepending, appending_to_a_start]
-KEPT += [appending_columns, appending_unread, keeping_integers, keeping_nan, keeping_the_peak, with_a_lazy_table]
+KEPT += [
+    appending_columns,
+    appending_unread,
+    keeping_integers,
+    keeping_nan,
+    keeping_the_peak,
+    delaying,
+    in_slots,
+    with_a_lazy_table,
+]
 
 
 @pytest.mark.parametrize("function", KEPT)
@@ -113,7 +140,7 @@ def test_state_is_kept(function, tmp_path):
     model = stateful(function)
     before = copy.deepcopy(model)
     program = nd.from_torch(model, [nd.Call("forward", randn(n, 3)) for n in (3, 2)])
-    calls = [("forward", (randn(n, 3),)) for n in (1, 5, 2, 29, 2)]
+    calls = [("forward", (randn(n, 3),)) for n in (1, 5, 2, 29, *[2] * 18)]
     assert (model.steps, model.holder.last, model.history, model.listed[0].steps) == (-1, None, [], 0)
     assert all(map(torch.equal, [*model.sums, model.rows], [*before.sums, before.rows]))
     assert_session_is_right(session := program.session(), model, calls)
@@ -138,6 +165,21 @@ def averaging(m, x):
     return m.holder.last
 
 
+def keeping_the_greatest(m, x):  # zeros would do in place of None, as long as some input is positive
+    m.holder.last = x.amax() if m.holder.last is None else torch.maximum(m.holder.last, x.amax())
+    return x - m.holder.last
+
+
+def through_data(m, x):
+    m.rows.data = m.rows + x + 1
+    return m.rows * 2
+
+
+def counting_in_a_list(m, x):
+    m.counts[0] = max(m.counts[0], x.shape[0])
+    return x * m.counts[0]
+
+
 def decaying(m, x):
     m.rate *= 0.5
     return x * m.rate
@@ -160,6 +202,8 @@ def alternating(m, x):
         (listing, "attribute history.* fixed number of tensors"),
         (calibrating, "attribute holder.last"),
         (averaging, "attribute holder.last.* treats None there as neither empty nor zeros"),
+        (keeping_the_greatest, "attribute holder.last"),
+        (through_data, "does it write through .data"),
         (decaying, "attribute rate.* only a module's tensors and ints"),
         (flagging, "attribute is_first"),
         (alternating, "one graph cannot serve all calls of forward"),
@@ -170,6 +214,27 @@ def test_other_changes_are_refused_by_name(function, problem, make):
     with pytest.raises(nd.GgmlNdError, match=problem):
         nd.from_torch(model, [nd.Call("forward", make(2, 3)) for _ in range(2)])
     assert (model.steps, model.holder.last, model.history, model.rate, model.is_first) == (-1, None, [], 1, True)
+
+
+def test_an_int_that_only_other_sizes_change_is_refused():
+    with pytest.raises(nd.GgmlNdError, match=r"attribute counts\[0\]"):
+        nd.from_torch(Net(counting_in_a_list, counts=[50]), [nd.Call("forward", randn(n)) for n in (2, 3)])
+
+
+def test_a_setter_that_the_example_gives_the_first_value():
+    class Voice(nn.Module):
+        def choose(self, speaker):
+            self.speaker = speaker
+
+        def say(self, x):
+            return x * self.speaker
+
+    model = Voice()
+    model.speaker = torch.tensor([0])
+    session = nd.from_torch(model, [nd.Call("choose", torch.tensor([0])), nd.Call("say", randn(2))]).session()
+    assert_session_is_right(
+        session, model, [("say", (randn(2),)), ("choose", (torch.tensor([7]),)), ("say", (randn(2),))]
+    )
 
 
 def test_a_parameter_is_never_written():

@@ -52,10 +52,8 @@ static bool build_graph(struct ${name}_session * s, const struct ${name}_state *
         }
     }
 $accelerate    s->watches.count = 0;
-    s->n_computed = 0;
     for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
         struct ggml_tensor * node = ggml_graph_node(graph, i);
-        s->n_computed = is_write(node) ? s->n_computed : i + 1;
         if (ggml_is_empty(node)) {
             continue;
         }
@@ -97,6 +95,10 @@ static bool reserve(struct ${name}_session * s, char * error) {
 static bool prepare_graph(struct ${name}_session * s, char * error) {
     s->has_graph = (filled(&s->state) <= s->reserved_length || reserve(s, error)) && build_graph(s, &s->state, error) &&
             (ggml_graph_n_nodes(s->watches.graph) == 0 || ggml_backend_sched_alloc_graph(s->scheduler, s->watches.graph));
+    s->n_computed = s->has_graph ? ggml_graph_n_nodes(s->watches.graph) : 0; // now, since allocating may reorder the nodes
+    while (s->n_computed > 0 && is_write(ggml_graph_node(s->watches.graph, s->n_computed - 1))) {
+        s->n_computed--;
+    }
     memcpy(&s->built_for, &s->state, sizeof(s->state));
     if (!s->has_graph && !*error) {
         fail(error, "not enough memory on %s for inputs of these sizes", ggml_backend_dev_name(s->runner->device));

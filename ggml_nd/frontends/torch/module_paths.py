@@ -7,6 +7,7 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -15,6 +16,7 @@ import torch
 from ggml_nd.compiler.ir.scopes import Frame
 from ggml_nd.errors import GgmlNdError
 
+_PACKAGE = os.path.join(Path(__file__).parents[2], "")
 _CONTAINERS = ("Sequential", "ModuleList", "ModuleDict")
 
 
@@ -32,8 +34,9 @@ def blaming(what: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_pytorchs(frame.filename)]
+        frames = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
         text = "\n  ".join(str(error).strip().splitlines()[:4])
-        place = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if len(frames) > 2 else ""
+        place = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         raise GgmlNdError(f"{what} failed with {type(error).__name__}: {text}{place}") from error
 
 

@@ -90,33 +90,45 @@ def _input_names(source: ModelSource, example: Example) -> list[str]:
     return [name for name, value in named for _ in Example((value,), {}).tensors]
 
 
-def usual_shapes(source: ModelSource, batch: str) -> list[str]:
-    """A `--shape` for the model's first input, if its name and its configuration tell."""
+def usual_shapes(source: ModelSource, batch: str, names: Sequence[str] = ()) -> list[str]:
+    """A `--shape` for the model's first input and for these others, where their names and its configuration tell."""
     config = getattr(source.module, "config", None)
     config = getattr(config, "encoder", None) or getattr(config, "vision_config", None) or config
     side, channels = getattr(config, "image_size", 224), getattr(config, "num_channels", 3)
-    image = getattr(source.module, "pretrained_cfg", {}).get("input_size")
     bands, frames = getattr(config, "num_mel_bins", 0), 2 * getattr(config, "max_source_positions", 0)
     features = getattr(config, "input_feat_per_channel", 0)
     sizes = {
+        source.first_input: getattr(source.module, "pretrained_cfg", {}).get("input_size"),
         "input_ids": ["n"],
+        "decoder_input_ids": ["m"],
         "input_values": ["n"],
         "pixel_values": [channels, *([side, side] if isinstance(side, int) else side)],
         "input_features": [bands, frames] if bands and frames else ["n", features] if features else None,
-    }.get(source.first_input, image)
-    return [f"{source.first_input}={','.join(map(str, [batch, *sizes]))}"] if sizes else []
+    }
+    known = ((name, sizes.get(name)) for name in dict.fromkeys([source.first_input, *names]))
+    return [f"{name}={','.join(map(str, [batch, *own]))}" for name, own in known if own]
+
+
+def _runs_with(source: ModelSource, shapes: Sequence[str]) -> bool:
+    try:
+        return bool(shapes and described(source, shapes, {})[0].results_of(source.module))
+    except Exception:
+        return False
 
 
 def _needs_shapes(source: ModelSource) -> GgmlNdError:
+    """It suggests the fewest inputs with which the model runs."""
     parameters = inspect.signature(source.module.forward).parameters
     names = [name for name, x in parameters.items() if "Tensor" in str(x.annotation) or name == source.first_input]
-    shapes = usual_shapes(source, "batch")
-    shapes += ["decoder_input_ids=batch,m"] * (bool(shapes) and "decoder_input_ids" in parameters)
-    lines = [f"give one --shape for each input that you will pass. The model takes {', '.join(names)}"]
-    flags = [" ".join(f"--shape {shape}" for shape in shapes)] * bool(shapes)
-    flags += ["--generate"] * (hasattr(source.module, "generate") and bool(shapes))
-    lines += [f"  ggml-nd port {shlex.quote(source.text)} -o ported {own}" for own in flags]
-    return GgmlNdError("\n".join(lines if flags else [f"{lines[0]}, as in --shape batch,3,224,224"]))
+    choices = (usual_shapes(source, "batch", own) for own in ([*{"decoder_input_ids"} & set(names)], names))
+    shapes = next((own for own in choices if _runs_with(source, own)), [])
+    problem = f"give one --shape for each input that you will pass. The model takes {', '.join(names)}"
+    if not shapes:
+        return GgmlNdError(f"{problem}; write each as in --shape {names[0]}=batch,3,224,224")
+    flags = [" ".join(f"--shape {shape}" for shape in shapes), *["--generate"] * hasattr(source.module, "generate")]
+    return GgmlNdError(
+        "\n".join([problem, *(f"  ggml-nd port {shlex.quote(source.text)} -o ported {own}" for own in flags)])
+    )
 
 
 def described(source: ModelSource, texts: Sequence[str], values: Mapping[str, int]) -> tuple[Example, Declared]:

@@ -276,7 +276,7 @@ def test_modules_that_share_a_function_keep_their_own_calls(seed, tmp_path):
 
 def test_the_docs_caller_on_a_strided_input(saved, tmp_path):
     saved[0].save(tmp_path, "net")
-    (caller,) = blocks(ROOT / "docs" / "saved-ports.md", "c")
+    caller = blocks(ROOT / "docs" / "saved-ports.md", "c")[0]
     (tmp_path / "main.c").write_text(f"""#include "net.h"
 #include "ggml-cpu.h"
 #include "gguf.h"

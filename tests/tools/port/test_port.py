@@ -101,10 +101,10 @@ def test_an_op_is_refused_with_its_place_and_can_be_supplied(cli, net, tmp_path)
 
 
 def test_all_refusals_come_at_once():
-    model = Lambda(lambda _, x: torch.randn_like(x) + x.lgamma().digamma() + x[x > 0].sum())
+    model = Lambda(lambda _, x: torch.poisson(x.abs()) + x.lgamma().digamma() + x[x > 0].sum())
     with pytest.raises(nd.GgmlNdError) as refusal:
         nd.from_torch(model, torch.randn(4))
-    assert all(f"aten.{name} in" in str(refusal.value) for name in ("randn_like", "lgamma", "digamma", "index"))
+    assert all(f"aten.{name} in" in str(refusal.value) for name in ("poisson", "lgamma", "digamma", "index"))
 
 
 def test_a_supplied_op():

@@ -17,11 +17,19 @@ _EXAMPLES = """examples:
   ggml-nd check port.cpp "b t (h d) -> b h t d" --function split_heads
   ggml-nd check port.cpp model.py:Block.patchify --lines 55-77 -I include
   ggml-nd port timm:resnet18.a1_in1k -o resnet --shape batch,3,224,224
+  ggml-nd diff timm:resnet18.a1_in1k run.gguf --sample cat.jpg
 """
 _SPEC = "an einops pattern, PyTorch or NumPy lines, or a file of those (- for standard input)"
 _ASSIGNMENT = re.compile(r"([^\W\d][\w.]*\s*=\s*[-+\w.*/]*[,\s]*)+|[\w.]+=[-(\[\d][-\d.,\s)\]]*")
 _SHAPE = re.compile(r"(\w[-\w*+/]*(,[-\w*+/]+)+|[A-Z]\w?)(:\w+)?")
 _NAMED_SHAPE = re.compile(r"[\w.]+=(\w[-\w*+/]*,[-\w*+/,]*(:\w+)?|[\w*]+:\w+|(\d+\*)?[A-Z]\w?([-*+/]+\w+)*)")
+
+
+def _share(text: str) -> float:
+    try:
+        return float(text.strip().removesuffix("%")) / (100 if "%" in text else 1)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"write it as 0.02 or 2%, not as {text}") from None
 
 
 def _add_request(parser: argparse.ArgumentParser) -> None:
@@ -74,18 +82,29 @@ def _parser() -> argparse.ArgumentParser:
         check.add_argument(flag, dest=name, action="append", default=[], metavar=value, help=purpose)
 
     port = commands.add_parser("port", help="turn a PyTorch model into C and a GGUF file")
+    diff = commands.add_parser("diff", help="find the first module at which a ggml program leaves its PyTorch model")
     source = "FILE.py:FUNCTION, FILE.pt2, hf:NAME or timm:NAME; both kinds of file are run as code"
     port.add_argument("source", metavar="SOURCE", help=source)
+    diff.add_argument("source", metavar="SOURCE", help="FILE.py:FUNCTION, which is run as code, hf:NAME or timm:NAME")
+    diff.add_argument("run", metavar="RUN.gguf", help="the program's tensors, from ggml_nd.h or from main --record")
     port.add_argument("-o", "--output", required=True, metavar="FOLDER")
     shape = "one for each input, as in batch,3,224,224 or input_ids=batch,seq:i32; a name stays open"
-    port.add_argument("--shape", dest="shapes", action="append", default=[], metavar="SHAPE", help=shape)
-    port.add_argument("sizes", nargs="*", metavar="NAME=SIZE", help="an open size's value in the example")
-    port.add_argument(
-        "--generate", action="store_true", help="port a transformers model as encode and decode, with caches"
-    )
+    sample = "real inputs: images, sound, a text on each line of a .txt file, or a GGUF file like main's IN"
+    for command in (port, diff):
+        command.add_argument("--shape", dest="shapes", action="append", default=[], metavar="SHAPE", help=shape)
+        command.add_argument("sizes", nargs="*", metavar="NAME=SIZE", help="an open size's value in the example")
+        command.add_argument(
+            "--sample", dest="samples", action="extend", nargs="+", default=[], metavar="FILE", help=sample
+        )
+        command.add_argument(
+            "--generate", action="store_true", help="take a transformers model as encode and decode, with caches"
+        )
+    diff.add_argument("--chart", metavar="FILE.svg", help="draw the error through the model")
     port.add_argument("--name", default="model", help="of the files, and before each name in C (default: model)")
     port.add_argument("--target", default="any", choices=TARGETS, type=str.lower, help="any: right on every backend")
-    port.add_argument("--weights", default="f32", metavar="TYPE", help="f32 (default), f16, bf16, q8_0 or q4_0")
+    types = "f32 (default), f16, bf16, q8_0, q4_0 to q5_1, q2_k to q6_k, or auto, with --error and --sample"
+    port.add_argument("--weights", default="f32", metavar="TYPE", help=types)
+    port.add_argument("--error", type=_share, metavar="E", help="the most that an output may differ on the samples")
     port.add_argument("--keep-weights", action="store_true", help="neither fold nor reorder the checkpoint's weights")
     port.add_argument("--native", action="store_true", help="use the faster CPU kernels of ggml_nd.h")
     port.add_argument("--force", action="store_true", help="replace files that were edited")
@@ -95,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
     gen.add_argument("-o", "--output", required=True, metavar="ops.h")
     gen.add_argument("--check", action="store_true", help="write nothing, and exit 1 if the header is stale")
 
-    commands.add_parser("header", help="print ggml_nd.h, the one-pass CPU operator")
+    commands.add_parser("header", help="print ggml_nd.h: faster CPU nodes, and the recorder for diff")
 
     actions = commands.add_parser("gguf", help="list, fold or rearrange a GGUF file's tensors").add_subparsers(
         dest="action", required=True, metavar="ACTION"

@@ -14,7 +14,7 @@ from ggml_nd.calls.node import Node, in_order, leaf
 from ggml_nd.compiler.body_lowering import BodyLowerer, stored_leaf
 from ggml_nd.compiler.call_folding import folded, with_leaves
 from ggml_nd.compiler.ir.ops.leaves import Wrapped
-from ggml_nd.compiler.ir.ops.state import State
+from ggml_nd.compiler.ir.ops.state import StateRead
 from ggml_nd.compiler.ir.value import Value, needed, reader_counts
 from ggml_nd.compiler.lowering.space import Space, unordered
 from ggml_nd.compiler.outlining import Module, ModuleCall, ModuleResult, Subgraph
@@ -75,7 +75,7 @@ class _ModelLowerer:
             inputs.append(RoutineTensor(node, value.shape, order))
         constants = {stored_leaf(value.dtype, value.shape): place for place, value in enumerate(subgraph.constants)}
         lowerer.placed |= {v: Placed.whole(node, v.shape) for node, v in zip(constants, subgraph.constants)}
-        states = {leaf(F32, x.op.tensor.leaf.ne): x for x in subgraph.states if isinstance(x.op, State)}
+        states = {leaf(F32, x.op.tensor.leaf.ne): x for x in subgraph.states if isinstance(x.op, StateRead)}
         lowerer.placed |= {value: Placed.whole(node, ()) for node, value in states.items()}
 
         calls: dict[Value, RoutineCall] = {}

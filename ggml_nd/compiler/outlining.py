@@ -14,7 +14,7 @@ import numpy as np
 
 from ggml_nd.calls.state import StateTensor
 from ggml_nd.compiler.ir.ops.leaves import Constant, Input, Wrapped, leaves_in
-from ggml_nd.compiler.ir.ops.state import State
+from ggml_nd.compiler.ir.ops.state import StateRead
 from ggml_nd.compiler.ir.origins import dependences
 from ggml_nd.compiler.ir.scopes import Frame, kind_of
 from ggml_nd.compiler.ir.value import Op, Source, Value, needed
@@ -79,7 +79,11 @@ def _floating(values: Sequence[Value]) -> set[Value]:
     """
     found: set[Value] = set()
     for value in values:
-        if value.op.is_literal or isinstance(value.op, State) or (value.op.follows_reader and value.inputs[0] in found):
+        if (
+            value.op.is_literal
+            or isinstance(value.op, StateRead)
+            or (value.op.follows_reader and value.inputs[0] in found)
+        ):
             found.add(value)
     return found
 
@@ -176,13 +180,13 @@ class _Outliner:
         if (subgraph := self._subgraphs.get(tuple(key))) is None:
             subgraph = self._subgraphs[tuple(key)] = _subgraph(key[0], inputs, steps, constants, outputs)
         sources = tuple(value.source for value in constants)
-        states = tuple(x.op.tensor for x in numbers if isinstance(x.op, State))
+        states = tuple(x.op.tensor for x in numbers if isinstance(x.op, StateRead))
         return Module(frame.path, subgraph, sources, states, tuple(children), frame.kind * frame.is_hoisted)
 
 
 def _key_of(op: Op) -> Any:
     """Modules share a subgraph if they use other items of the same array of the state."""
-    return (op.tensor.member, op.tensor.leaf.ne, op.tensor.is_cache) if isinstance(op, State) else op.key
+    return (op.tensor.member, op.tensor.leaf.ne, op.tensor.is_cache) if isinstance(op, StateRead) else op.key
 
 
 def _subgraph(
@@ -209,7 +213,7 @@ def _subgraph(
             made[x] = Value(ModuleResult(place), [call], x.shape, x.dtype)
             made[x].label = x.label
     parameters, results = (tuple(made[x] for x in values) for values in (inputs, outputs))
-    states = tuple(x for x in made if isinstance(x.op, State))
+    states = tuple(x for x in made if isinstance(x.op, StateRead))
     return Subgraph(kind, parameters, tuple(constants), tuple(constants.values()), states, (*results, *effects))
 
 

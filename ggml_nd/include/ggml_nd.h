@@ -1,8 +1,8 @@
-// ggml_nd.h: faster nodes for ggml's CPU backend, on unpatched ggml.
+// ggml_nd.h: faster nodes for ggml's CPU backend, and a recorder for any backend, on unpatched ggml.
 // Part of ggml-nd. SPDX-License-Identifier: MIT
 //
-// ONLY FOR GRAPHS THAT RUN ON THE CPU ALONE. A GPU backend skips these nodes without a word, and the scheduler splits
-// the graph at each.
+// THE FASTER NODES ARE ONLY FOR GRAPHS THAT RUN ON THE CPU ALONE. A GPU backend skips them without a word, and the
+// scheduler splits the graph at each.
 //
 // One line speeds up a graph that is built and not yet allocated, and keeps every byte of its results:
 //
@@ -17,6 +17,11 @@
 //     const int     axes[]  = { 0, 1, 3, 5, 2, 4 };
 //     x = ggml_nd_permute(ctx, x, 6, shape, axes);
 //     x = ggml_reshape_4d(ctx, x, w, h, c*p*q, b);
+//
+// One line records a run for `ggml-nd diff`, with a scheduler or in place of ggml_backend_graph_compute:
+//
+//     ggml_backend_sched_set_eval_callback(sched, ggml_nd_record_node, (void *) "run.gguf");
+//     ggml_nd_record(backend, graph, "run.gguf");
 //
 // Valid as C99 and as C++. Compile with optimization, and with -march=native or the like for wider vectors.
 // Names that start with ggml_nd_i_ are internal.
@@ -40,8 +45,10 @@
 #    pragma GCC diagnostic pop
 #endif
 
+#include <errno.h>
 #include <float.h>
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -67,6 +74,7 @@
 #include "ggml_nd/nodes/gelu.h"
 #include "ggml_nd/nodes/probe.h"
 #include "ggml_nd/nodes/accelerate.h"
+#include "ggml_nd/record.h"
 
 #if GGML_ND_VECTOR_BYTES && defined(__OPTIMIZE__) && defined(__clang__)
 #    pragma clang diagnostic pop

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from ggml_nd.runtime.entries import Entries
 from ggml_nd.runtime.flat_function import function_of
 from ggml_nd.runtime.memory import Array, is_ordinary
 from ggml_nd.runtime.program_graph import FORWARD, ProgramGraph
+from ggml_nd.runtime.replays import ExampleCall, Series
 from ggml_nd.runtime.runner import Runner, require_inputs
 from ggml_nd.runtime.session import Session
 from ggml_nd.runtime.workspace import as_stored
@@ -109,15 +110,37 @@ class Program:
         *,
         keep_weights: bool = False,
         force: bool = False,
+        error: float | None = None,
+        samples: Sequence[Any] = (),
     ) -> None:
         """A folder with NAME.h, NAME.c, NAME.gguf, a runner, main.c and CMakeLists.txt, which needs only ggml.
 
-        `weights` is f32, f16, bf16, q8_0 or q4_0, for the operands of ggml_mul_mat and ggml_get_rows. `keep_weights`
-        leaves each constant as it was given. Files with edits are replaced only with `force`.
+        `weights` is a type such as f16, q8_0 or q4_k, for the operands of ggml_mul_mat and ggml_get_rows. With "auto",
+        each gets its own, for the smallest file whose outputs stay within `error` on the `samples`. A sample is the
+        inputs of one call, or a list of `Call`s. `keep_weights` leaves each constant as it was given. Files with edits
+        are replaced only with `force`.
         """
         from ggml_nd.runtime.saved_port import Port  # imports gguf
 
-        Port(self._entries, name, target, weights, keep_weights).save(Path(folder), force, {})
+        if error is not None and str(weights).strip().lower() != "auto":
+            raise GgmlNdError('an error is what weights="auto" keeps within, so give that too')
+        entries = replace(self._entries, samples=[self._series_of(sample) for sample in samples])
+        Port(entries, name, target, weights, keep_weights, error).save(Path(folder), force, {})
+
+    def _series_of(self, sample: Any) -> Series:
+        items = list(sample) if isinstance(sample, list | tuple) else [sample]
+        is_calls = bool(items) and all(hasattr(item, "entry") for item in items)
+        names, found = [graph.name for graph in self._entries.graphs], []
+        for entry, inputs in [(call.entry, call.inputs) for call in items] if is_calls else [(FORWARD, sample)]:
+            if entry not in names:
+                raise GgmlNdError(f"a sample calls {entry}, and must be a list of nd.Call of {', '.join(names)}")
+            graph = self._entries.named(entry)
+            if isinstance(inputs, Mapping):
+                if missing := [x.source.name for x in graph.inputs if x.source.name not in inputs]:
+                    raise GgmlNdError(f"a sample has no input {missing[0]}")
+                inputs = [inputs[x.source.name] for x in graph.inputs]
+            found.append(ExampleCall(entry, graph.fitted(inputs if isinstance(inputs, list | tuple) else [inputs])))
+        return found
 
     def to_c(self, name: str = "forward", target: str = "any") -> str:
         """One function of the inputs, then each constant that the program uses, then the sizes it cannot read."""

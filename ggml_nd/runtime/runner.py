@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from ggml_nd.compiler.ir.value import Value
 from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.graph import Graph, room_for
-from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, largest_finite
+from ggml_nd.runtime.memory import Array, DeviceTensor, allocate
 from ggml_nd.runtime.workspace import Place, Workspace, as_stored, wrapped_in
 from ggml_nd.shapes.conditions import sides_of
 from ggml_nd.shapes.dtypes import dtype_of
@@ -73,16 +73,17 @@ class Runner:
         sources = [port.node for port in self.model.root.routine.inputs[: len(inputs)]]
         self.calls = calls_of(self.model, sources, [x.shape for x in inputs])
         self.built: dict[tuple[tuple[str, int], ...], _Built] = {}
+        self.room = -1  # the bytes up to which it keeps more graphs than the last few
         self._lock = threading.Lock()
 
     @cached_property
     def _places(self) -> dict[Node, Place]:
         return self._space.places_of(self.model, self._leaves, self._stored) | dict(self._stored.values())
 
-    def on_state(self, state: Mapping[Node, tuple[Node, Array | DeviceTensor]]) -> Runner:
-        """A runner with the same weights and graphs of its own, for one session's tensors."""
+    def with_leaves(self, leaves: Mapping[Node, tuple[Node, Array | DeviceTensor]]) -> Runner:
+        """A runner with graphs of its own, for one session's state or for some weights in other types."""
         places, other = self._places, copy.copy(self)
-        other._stored, other._places = {**self._stored, **state}, places | dict(state.values())
+        other._stored, other._places = {**self._stored, **leaves}, places | dict(leaves.values())
         other.built, other._lock = {}, threading.Lock()
         return other
 
@@ -103,21 +104,18 @@ class Runner:
             writes = [*kept, *(call("cpy", [x, write.sources[1]]) for x, write in zip(kept, writes))]
         return _Built(self._space.graph([*outputs, *writes], places, watched), inputs, outputs)
 
-    def peaks(
-        self, nodes: Sequence[Node], arrays: Sequence[Array], sizes: Mapping[str, int] | None = None
-    ) -> dict[Node, float]:
-        """The largest finite magnitude that each of these contiguous nodes holds in a run."""
-        found: dict[Node, float] = {}
-
-        def observe(node: Node, values: Array) -> None:
-            found[node] = largest_finite(values)
-
+    def observe(
+        self,
+        arrays: Sequence[Array],
+        sizes: Mapping[str, int] | None,
+        observers: Mapping[Node, Callable[[Array], None]],
+    ) -> None:
+        """Runs once, and shows each observer the values of its contiguous node."""
         self.release()
         try:
-            self(arrays, sizes, {node: partial(observe, node) for node in nodes})
+            self(arrays, sizes, observers)
         finally:
             self.release()
-        return found
 
     def __call__(
         self,
@@ -131,7 +129,11 @@ class Runner:
         key = tuple(sorted(values.items()))
         with self._lock:
             built = self.built.pop(key, None) or self._build(values, observers or {})
-            self.built = {**dict(list(self.built.items())[1 - _GRAPHS_KEPT :]), key: built}
+            self.built[key] = built
+            while (
+                len(self.built) > _GRAPHS_KEPT and sum(x.graph.allocated_bytes for x in self.built.values()) > self.room
+            ):
+                del self.built[next(iter(self.built))]
             try:
                 for place, array in zip(built.inputs, arrays):
                     if isinstance(place, DeviceTensor):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -13,33 +13,32 @@ import numpy as np
 from gguf.constants import GGML_QUANT_VERSION
 
 from ggml_nd.calls.model import Weight
-from ggml_nd.calls.node import leaf
 from ggml_nd.calls.size_limits import ggml_conditions
+from ggml_nd.calls.state import StateTensor
 from ggml_nd.codegen.model.description import Description, EntryDescription, root_of
 from ggml_nd.codegen.model.files import FORMAT_VERSION, PortFiles
 from ggml_nd.codegen.model.main_program import Tolerances
-from ggml_nd.codegen.model.weights import CHANGED, Weights, shortened
+from ggml_nd.codegen.model.weights import Weights, shortened
 from ggml_nd.codegen.names import is_free_function_name
 from ggml_nd.compiler.entry_models import as_entries, only_attended, only_multiplied
 from ggml_nd.compiler.half_range import with_operands_rounded
 from ggml_nd.errors import GgmlNdError
-from ggml_nd.runtime import library
 from ggml_nd.runtime.entries import Entries
-from ggml_nd.runtime.memory import Array, largest_magnitude
 from ggml_nd.runtime.one_pass import header_text
 from ggml_nd.runtime.port_folder import write_folder
 from ggml_nd.runtime.program_graph import ProgramGraph
+from ggml_nd.runtime.quantizing import AUTO, TOLERANCES, checked_type, measured_columns
+from ggml_nd.runtime.replays import Replayer
 from ggml_nd.runtime.runner import Runner
+from ggml_nd.runtime.stored_weights import StoredWeights
+from ggml_nd.runtime.type_search import SearchResult, TypeSearch, held_out
 from ggml_nd.runtime.workspace import wrapped_in
-from ggml_nd.shapes.dtypes import F16, F16_LARGEST, F32, DType, dtype_of
+from ggml_nd.shapes.dtypes import F16, F32, dtype_of
 from ggml_nd.shapes.orders import shape_of
 from ggml_nd.shapes.size import numbers
 from ggml_nd.weights.streaming import Pending, write_gguf
 
-# For each type of weights: the most that `port` lets it cost, which is also what `main` accepts unless told otherwise.
-TOLERANCES = {"f32": 1e-4, "f16": 2e-2, "bf16": 1e-1, "q8_0": 1.5e-1, "q4_0": 7.5e-1}
 ARCHITECTURE = "ggmlnd"  # GGUF allows only [a-z0-9]+, and a port's own name could be that of one of llama.cpp's
-_CHUNK = 1 << 22  # elements that are converted at a time
 _TAKEN_BY_MAIN = (
     "main",
     "binder",
@@ -69,30 +68,29 @@ def checked_name(name: object) -> str:
     return name
 
 
-def checked_type(weights: object) -> str:
-    name = "f32" if weights is None else str(weights).strip().lower()
-    if name not in TOLERANCES:
-        raise GgmlNdError(f"weights can be {', '.join(TOLERANCES)}, not {weights!r}")
-    return name
-
-
-def _converted(data: Array, dtype: DType, row: int) -> Iterator[Array]:
-    rows, lib = data.reshape(-1, row), library.bundled()
-    for start in range(0, len(rows), step := max(_CHUNK // row, 1)):
-        part = rows[start : start + step]
-        result = np.empty(dtype.byte_count(part.size), np.uint8)
-        lib.ggml_quantize_chunk(dtype.id, part.ctypes.data, result.ctypes.data, 0, len(part), row, None)
-        yield result
-
-
-def _fits_type(data: Array, dtype: DType) -> bool:
-    """f16 ends at 65,504, and so do the scales of quantized blocks."""
-    return dtype.name == "bf16" or largest_magnitude(data) <= F16_LARGEST
+def checked_error(weights: str, error: object, has_samples: bool) -> float | None:
+    if error is None and weights != AUTO:
+        return None
+    if not has_samples:
+        raise GgmlNdError("an error is measured on real inputs, so give some with --sample (samples=)")
+    if not isinstance(error, int | float) or not 0 < error < 1:
+        raise GgmlNdError("give the error that the outputs may have, between 0 and 1, as in --error 0.02 (error=0.02)")
+    return float(error)
 
 
 class Port:
-    def __init__(self, entries: Entries, name: object, target: object, weights: object, keeps_weights: bool) -> None:
+    def __init__(
+        self,
+        entries: Entries,
+        name: object,
+        target: object,
+        weights: object,
+        keeps_weights: bool,
+        error: object = None,
+        progress: Callable[[str], None] = lambda _: None,
+    ) -> None:
         self.name, self.type, self.entries = checked_name(name), checked_type(weights), entries
+        self.error = checked_error(self.type, error, bool(entries.samples))
         space, graphs = entries.space, entries.graphs
         self._space = space
         space.require_open()
@@ -110,11 +108,12 @@ class Port:
         }
         root = root_of(list(self.models.values()), entries.is_plain)
         self.weights = Weights(root)
-        self.types = {weight: self._type_of(weight) for weight in self.weights.names}
         narrowable = only_attended(self.models.values(), entries.state.tensors)
-        self.state_types = dict.fromkeys(narrowable, F32 if self.type == "f32" else F16)
-        self.tolerances = Tolerances(TOLERANCES[self.type], max(TOLERANCES[self.type], TOLERANCES["f16"]))
-        self._narrowed: dict[Weight, Array] = {}  # those that were run before they are written
+        self.search: SearchResult | None = None
+        self._choose_types(narrowable, progress)
+        kinds = [self.type] if self.search is None else [dtype.name for dtype in (F32, *self.search.types.values())]
+        tolerance = max(TOLERANCES[kind] for kind in kinds)
+        self.tolerances = Tolerances(tolerance, max(tolerance, TOLERANCES["f16"]))
         origin, state = graphs[0].origin, None if entries.is_plain else entries.state
         described = list(map(self._described, graphs))
         about = Description(
@@ -131,27 +130,34 @@ class Port:
         names = graph.origin.output_names or [""] * len(graph.outputs)
         return EntryDescription(graph.name, model, inputs, ranges, finite, names, graph.transition)
 
-    def _type_of(self, weight: Weight) -> DType:
-        dtype = dtype_of(self.type)
-        is_narrowed = weight in self.weights.matrices and weight.leaf.ne[0] % dtype.block == 0
-        return dtype if is_narrowed else weight.leaf.dtype
+    @cached_property
+    def replayer(self) -> Replayer:
+        return self.entries.replayer(self.models)
 
-    def _pieces(self, weight: Weight) -> Iterator[Array]:
-        if weight in self._narrowed:
-            yield self._narrowed[weight]
-            return
-        data, dtype = self._space.data(weight), self.types[weight]
-        if dtype != weight.leaf.dtype and not _fits_type(data, dtype):
-            name = self.weights.names[weight].removesuffix(CHANGED)
-            raise GgmlNdError(f"{name} has values that {dtype.name} cannot hold; use bf16 or f32")
-        yield from [data] if dtype == weight.leaf.dtype else _converted(data, dtype, *numbers(weight.leaf.ne[:1]))
+    def _choose_types(self, caches: Collection[StateTensor], progress: Callable[[str], None]) -> None:
+        samples, columns = self.entries.samples, {}
+        if samples and (self.type == AUTO or dtype_of(self.type).quantized):
+            progress("measuring which columns of the weights matter")
+            seen = [x for at, x in enumerate(samples) if self.type != AUTO or at not in held_out(len(samples))]
+            columns = measured_columns(self.replayer, self.models, list(self.weights.matrices), seen)
+        self.stored = StoredWeights(self._space, self.weights, columns)
+        if self.error is not None and self.type == AUTO:
+            self.search = TypeSearch(self.replayer, self.stored, caches, samples, progress).search(self.error)
+            narrow, state_type = self.search.types, self.search.state_type
+        else:
+            narrow, state_type = self.stored.types_for(dtype_of(self.type)), F32 if self.type == "f32" else F16
+        self.types = {weight: narrow.get(weight, weight.leaf.dtype) for weight in self.weights.names}
+        self.state_types = dict.fromkeys(caches, state_type)
+        self.narrow_types = {dtype for weight, dtype in self.types.items() if dtype != weight.leaf.dtype}
+        self.is_exact = not self.narrow_types and F16 not in self.state_types.values()
 
     def _pending(self, weight: Weight) -> Pending:
         shape = numbers(shape_of(weight.leaf.ne))
         shape = shape[next((axis for axis, size in enumerate(shape) if size != 1), 3) :]
         if weight.recipe.is_leaf and (array := weight.sources[weight.recipe].array) is not None:
             shape = weight.leaf.dtype.element_shape(array) if weight.leaf.dtype.quantized else array.shape
-        return Pending(shortened(self.weights.names[weight]), self.types[weight], shape, partial(self._pieces, weight))
+        pieces = partial(self.stored.pieces, weight, self.types[weight])
+        return Pending(shortened(self.weights.names[weight]), self.types[weight], shape, pieces)
 
     def texts(self) -> dict[str, str]:
         return self.files.texts(self.tolerances) | ({"ggml_nd.h": header_text()} if self.options.native else {})
@@ -181,10 +187,7 @@ class Port:
 
         `is_rounded` rounds the operands of products to f16, as GPUs do.
         """
-        narrow = {weight: dtype for weight, dtype in self.types.items() if is_narrowed and dtype != weight.leaf.dtype}
-        for weight in narrow.keys() - self._narrowed.keys():
-            self._narrowed[weight] = np.concatenate(list(self._pieces(weight)))
-        stored = {w.leaf: (leaf(dtype, w.leaf.ne), self._narrowed[w]) for w, dtype in narrow.items()}
+        stored = self.stored.leaves(self.types if is_narrowed else {})
         few_bits = {*stored, *(x.leaf for x, dtype in self.state_types.items() if is_narrowed and dtype == F16)}
         models = {name: with_operands_rounded(x, few_bits) if is_rounded else x for name, x in self.models.items()}
         return {x.name: Runner(self._space, x.inputs, x.outputs, models[x.name], stored) for x in self.entries.graphs}

@@ -12,11 +12,11 @@ import numpy as np
 from ggml_nd.calls.node import Node, leaf
 from ggml_nd.calls.state import CAPACITY, RESET, REWIND, StateLayout, StateTensor, limit_of
 from ggml_nd.compiler.ir.intervals import ORDINARY_LIMIT
-from ggml_nd.compiler.ir.ops.state import State
+from ggml_nd.compiler.ir.ops.state import StateRead
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.building import byte_count
 from ggml_nd.runtime.exchange import host_array
-from ggml_nd.runtime.memory import Array, DeviceTensor, is_ordinary, largest_finite, require_memory
+from ggml_nd.runtime.memory import Array, DeviceTensor, is_ordinary, require_memory
 from ggml_nd.runtime.program_graph import ProgramGraph
 from ggml_nd.runtime.runner import Runner
 from ggml_nd.runtime.workspace import Workspace
@@ -27,6 +27,10 @@ from ggml_nd.shapes.size import as_int, names_in, numbers, substitute
 # Gives an entry's runner: the usual one, or with True one that is right for inputs that are not finite too.
 Runners: TypeAlias = Callable[[ProgramGraph, bool], Runner]
 _Stored: TypeAlias = tuple[Node, Array | DeviceTensor]
+
+
+class FullCacheError(GgmlNdError):
+    pass
 
 
 class Session:
@@ -114,12 +118,12 @@ class Session:
         changes = graph.transition.lengths
         lengths = self._lengths | dict(zip(changes, numbers(substitute(size, sizes) for size in changes.values())))
         if (needed := max((lengths[name] for name in self._layout.cached), default=0)) > self._limits[CAPACITY]:
-            raise GgmlNdError(
+            raise FullCacheError(
                 f"the cache is full: this call needs a capacity of {needed}, not {self._limits[CAPACITY]}"
             )
         self._make_room(lengths)
         if shared not in self._own:
-            self._own[shared] = shared.on_state(self._tensors)
+            self._own[shared] = shared.with_leaves(self._tensors)
         return self._own[shared], {n: x for n, x in (self._lengths | self._limits).items() if n in calls.names}, lengths
 
     def _call(self, graph: ProgramGraph, /, *given: Any, **named: Any) -> Any:
@@ -151,15 +155,21 @@ class Session:
     def _has_overflowed(self, graph: ProgramGraph) -> bool:
         """Whether a tensor that the entry has just replaced lies outside the range that the next call relies on."""
         places = (
-            self._tensors[x.op.tensor.leaf] for keep in graph.effects for x in keep.inputs if isinstance(x.op, State)
+            self._tensors[x.op.tensor.leaf]
+            for keep in graph.effects
+            for x in keep.inputs
+            if isinstance(x.op, StateRead)
         )
         arrays = (x.read().view(node.dtype.carrier) if isinstance(x, DeviceTensor) else x for node, x in places)
         return not all(is_ordinary(array, ORDINARY_LIMIT) for array in arrays if array.itemsize == F32.block_bytes)
 
-    def _peaks(self, graph: ProgramGraph, arrays: Sequence[Array], nodes: Sequence[Node]) -> dict[Node, float]:
-        """Makes a call on the CPU, and gives the largest finite magnitude that each of these nodes holds in it."""
+    def _observe(
+        self, graph: ProgramGraph, arrays: Sequence[Array], observers: Mapping[Node, Callable[[Array], None]]
+    ) -> None:
+        """Makes a call on the CPU, and shows each observer the values of its node."""
         runner, sizes, self._lengths = self._prepared(graph, arrays, False)
-        found = runner.peaks([node for node in nodes if node not in self._tensors], arrays, sizes)
+        runner.observe(arrays, sizes, {node: x for node, x in observers.items() if node not in self._tensors})
         self._flags |= graph.transition.flags
-        stored = ((node, self._tensors[node][1]) for node in nodes if node in self._tensors)
-        return found | {node: largest_finite(data) for node, data in stored if not isinstance(data, DeviceTensor)}
+        for node in observers.keys() & self._tensors.keys():
+            if not isinstance(data := self._tensors[node][1], DeviceTensor):
+                observers[node](data)

@@ -8,5 +8,6 @@
 
 int use_all(struct ggml_context * ctx, struct ggml_cgraph * graph, struct ggml_tensor * x, const int64_t * shape, const int * axes) {
     ggml_build_forward_expand(graph, ggml_nd_gelu_erf(ctx, ggml_nd_permute(ctx, x, 5, shape, axes)));
+    ggml_nd_record(NULL, graph, "run.gguf");
     return ggml_nd_accelerate(graph) + ggml_nd_accelerate_inexact(graph);
 }

@@ -10,6 +10,10 @@ extern "C" {
 
 typedef struct _iobuf FILE;
 
+#define SEEK_SET 0
+#define stderr   (__acrt_iob_func(2))
+#define errno    (*_errno())
+
 void * malloc(size_t);
 void   free(void *);
 long   strtol(const char *, char **, int);
@@ -17,6 +21,20 @@ void * memcpy(void *, const void *, size_t);
 void * memset(void *, int, size_t);
 int    memcmp(const void *, const void *, size_t);
 int    strcmp(const char *, const char *);
+int    strncmp(const char *, const char *, size_t);
+size_t strlen(const char *);
+char * strerror(int);
+void * realloc(void *, size_t);
+int    atexit(void (*)(void));
+int    snprintf(char *, size_t, const char *, ...);
+int    fprintf(FILE *, const char *, ...);
+size_t fread(void *, size_t, size_t, FILE *);
+size_t fwrite(const void *, size_t, size_t, FILE *);
+int    _fseeki64(FILE *, long long, int);
+int    fflush(FILE *);
+int    fclose(FILE *);
+FILE * __acrt_iob_func(unsigned);
+int *  _errno(void);
 float  sqrtf(float);
 float  erff(float);
 

@@ -125,7 +125,7 @@ def test_the_kernels_with_neon(build, tmp_path):
 def test_it_compiles_for_windows(cli, tmp_path, command):
     (tmp_path / "ggml_nd.h").write_text(cli("header")[1])
     if "--driver-mode=cl" in command:
-        for name in ("math.h", "stdio.h", "stdlib.h", "string.h"):
+        for name in ("errno.h", "math.h", "stdio.h", "stdlib.h", "string.h"):
             shutil.copy(TESTS / "c" / "msvc_library.h", tmp_path / name)
     shutil.copy(TESTS / "c" / "interface.c", tmp_path)
     run([tool(command[0]), *command[1:], "-c", "-I.", "-I", ggml_flags()[1], "interface.c"], cwd=tmp_path)

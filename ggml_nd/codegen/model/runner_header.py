@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from ggml_nd.calls.faults import FAULTS, GGML_OPS, Fault
 from ggml_nd.calls.helpers import ggml_calls
@@ -57,6 +58,7 @@ _RUNNER_PARTS = (
     "calls.c",
     "tokens.c",
 )
+_RECORDER = Path(__file__).parents[2] / "include" / "ggml_nd" / "record.h"  # a native port has it in ggml_nd.h
 _LEAST_RANK = 8
 _LONGEST_TEXT = 700  # of the inputs that an error lists, so that the cause after them is not cut off
 
@@ -172,6 +174,7 @@ def runner_header(p: Functions, version: int) -> str:
         "room": PRINTER.text(map(Evaluation, room), INDENT),
         "faults": PRINTER.text(_faults(p), INDENT),
         "accelerate": filled("runner/accelerate.c", {}) * is_native,
+        "recorder": "" if is_native else _RECORDER.read_text(encoding="utf-8"),
         "ordinary_limit": f"{ORDINARY_LIMIT:g}",
         "whole_numbers": WHOLE_NUMBERS_NAME,
     }

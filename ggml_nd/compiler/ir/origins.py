@@ -37,7 +37,7 @@ def dependences(outputs: Sequence[Value]) -> dict[Value, Dependence]:
         most = max((found[x] for x in value.inputs), default=Dependence.SIZES)
         if value.op.is_run_time:
             most = Dependence.FLOATS if value.dtype in FLOATS or value.dtype.quantized else Dependence.INTEGERS
-        if isinstance(value.op, ops.Blank | ops.State) or (most and _is_layer(value)):
+        if isinstance(value.op, ops.Blank | ops.StateRead) or (most and _is_layer(value)):
             most = Dependence.ACTIVATION
         found[value] = most
     return found

@@ -15,7 +15,7 @@ from ggml_nd.calls.state import is_state_length
 from ggml_nd.compiler.ir.intervals import ANYTHING, FINITE, MOST_ELEMENTS, UNIT, ZERO, Interval, applied, around, union
 from ggml_nd.compiler.ir.ops.elementwise import Binary
 from ggml_nd.compiler.ir.ops.leaves import Arange, Constant
-from ggml_nd.compiler.ir.ops.state import State
+from ggml_nd.compiler.ir.ops.state import StateRead
 from ggml_nd.compiler.ir.value import Leaf, Source, Value
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import BF16, F16, F32, DType
@@ -133,7 +133,7 @@ class ValueRanges:
                 _of_sources[source] = _of_constant(source, value.dtype)
             found = _of_sources[source]
             return (FINITE if found.is_finite else ANYTHING) if self._hides_constants else found
-        if isinstance(value.op, State) and value.op.tensor.may_be_nan:
+        if isinstance(value.op, StateRead) and value.op.tensor.may_be_nan:
             return ANYTHING
         if value.dtype.numpy and kind in "biu":
             return UNIT if kind == "b" else around([np.iinfo(source.carrier).min, np.iinfo(source.carrier).max])

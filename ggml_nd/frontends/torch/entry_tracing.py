@@ -18,7 +18,7 @@ from ggml_nd.frontends.torch.comparing import error_of
 from ggml_nd.frontends.torch.entry_examples import EntryExample
 from ggml_nd.frontends.torch.noise import FixedNoise
 from ggml_nd.frontends.torch.pure_entries import UNSET_COUNTER, UNSET_TENSOR, first_mismatch, pure_module, pure_results
-from ggml_nd.frontends.torch.recording import Step, seeded
+from ggml_nd.frontends.torch.recording import CallStep, seeded
 from ggml_nd.frontends.torch.repetitions import Recording
 from ggml_nd.frontends.torch.state_forms import (
     Quantity,
@@ -132,7 +132,7 @@ class _Tracer:
         self._steps = [*recording.given, *recording.repeated]
         self._all = [*self._steps, *recording.walks]
 
-    def _mismatch(self, form: StateForm, step: Step, path: str) -> _Mismatch:
+    def _mismatch(self, form: StateForm, step: CallStep, path: str) -> _Mismatch:
         unset = [x for x in (*form.tensors, *form.counters) if x in form.unset_in(step.before)]
         if unset:
             path, reason = (
@@ -167,7 +167,7 @@ class _Tracer:
     ) -> TracedEntry:
         about = self._examples[entry]
 
-        def fitness(step: Step) -> tuple[int, int]:
+        def fitness(step: CallStep) -> tuple[int, int]:
             sizes = [
                 *form.lengths_in(step.before).values(),
                 *(step.example.tensors[at].shape[axis] for at, axis in about.declared),

@@ -32,9 +32,10 @@ from ggml_nd.frontends.torch.recurrent import with_recurrent_loops
 from ggml_nd.frontends.torch.size_branches import BRANCHES, recorded_branches
 from ggml_nd.frontends.torch.size_guards import GuardTrial
 from ggml_nd.frontends.torch.snapshots import left_as_found
-from ggml_nd.runtime.entries import Entries, ExampleCall
+from ggml_nd.runtime.entries import Entries
 from ggml_nd.runtime.program import Program
 from ggml_nd.runtime.program_graph import FORWARD, Origin, ProgramGraph
+from ggml_nd.runtime.replays import ExampleCall
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.size import Size, symbol
 from ggml_nd.tensor import Context, Tensor

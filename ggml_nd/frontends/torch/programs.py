@@ -17,15 +17,16 @@ from ggml_nd.frontends.torch.entry_examples import sorted_calls
 from ggml_nd.frontends.torch.entry_tracing import TracedEntry, traced_entries
 from ggml_nd.frontends.torch.inputs import Declared
 from ggml_nd.frontends.torch.noise import with_noise
-from ggml_nd.frontends.torch.recording import Step, is_stateless
+from ggml_nd.frontends.torch.recording import CallStep, is_stateless
 from ggml_nd.frontends.torch.repetitions import Recording, recorded
 from ggml_nd.frontends.torch.size_search import fits
 from ggml_nd.frontends.torch.snapshots import left_as_found
 from ggml_nd.frontends.torch.state_forms import cannot_follow
 from ggml_nd.frontends.torch.state_layout import SharedState
-from ggml_nd.runtime.entries import Entries, ExampleCall
+from ggml_nd.runtime.entries import Entries
 from ggml_nd.runtime.program import Program
 from ggml_nd.runtime.program_graph import FORWARD
+from ggml_nd.runtime.replays import ExampleCall
 from ggml_nd.shapes.dtypes import EXACT_LIMIT
 from ggml_nd.tensor import Context
 
@@ -36,7 +37,7 @@ class TracedProgram(NamedTuple):
     recording: Recording
 
 
-def _require_examples_to_fit(entries: Entries, steps: Sequence[Step], traced: Mapping[str, TracedEntry]) -> None:
+def _require_examples_to_fit(entries: Entries, steps: Sequence[CallStep], traced: Mapping[str, TracedEntry]) -> None:
     """An entry is exported for one of its calls, and the others must take the same branches."""
     for number, step in enumerate(steps):
         graph, entry = entries.named(step.entry), traced[step.entry]

@@ -13,8 +13,8 @@ import torch
 
 from ggml_nd.frontends.torch.arguments import Example, as_numpy
 from ggml_nd.frontends.torch.comparing import error_of
-from ggml_nd.frontends.torch.recording import Step, method_of, seeded
-from ggml_nd.frontends.torch.snapshots import Attribute, left_as_found
+from ggml_nd.frontends.torch.recording import CallStep, method_of, seeded
+from ggml_nd.frontends.torch.snapshots import ModuleAttribute, left_as_found
 from ggml_nd.frontends.torch.state_forms import StateForm, cannot_follow, value_in
 from ggml_nd.runtime.memory import Array
 
@@ -22,7 +22,7 @@ UNSET_TENSOR, UNSET_COUNTER = (0,), (0, 0)  # the shapes of the outputs that sta
 _SAME = 1e-4  # a model may take other kernels where its state is None than where it is empty
 
 
-def _rebinding_freely(attributes: Iterable[Attribute]) -> Any:
+def _rebinding_freely(attributes: Iterable[ModuleAttribute]) -> Any:
     """A context in which export ignores an assignment to one of these buffers, whose values we return ourselves."""
     hooks, own = (
         torch.nn.modules.module._global_buffer_registration_hooks,
@@ -75,7 +75,7 @@ def pure_module(module: Any, entry: str, like: Example, written: Sequence[int], 
     return pure
 
 
-def pure_example(form: StateForm, step: Step) -> Example:
+def pure_example(form: StateForm, step: CallStep) -> Example:
     return Example((*step.example.tensors, *form.inputs_from(step.before)), {})
 
 
@@ -84,7 +84,9 @@ def pure_results(pure: Any, example: Example) -> list[Array]:
         return example.results_of(pure)
 
 
-def first_mismatch(pure: Any, written: Sequence[int], form: StateForm, step: Step, limit: float = _SAME) -> str | None:
+def first_mismatch(
+    pure: Any, written: Sequence[int], form: StateForm, step: CallStep, limit: float = _SAME
+) -> str | None:
     """Where the pure function differs from a recorded call: a path of the state, "" for a result, or None."""
     wanted = [*step.results, *(step.written.get(place, as_numpy(step.example.tensors[place])) for place in written)]
     try:

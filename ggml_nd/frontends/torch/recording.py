@@ -21,7 +21,7 @@ from ggml_nd.runtime.program_graph import FORWARD
 _SAME = 1e-5  # threads may sum in another order from run to run
 
 
-class Step(NamedTuple):
+class CallStep(NamedTuple):
     entry: str
     example: Example
     before: Snapshot
@@ -90,7 +90,7 @@ def _other_value(value: Any) -> Any:
     return value * 2 + 1
 
 
-def _reads_any(module: Any, step: Step, paths: Sequence[str]) -> bool:
+def _reads_any(module: Any, step: CallStep, paths: Sequence[str]) -> bool:
     """Whether the call ends otherwise if these attributes start with other values."""
     step.before.restore()
     try:
@@ -104,7 +104,7 @@ def _reads_any(module: Any, step: Step, paths: Sequence[str]) -> bool:
         step.after.restore()
 
 
-def step_of(module: Any, entry: str, example: Example, before: Snapshot) -> Step:
+def step_of(module: Any, entry: str, example: Example, before: Snapshot) -> CallStep:
     """Makes one call, on a module that is as in `before`.
 
     An attribute that gets its old value again is noted too, since other inputs may change it, as they do a running
@@ -113,7 +113,7 @@ def step_of(module: Any, entry: str, example: Example, before: Snapshot) -> Step
     given, results, assigned = _call(module, entry, example)
     pairs, after = enumerate(zip(given.tensors, example.tensors)), Snapshot(module)
     written = {at: as_numpy(x) for at, (x, old) in pairs if x._version or error_of([as_numpy(x)], [as_numpy(old)])}
-    step = Step(entry, example, before, after, results, written, before.differences(after))
+    step = CallStep(entry, example, before, after, results, written, before.differences(after))
     own = (
         (path, x) for path, x in before.attributes.items() if len(x.keys) == 2 and (id(x.module), x.keys[1]) in assigned
     )
@@ -125,7 +125,7 @@ def step_of(module: Any, entry: str, example: Example, before: Snapshot) -> Step
     )
 
 
-def steps_of(module: Any, calls: Sequence[tuple[str, Example]]) -> list[Step]:
+def steps_of(module: Any, calls: Sequence[tuple[str, Example]]) -> list[CallStep]:
     """Makes the calls in order. The module stays as the last one leaves it."""
     found, snapshot = [], Snapshot(module)
     for entry, example in calls:
@@ -134,7 +134,7 @@ def steps_of(module: Any, calls: Sequence[tuple[str, Example]]) -> list[Step]:
     return found
 
 
-def _pairs_to_compare(module: Any, example: Example, other: Example) -> Iterator[tuple[Step, Step]]:
+def _pairs_to_compare(module: Any, example: Example, other: Example) -> Iterator[tuple[CallStep, CallStep]]:
     """Yields pairs of steps whose outcomes must be equal: a call as the first one, and the same call after others."""
     with left_as_found(module):
         first, second, third = steps_of(module, [(FORWARD, inputs) for inputs in (example, other, example)])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ggml_nd.frontends.torch.arguments import Example
 from ggml_nd.frontends.torch.entry_examples import EntryExample
 from ggml_nd.frontends.torch.module_paths import blaming
-from ggml_nd.frontends.torch.recording import Step, step_of, steps_of
+from ggml_nd.frontends.torch.recording import CallStep, step_of, steps_of
 from ggml_nd.frontends.torch.snapshots import Snapshot
 
 _MOST_WALKS, _WALK_LENGTH = 8, 6
@@ -25,10 +25,10 @@ _SCALINGS: Sequence[Callable[[Any], Any]] = (
 
 
 class Recording(NamedTuple):
-    given: list[Step]
-    repeated: list[Step]  # the same calls again, with other values and sizes, as far as the model takes them
+    given: list[CallStep]
+    repeated: list[CallStep]  # the same calls again, with other values and sizes, as far as the model takes them
     walks: list[
-        Step
+        CallStep
     ]  # series of calls from the start, with other values and in other orders, where the model takes them
 
 
@@ -40,7 +40,7 @@ def _varied(about: EntryExample, example: Example, turn: int) -> list[Example]:
     return [longer.with_tensors(scaled), example.perturbed(), example]
 
 
-def _attempt(module: Any, entry: str, choices: Sequence[Example], before: Snapshot) -> list[Step]:
+def _attempt(module: Any, entry: str, choices: Sequence[Example], before: Snapshot) -> list[CallStep]:
     """The call on the first of these inputs that the model takes, if it takes any."""
     for example in choices:
         before.restore()
@@ -62,7 +62,7 @@ def _orders(calls: Sequence[tuple[str, Example]], n_walks: int) -> Iterator[list
 def recorded(module: Any, calls: Sequence[tuple[str, Example]], examples: Mapping[str, EntryExample]) -> Recording:
     with blaming("the model, on its example calls,"):
         given = steps_of(module, calls)
-    steps, walks = list(given), list[Step]()
+    steps, walks = list(given), list[CallStep]()
     for entry, example in calls:
         steps += _attempt(module, entry, _varied(examples[entry], example, 0), steps[-1].after)
     n_walks = min(_MOST_WALKS, 1 + _WORK_OF_WALKS // (1 + sum(x.numel() for x in module.parameters())))

@@ -79,15 +79,15 @@ def _writes_to(tensor: Any) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
 
 
-class Attribute(NamedTuple):
+class ModuleAttribute(NamedTuple):
     """Where a value lies: the keys that lead to it from a module. The keys `vars` and `_Slots` step into an object."""
 
     owner: str  # the path of the module
     module: Any
     keys: tuple[Any, ...]
 
-    def inner(self, key: Any) -> Attribute:
-        return Attribute(self.owner, self.module, (*self.keys, key))
+    def inner(self, key: Any) -> ModuleAttribute:
+        return ModuleAttribute(self.owner, self.module, (*self.keys, key))
 
     def get(self) -> Any:
         try:
@@ -109,7 +109,7 @@ class Snapshot:
 
     def __init__(self, module: Any, copies_arrays: bool = True) -> None:
         self.values: dict[str, Any] = {}  # tensors, ints and None as they are, and anything else as text
-        self.attributes: dict[str, Attribute] = {}
+        self.attributes: dict[str, ModuleAttribute] = {}
         self._copies: list[tuple[Any, Any]] = []
         self._seen: set[int] = set()
         self._copies_arrays = copies_arrays
@@ -122,11 +122,11 @@ class Snapshot:
         A class's own numbers count as attributes of each instance.
         """
         for name, part in module.named_modules(prefix=path):
-            self._visit(name, vars(part), Attribute(name, part, (vars,)), depth)
+            self._visit(name, vars(part), ModuleAttribute(name, part, (vars,)), depth)
             numbers = {key: x for key, x in vars(type(part)).items() if type(x) in (int, float)}
             self.values |= {f"{name}.{key}".lstrip("."): x for key, x in numbers.items() if key not in vars(part)}
 
-    def _visit(self, path: str, item: Any, where: Attribute, depth: int) -> None:
+    def _visit(self, path: str, item: Any, where: ModuleAttribute, depth: int) -> None:
         if isinstance(item, torch.Tensor | np.ndarray):
             self.attributes[path] = where
             if self._copies_arrays:

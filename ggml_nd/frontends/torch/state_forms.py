@@ -17,7 +17,7 @@ import torch
 from ggml_nd.calls.state import KEPT, PAST
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.frontends.torch.arguments import resized
-from ggml_nd.frontends.torch.recording import Step
+from ggml_nd.frontends.torch.recording import CallStep
 from ggml_nd.frontends.torch.snapshots import Snapshot
 from ggml_nd.patterns.sizes import fresh_name
 from ggml_nd.shapes.dtypes import EXACT_LIMIT
@@ -45,7 +45,7 @@ def cannot_follow(path: str, reason: str) -> GgmlNdError:
 
 @dataclass(frozen=True)
 class StateForm:
-    steps: Sequence[Step]  # the first is made at the start
+    steps: Sequence[CallStep]  # the first is made at the start
     template: Snapshot  # the module is exported as it is here, with the state's values replaced
     tensors: Mapping[str, Any]  # an example of each
     counters: Sequence[str]
@@ -141,13 +141,13 @@ def _require_one_kind(path: str, values: Sequence[Any]) -> None:
         raise cannot_follow(path, "and it is complex; keep torch.view_as_real of it")
 
 
-def changed_once(steps: Sequence[Step]) -> list[str]:
+def changed_once(steps: Sequence[CallStep]) -> list[str]:
     """The paths that only one call changes, in the whole recording."""
     counts = [path for step in steps for path in step.changed]
     return [path for path, run in itertools.groupby(sorted(counts)) if len(list(run)) == 1]
 
 
-def forms_to_try(steps: Sequence[Step], n_given: int, walks: Sequence[Step]) -> Iterator[StateForm]:
+def forms_to_try(steps: Sequence[CallStep], n_given: int, walks: Sequence[CallStep]) -> Iterator[StateForm]:
     """The guesses, simplest first. The steps after the first `n_given` repeat those, and `walks` start anew."""
     snapshots, once = [steps[0].before, *(step.after for step in steps)], set(changed_once(steps))
     changed = {path for step in (*steps, *walks) for path in (*step.changed, *step.renewed)}

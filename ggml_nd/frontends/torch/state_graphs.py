@@ -55,7 +55,7 @@ def appended_rows(old: Value, new: Value, axis: int) -> list[Value] | None:
 
 
 def _memory(tensor: StateTensor, like: Value) -> Value:
-    return Value(ops.State(Source(tensor.member, like.source.carrier), tensor), (), ())
+    return Value(ops.StateRead(Source(tensor.member, like.source.carrier), tensor), (), ())
 
 
 def _outside_layers(scope: Scope, owner: str, layers: Collection[str]) -> Scope:

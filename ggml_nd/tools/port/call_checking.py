@@ -18,8 +18,8 @@ from ggml_nd.frontends.torch.programs import TracedProgram
 from ggml_nd.frontends.torch.recording import step_of
 from ggml_nd.frontends.torch.size_search import LONGEST_TRIED, fits
 from ggml_nd.frontends.torch.snapshots import Snapshot, left_as_found
-from ggml_nd.runtime.entries import ExampleCall
 from ggml_nd.runtime.memory import Array
+from ggml_nd.runtime.replays import ExampleCall
 from ggml_nd.runtime.runner import Runner
 from ggml_nd.runtime.saved_port import Port
 from ggml_nd.runtime.session import Session
@@ -151,7 +151,7 @@ class CallCheck:
         port, script = self._port, _Script(self._module, self._program, self._port)
         self._calls, self._capacity = script.calls, script.capacity
         exact = self._run(port.runners(is_narrowed=False), False, script.calls)
-        self._found = exact if port.type == "f32" else self._run(port.runners(is_narrowed=True), True, script.calls)
+        self._found = exact if port.is_exact else self._run(port.runners(is_narrowed=True), True, script.calls)
         errors = [(error_of(a, x.results), error_of(b, x.results)) for a, b, x in zip(exact, self._found, script.calls)]
         for label in filter(None, dict.fromkeys(x.label for x in script.calls)):
             own = [(error, x.call.entry) for error, x in zip(errors, script.calls) if x.label == label]
@@ -168,6 +168,10 @@ class CallCheck:
             return max(map(error_of, rounded, self._found))
 
         yield from set_tolerances(port, max(x for x, _ in errors), max(x for _, x in errors), rounding_error)
+
+    def require_exact(self, entry: str, inputs: Example, error: float) -> None:
+        traced = self._program.traced[entry]
+        require_right(self._port, traced.imported, traced.example, error, 0.0)
 
     def of_c(self, folder: Path) -> Iterator[str]:
         return compared_c(self._port, folder, lambda built: built.on_calls([x.call for x in self._calls]), self._found)

@@ -22,8 +22,9 @@ from ggml_nd.frontends.torch.noise import with_noise
 from ggml_nd.frontends.torch.size_search import Sizes, other_sizes
 from ggml_nd.runtime.memory import Array
 from ggml_nd.runtime.program_graph import FORWARD
+from ggml_nd.runtime.quantizing import TOLERANCES
 from ggml_nd.runtime.runner import Runner
-from ggml_nd.runtime.saved_port import TOLERANCES, Port
+from ggml_nd.runtime.saved_port import Port
 from ggml_nd.shapes.dtypes import F16
 from ggml_nd.shapes.size import names_in, numbers, substitute
 from ggml_nd.tools.port.executable import Executable, compiler, numbered_tensors
@@ -75,7 +76,7 @@ class Check:
         shapes = [value.shape for value in program._graph.inputs]
         own = {name: importer.scalars.example[name] for name in names_in(size for x in shapes for size in x)}
         exact = port.runners(is_narrowed=False)[FORWARD]
-        stored = exact if port.type == "f32" else port.runners(is_narrowed=True)[FORWARD]
+        stored = exact if port.is_exact else port.runners(is_narrowed=True)[FORWARD]
         room, errors = max(_MOST_ELEMENTS, 8 * _largest_tensor(exact, own)), list[tuple[float, float]]()
         tried = [
             own,
@@ -106,6 +107,10 @@ class Check:
         for name in (name for name in own if all(sizes[name] == own[name] for sizes in tried)):
             yield f"the model's code allows no other {name} near {own[name]}"
 
+    def require_exact(self, entry: str, inputs: Example, error: float) -> None:
+        """Judges the error of a call with f32 weights."""
+        require_right(self._port, self._imported, inputs, error, 0.0)
+
     def of_c(self, folder: Path) -> Iterator[str]:
         """After `of_graph`, on the saved folder."""
 
@@ -127,15 +132,18 @@ def require_right(port: Port, imported: Imported, inputs: Example, in_f32: float
         where = first_difference(*imported, options, inputs, limit)
         cause = f"The first module that differs is {where}" if where else _UNRECORDED
         raise Difference(f"With f32 weights it is {in_f32:.1e}, and rounding explains only {limit:.0e}. {cause}")
-    if as_stored > (limit := TOLERANCES[port.type] + in_f32):
-        raise Difference(f"That is above {limit:.2g}. With f32 weights it is right, so {port.type} loses too much.")
+    # Noise says little about what quantizing costs, so only samples judge that.
+    limit = TOLERANCES[port.type] + in_f32 if port.type in ("f16", "bf16") and not port.entries.samples else math.inf
+    if as_stored > limit or not math.isfinite(as_stored):
+        size = f"above {limit:.2g}" if math.isfinite(as_stored) else "not finite"
+        raise Difference(f"That is {size}. With f32 weights it is right, so {port.type} loses too much.")
 
 
 def set_tolerances(port: Port, in_f32: float, as_stored: float, rounding_error: Callable[[], float]) -> Iterator[str]:
     """`rounding_error` measures what rounding the operands of products to f16 adds."""
     rounding = 0.0
     # Older ggml rounds the operands on the CPU too, if the weights are f16.
-    if any(map(operands_in, port.models.values())) and (port.options.target.name != "cpu" or port.type == "f16"):
+    if any(map(operands_in, port.models.values())) and (port.options.target.name != "cpu" or F16 in port.narrow_types):
         rounding = rounding_error()
         yield f"products in f16, as on a GPU, add {rounding:.1e}"
         if not math.isfinite(rounding):
@@ -144,7 +152,7 @@ def set_tolerances(port: Port, in_f32: float, as_stored: float, rounding_error: 
     if F16 in port.state_types.values():  # older ggml sums attention over f16 values in f16
         cpu = max(cpu, TOLERANCES["f16"])
     gpu = max(_LEAST.gpu, cpu + _GPU_MARGIN * rounding)
-    port.tolerances = Tolerances(cpu + _GPU_MARGIN * rounding * (port.type == "f16"), gpu)
+    port.tolerances = Tolerances(cpu + _GPU_MARGIN * rounding * (F16 in port.narrow_types), gpu)
 
 
 def compared_c(

@@ -11,7 +11,7 @@ import textwrap
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,8 @@ from ggml_nd.calls.state import RESET
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.port_folder import require_replaceable
 from ggml_nd.runtime.program_graph import FORWARD
-from ggml_nd.runtime.saved_port import Port, checked_name, checked_type
+from ggml_nd.runtime.quantizing import AUTO, checked_type
+from ggml_nd.runtime.saved_port import Port, checked_error, checked_name
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import F32, dtype_of
 from ggml_nd.shapes.size import is_known, numbers
@@ -39,7 +40,9 @@ class PortTask:
     sizes: Sequence[str]
     name: str
     target: str
+    samples: Sequence[str]
     weights: str
+    error: float | None
     keep_weights: bool
     native: bool
     generate: bool
@@ -84,9 +87,10 @@ def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None) -> lis
         sizes[dtype.name] += dtype.byte_count(math.prod(numbers(weight.leaf.ne)))
     kinds = ", ".join(f"{counts[name]} as {name} ({size / 1e6:,.1f} MB)" for name, size in sizes.most_common())
     found = [f"{folder}: {lines} lines in {port.name}.h and {port.name}.c", f"weights: {kinds or 'none'}"]
-    if port.type != "f32" and set(counts) - {port.type}:
-        rows = f" whose rows divide by {block}" if (block := dtype_of(port.type).block) > 1 else ""
-        found.append(f"  only the matrices of products and lookups{rows} become {port.type}; the rest stay floats")
+    if port.type not in ("f32", AUTO) and set(counts) - {port.type}:
+        others = any(dtype.name != port.type for dtype in port.narrow_types)
+        rows = f", or the next best type where rows do not divide by {dtype_of(port.type).block}" * others
+        found.append(f"  only the matrices of products and lookups become {port.type}{rows}; the rest stay floats")
     if checkpoint is not None and (tables := [name for name in port.weights.names.values() if name not in checkpoint]):
         found.append(f"  not in the checkpoint, so copy them from {port.name}.gguf: {_some(tables, 3)}")
     if port.entries.is_plain:
@@ -100,7 +104,7 @@ def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None) -> lis
 
 
 @contextlib.contextmanager
-def _collecting_seldom() -> Iterator[None]:
+def collecting_seldom() -> Iterator[None]:
     """Each full collection walks the millions of objects that torch and a model's graphs hold."""
     thresholds = gc.get_threshold()
     gc.set_threshold(200_000)
@@ -110,11 +114,16 @@ def _collecting_seldom() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-@_collecting_seldom()
+def require_torch(command: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise GgmlNdError(f"{command} needs PyTorch: pip install 'ggml-nd[torch]'")
+
+
+@collecting_seldom()
 def write_port(job: PortTask) -> bool:
     """Writes the folder, prints a report, and says whether the port agrees with PyTorch."""
     name, folder = checked_name(job.name), Path(job.output)
-    checked_type(job.weights)
+    checked_error(checked_type(job.weights), job.error, bool(job.samples))
     files = [
         *(f"{name}.{end}" for end in ("h", "c", "gguf")),
         f"{name}_runner.h",
@@ -123,30 +132,35 @@ def write_port(job: PortTask) -> bool:
         "sample.gguf",
     ]
     require_replaceable(folder, files, job.force)  # before the long steps
-    if importlib.util.find_spec("torch") is None:
-        raise GgmlNdError("port needs PyTorch: pip install 'ggml-nd[torch]'")
+    require_torch("port")
     progress = _Progress()
     progress(f"loading {job.source}")
-    import torch
+    from ggml_nd.tools.port import checking, reading, sample_checking, sources, subjects
 
-    from ggml_nd.tools.port import checking, reading, sources
-
-    torch.manual_seed(0)
     source = sources.loaded(job.source)
-    reader = reading.ModelReader(source, job.shapes, job.sizes, Context(native=job.native), progress)
-    entries, used_weights, check_of = reader.generating() if job.generate else reader.as_given()
+    subject = subjects.subject_of(source, subjects.Wishes(job.shapes, job.sizes, job.samples, job.generate))
+    entries, used_weights, check_of = reading.read(source, subject, Context(native=job.native), job.generate, progress)
     if random := [name for name in dict.fromkeys(used_weights) if name in source.missing]:
         raise GgmlNdError(
             f"the checkpoint lacks weights that the model reads, which would be random: {_some(random, 20)}"
         )
     progress(f"lowering it for the target {job.target}")
-    port = Port(entries, name, job.target, job.weights, job.keep_weights)
+    series = [sample_checking.series_of(entries, sample) for sample in subject.samples]
+    port = Port(replace(entries, samples=series), name, job.target, job.weights, job.keep_weights, job.error, progress)
     check, problem = check_of(port), None
     lines = _summary(port, folder, entries.graphs[0].origin.checkpoint if job.keep_weights else None)
     progress("running it on ggml, against PyTorch")  # before it is written, so that an error leaves no folder
     try:
         for line in check.of_graph():
             lines.append(line)
+        if subject.samples:
+            lines += sample_checking.choices(port) if port.search else []
+            for line in sample_checking.of_samples(port, subject, job.generate, check.require_exact):
+                lines.append(line)
+        elif any(dtype.quantized for dtype in port.narrow_types):
+            lines.append(
+                f"{port.type} was judged on noise, which allows no verdict on it; measure real inputs with --sample"
+            )
     except checking.Difference as difference:
         problem = difference
 

@@ -83,7 +83,7 @@ def _usual_size(source: ModelSource, shape: Shape, axis: int) -> int:
     return 16_000 if source.first_input == "input_values" and axis == 1 else 12
 
 
-def _input_names(source: ModelSource, example: Example) -> list[str]:
+def input_names(source: ModelSource, example: Example) -> list[str]:
     """For each tensor of the example."""
     parameters = [*inspect.signature(source.module.forward).parameters, *[""] * len(example.arguments)]
     named = [*zip(parameters, example.arguments), *example.keywords.items()]
@@ -131,11 +131,32 @@ def _needs_shapes(source: ModelSource) -> GgmlNdError:
     )
 
 
+def _shapes_in(source: ModelSource, texts: Sequence[str], sizes: dict[str, int]) -> list[_Given]:
+    inputs = inspect.signature(source.module.forward).parameters.keys() | (source.example or Example((), {})).keywords
+    return [_parsed(text) for text in (_without_values(text, inputs, sizes, texts) for text in texts) if text]
+
+
+def named_shapes(source: ModelSource, texts: Sequence[str]) -> dict[str, Shape]:
+    """Each `--shape`, by the name of its input."""
+    shapes, parameters = _shapes_in(source, texts, {}), inspect.signature(source.module.forward).parameters
+    names = input_names(source, source.example) if source.example else dict.fromkeys([source.first_input, *parameters])
+    free = (name for name in names if name not in [given.name for given in shapes])
+    return {given.name or next(free, ""): given.shape for given in shapes}
+
+
+def without_open_ones(example: Example, declared: Declared) -> Example:
+    """Each open size is at least 2, since export would not tell it from an axis that broadcasts."""
+    shapes = (
+        [max(size, 2) if (at, axis) in declared else size for axis, size in enumerate(x.shape)]
+        for at, x in enumerate(example.tensors)
+    )
+    return example.with_tensors(list(map(resized, example.tensors, shapes)))
+
+
 def described(source: ModelSource, texts: Sequence[str], values: Mapping[str, int]) -> tuple[Example, Declared]:
     """The example, and the names of its open sizes."""
     sizes = dict(values)
-    inputs = inspect.signature(source.module.forward).parameters.keys() | (source.example or Example((), {})).keywords
-    shapes = [_parsed(text) for text in (_without_values(text, inputs, sizes, texts) for text in texts) if text]
+    shapes = _shapes_in(source, texts, sizes)
     if unused := [name for name in sizes if name not in names_in(size for given in shapes for size in given.shape)]:
         raise GgmlNdError(f"no --shape has a size called {unused[0]}")
     if min(sizes.values(), default=1) < 1:
@@ -150,7 +171,7 @@ def described(source: ModelSource, texts: Sequence[str], values: Mapping[str, in
             raise GgmlNdError(f"each --shape needs another of the model's inputs: {', '.join(parameters)}")
         places, tensors = list(range(len(shapes))), [None] * len(shapes)
     else:
-        names, tensors = _input_names(source, source.example), source.example.tensors
+        names, tensors = input_names(source, source.example), source.example.tensors
         unnamed = (at for at, name in enumerate(names) if not name or name not in [given.name for given in shapes])
         places = [next(unnamed, -1) if not x.name else names.index(x.name) if x.name in names else -1 for x in shapes]
         if -1 in places or len(set(places)) < len(places):

@@ -13,8 +13,8 @@ import numpy as np
 
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime import library
-from ggml_nd.runtime.entries import ExampleCall
 from ggml_nd.runtime.memory import Array, contiguous
+from ggml_nd.runtime.replays import ExampleCall
 from ggml_nd.runtime.workspace import as_stored
 from ggml_nd.shapes.dtypes import I32, dtype_of
 from ggml_nd.weights.model import read_model

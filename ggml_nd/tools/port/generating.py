@@ -63,7 +63,7 @@ def _contents(cache: Any) -> tuple[list[Any], list[Any]]:
     return [layer.keys for layer in cache.layers], [layer.values for layer in cache.layers]
 
 
-def _cache_parameter(model: Any) -> str | None:
+def cache_parameter(model: Any) -> str | None:
     parameters = inspect.signature(model.forward).parameters
     return next((name for name in ("cache", "past_key_values") if name in parameters), None)
 
@@ -125,7 +125,7 @@ class Decoder(torch.nn.Module):  # type: ignore[misc]
 
     def _logits_with(self, cache: Any, **arguments: Any) -> Any:
         with _attention_for_any_length(), _known_maxima():
-            return self._logits(**arguments, **{str(_cache_parameter(self._whole[0])): cache}, use_cache=True)
+            return self._logits(**arguments, **{str(cache_parameter(self._whole[0])): cache}, use_cache=True)
 
     def decode(self, input_ids: Any) -> Any:
         if isinstance(count := input_ids.shape[1], torch.SymInt):
@@ -193,7 +193,7 @@ def _require_key_value_cache(model: Any) -> None:
         raise GgmlNdError(
             f"--generate needs a model of transformers that generates, which {type(model).__name__} is not"
         )
-    if _cache_parameter(model) is None:
+    if cache_parameter(model) is None:
         raise _cannot_generate(model, "its forward takes no cache of keys and values")
     with contextlib.suppress(AttributeError, KeyError, TypeError):  # such a model's own call will tell
         kinds = {type(layer).__name__ for layer in DynamicCache(config=model.config).layers}
@@ -233,11 +233,11 @@ def in_pieces(entries: Entries) -> Entries:
     return replace(entries, graphs=[divided if graph is decode else graph for graph in entries.graphs])
 
 
-def _tokens(model: Any, tokenizer: Any, start: list[int], batch: int) -> Any:
-    """A text for the first item of the batch, if there is a tokenizer, and otherwise random tokens."""
+def _tokens(model: Any, tokenizer: Any, start: list[int], batch: int, sample: list[int]) -> Any:
+    """A sample or a text for the first item of the batch, if there is a tokenizer, and otherwise random tokens."""
     count, text = sum(_PIECES), tokenizer.encode(_TEXT, add_special_tokens=False) if tokenizer else []
     size = model.config.get_text_config(decoder=True).vocab_size
-    tokens, known = torch.randint(size, (batch, count)), [*start, *(x for x in text if x < size)][:count]
+    tokens, known = torch.randint(size, (batch, count)), [*(sample or start), *(x for x in text if x < size)][:count]
     if isinstance(padding := model.generation_config.pad_token_id, int):  # some models count positions without it
         tokens[tokens == padding] = (padding + 1) % size
     tokens[0, : len(known)], tokens[:, : len(start)] = torch.tensor(known), torch.tensor(start)
@@ -254,8 +254,8 @@ def start_token(model: Any) -> int | None:
     return next((token for token in settings if isinstance(token, int)), None)
 
 
-def generating(model: Any, tokenizer: Any, example: Example, declared: Declared) -> Generating:
-    """`example` has the encoder's inputs, or else tokens, and gives the batch."""
+def generating(model: Any, tokenizer: Any, example: Example, declared: Declared, sample: list[int]) -> Generating:
+    """`example` has the encoder's inputs, or else tokens, and gives the batch. `sample` starts the tokens."""
     _require_key_value_cache(model)
     inputs = {name: x for name, x in example.keywords.items() if isinstance(x, torch.Tensor)}
     if any(axis == 0 for _, axis in declared):
@@ -263,7 +263,7 @@ def generating(model: Any, tokenizer: Any, example: Example, declared: Declared)
     has_encoder, start = model.config.is_encoder_decoder, start_token(model) or 0
     if not has_encoder and (list(inputs) != ["input_ids"] or inputs["input_ids"].ndim != 2):
         raise GgmlNdError("with --generate, a decoder's only input is input_ids, as in --shape 4,n")
-    tokens = _tokens(model, tokenizer, [start] * has_encoder, len(example.tensors[0]))
+    tokens = _tokens(model, tokenizer, [start] * has_encoder, len(example.tensors[0]), sample)
     calls = [*[Call("encode", inputs)] * has_encoder, *(Call("decode", (x,)) for x in tokens.split(_PIECES, 1))]
     base = EncoderDecoder if has_encoder else Decoder
     named = type(type(model).__name__, (base,), {})  # the port's header names the model's class

@@ -31,6 +31,7 @@ class ModelSource(NamedTuple):
     keywords: Mapping[str, Any] = {}  # that such a model is always called with
     missing: frozenset[str] = frozenset()  # the weights that its checkpoint lacks, which have random values
     calls: Sequence[Call] = ()  # in the place of an example, for a module with entries
+    checkpoint: str = ""  # the name under which transformers has it
     text: str = ""  # as the user wrote it
 
 
@@ -49,9 +50,9 @@ def allow_torchvision() -> None:
             del sys.modules[name]
 
 
-def _package(name: str) -> Any:
+def package(name: str, distribution: str = "") -> Any:
     if importlib.util.find_spec(name) is None:
-        raise GgmlNdError(f"this source needs the package {name}: pip install {name}")
+        raise GgmlNdError(f"this needs the package {name}: pip install {distribution or name}")
     allow_torchvision()
     return importlib.import_module(name)
 
@@ -95,7 +96,7 @@ def _from_file(path: Path, name: str) -> ModelSource:
 def _from_hub(name: str) -> ModelSource:
     """With the head that the checkpoint has. `NAME:encoder` is one of its modules."""
     name, _, part = name.rpartition(":") if ":" in name[2:] else (name, "", "")
-    transformers = _package("transformers")
+    transformers = package("transformers")
     with blaming(f"loading {name}"):
         config = transformers.AutoConfig.from_pretrained(name)
         if (kind := getattr(transformers, (config.architectures or ["AutoModel"])[0], None)) is None:
@@ -116,20 +117,22 @@ def _from_hub(name: str) -> ModelSource:
     takes_cache = "use_cache" in parameters or (hasattr(config, "use_cache") and hasattr(model, "generate"))
     first = getattr(model, "main_input_name", "")
     first = first if first in parameters else next(iter(parameters))
-    return ModelSource(model, first_input=first, keywords={"use_cache": False} if takes_cache else {}, missing=missing)
+    keywords = {"use_cache": False} if takes_cache else {}
+    return ModelSource(model, first_input=first, keywords=keywords, missing=missing, checkpoint=name)
 
 
-def tokenizer_of(source: ModelSource) -> Any:
+def tokenizer_named(name: str) -> Any:
     """None if the model comes without one. transformers then makes up a tokenizer that has only special tokens."""
-    if not source.module.name_or_path:
+    if not name:
         return None
     with contextlib.suppress(Exception):
-        found = _package("transformers").AutoTokenizer.from_pretrained(source.module.name_or_path)
+        found = package("transformers").AutoTokenizer.from_pretrained(name)
         return found if len(found.get_vocab()) > len(found.added_tokens_decoder) + 1 else None
     return None
 
 
 def loaded(text: str) -> ModelSource:
+    torch.manual_seed(0)  # so that each command draws the same weights and examples
     return _loaded(text.strip())._replace(text=text.strip())
 
 
@@ -139,7 +142,7 @@ def _loaded(text: str) -> ModelSource:
         return _from_hub(name.strip())
     if kind.lower() == "timm":
         with blaming(f"loading {text}"):
-            model = _package("timm").create_model(name.strip().removeprefix("timm/"), pretrained=True).eval()
+            model = package("timm").create_model(name.strip().removeprefix("timm/"), pretrained=True).eval()
         return ModelSource(model, first_input=next(iter(inspect.signature(model.forward).parameters)))
     if text.endswith(".pt2"):
         if not Path(text).is_file():

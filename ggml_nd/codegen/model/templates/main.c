@@ -5,7 +5,6 @@
 #define ${NAME}_RUNNER_IMPLEMENTATION
 #include "${name}_runner.h"
 
-#include <errno.h>
 #include <signal.h>
 
 #define FAIL(...) (fprintf(stderr, "error: " __VA_ARGS__), fputc('\n', stderr), exit(2))
@@ -88,18 +87,19 @@ static bool find_array(struct tensor_file * file, const char * name, struct ${na
     return true;
 }
 
-static bool holds_weights(const char * path) {
+// `if_empty` is the answer for a file that is missing or empty.
+static bool has_key(const char * path, const char * key, bool if_empty) {
     FILE * stream = ggml_fopen(path, "rb");
     if (!stream) {
-        return false;
+        return if_empty;
     }
-    const bool is_gguf = fgetc(stream) == 'G';
+    const int first = fgetc(stream);
     fclose(stream);
     const struct gguf_init_params params = { true, NULL };
-    struct gguf_context * keys = is_gguf ? gguf_init_from_file(path, params) : NULL;
-    const bool is_model = keys && gguf_find_key(keys, "ggml_nd.port.version") >= 0;
+    struct gguf_context * keys = first == 'G' ? gguf_init_from_file(path, params) : NULL;
+    const bool is_found = keys && gguf_find_key(keys, key) >= 0;
     gguf_free(keys);
-    return is_model;
+    return first == EOF ? if_empty : is_found;
 }
 
 struct main_results {
@@ -278,39 +278,49 @@ static void print_cause(const char * message) {
     fprintf(stderr, "%s\n", message);
 }
 
-// Reads `--flag N` or `--flag=N`, if that is what stands at `*place`.
-static bool read_flag(const char * flag, char ** words, int * place, long most, int * number) {
-    const char * word = words[*place], * rest = word + strlen(flag);
-    if (strncmp(word, flag, strlen(flag)) != 0 || (*rest && *rest != '=')) {
-        return false;
+// The value of `--flag VALUE` or `--flag=VALUE`, if that is what stands at `*place`.
+static const char * read_flag(const char * flag, char ** words, int * place) {
+    const char * word = words[*place];
+    if (strncmp(word, flag, strlen(flag)) != 0 || (*(word += strlen(flag)) && *word != '=')) {
+        return NULL;
     }
+    return *word ? word + 1 : words[*place + 1] ? words[++*place] : "";
+}
+
+static int read_count(const char * flag, const char * text, long most) {
     char * end = NULL;
-    const long found = strtol(*rest ? rest + 1 : words[*place + 1] ? words[++*place] : "", &end, 10);
+    const long found = strtol(text, &end, 10);
     if (found < 1 || found > most || *end) {
         FAIL("%s takes a number from 1 to %ld", flag, most);
     }
-    *number = (int) found;
-    return true;
+    return (int) found;
 }
 
 int main(int argc, char ** argv) {
-    const char * words[4] = { NULL, NULL, NULL, "CPU" };
+    const char * words[4] = { NULL, NULL, NULL, "CPU" }, * record_path = NULL, * value;
     int n_words = 0, n_threads = 0, n_generated = 0;
     for (int i = 1; i < argc; i++) {
-        if (read_flag("--threads", argv, &i, GGML_MAX_N_THREADS, &n_threads) || read_flag("--generate", argv, &i, 1000000, &n_generated)) {
-            continue;
-        }
-        if (n_words == 4 || starts_with(argv[i], "--")) {
+        if ((value = read_flag("--threads", argv, &i))) {
+            n_threads = read_count("--threads", value, GGML_MAX_N_THREADS);
+        } else if ((value = read_flag("--generate", argv, &i))) {
+            n_generated = read_count("--generate", value, 1000000);
+        } else if ((value = read_flag("--record", argv, &i)) && *value && !starts_with(value, "--")) {
+            record_path = value;
+        } else if (value || n_words == 4 || starts_with(argv[i], "--")) {
             n_words = 0;
             break;
+        } else {
+            words[n_words++] = argv[i];
         }
-        words[n_words++] = argv[i];
     }
     if (n_words < 3) {
-        FAIL("usage: %s $name.gguf IN.gguf OUT.gguf [DEVICE] [--threads N] [--generate N]", argv[0]);
+        FAIL("usage: %s $name.gguf IN.gguf OUT.gguf [DEVICE] [--threads N] [--generate N] [--record RUN.gguf]", argv[0]);
     }
-    if (strcmp(words[2], words[0]) == 0 || strcmp(words[2], words[1]) == 0 || holds_weights(words[2])) {
+    if (strcmp(words[2], words[0]) == 0 || strcmp(words[2], words[1]) == 0 || has_key(words[2], "ggml_nd.port.version", false)) {
         FAIL("the outputs would replace %s", words[2]);
+    }
+    if (record_path && (strcmp(record_path, words[2]) == 0 || !has_key(record_path, "ggml_nd.run.version", true))) {
+        FAIL("the recording would replace %s", record_path);
     }
     ggml_time_init();
     ggml_set_abort_callback(print_cause);
@@ -341,7 +351,7 @@ int main(int argc, char ** argv) {
         FAIL("--generate needs a model with state, and a last call that takes only tokens and gives logits");
     }
     struct ${name}_session * session = ${name}_session_new(runner, ${name}_capacity_for(calls, n_calls) + n_generated, n_threads, error);
-    if (!session) {
+    if (!session || !${name}_record(session, record_path, error)) {
         FAIL("%s", error);
     }
 
@@ -376,6 +386,9 @@ int main(int argc, char ** argv) {
     }
     if (n_generated) {
         n_timed += generate(runner, session, *last, outputs, n_generated, seconds + n_calls, out);
+    }
+    if (!${name}_record(session, NULL, error)) {
+        FAIL("%s", error);
     }
     if (*${name}_cpu_ops(session)) {
         fprintf(stderr, "the CPU computes what %s cannot: %s\n", ggml_backend_dev_name(runner->device), ${name}_cpu_ops(session));

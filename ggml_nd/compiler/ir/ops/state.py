@@ -1,4 +1,4 @@
-"""The ops that read and write what a model keeps between calls. The first operand of each is a `State`."""
+"""The ops that read and write what a model keeps between calls. The first operand of each is a `StateRead`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ggml_nd.shapes.size import Size
 
 
 @dataclass(frozen=True)
-class State(Leaf):
+class StateRead(Leaf):
     """The memory of one tensor of the state. Like a constant, it belongs to the module that names it."""
 
     tensor: StateTensor

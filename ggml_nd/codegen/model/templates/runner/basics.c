@@ -6,6 +6,7 @@
 #include "gguf.h"
 $includes
 #include <ctype.h>
+#include <errno.h>
 #include <float.h>
 #include <math.h>
 #include <stdarg.h>
@@ -21,6 +22,7 @@ $includes
 #define SEEK(file, offset) fseek(file, (long) (offset), SEEK_SET)
 #endif
 
+$recorder
 static bool fail(char * error, const char * format, ...) {
     va_list values;
     va_start(values, format);

@@ -32,6 +32,7 @@ static bool describe(struct ggml_context * ctx, const struct ${name}_state * sta
         }
         if (i < entry->n_inputs) {
             call->inputs[i] = ggml_format_name(ggml_new_tensor(ctx, x->type, GGML_MAX_DIMS, ne), "input.%d", i);
+            ggml_set_input(call->inputs[i]);
         } else if (x->type == GGML_TYPE_I32 && count == 1 && !is_empty) {
             call->sizes[i - entry->n_inputs] = *(const int32_t *) x->data;
         } else {

@@ -130,6 +130,9 @@ static bool on_node(struct ggml_tensor * node, bool is_asking, void * session) {
     if (*w->error || s->overflows) {
         return !is_asking;
     }
+    if (s->record_path && !s->is_retry && ggml_nd_record_node(node, is_asking, (void *) (uintptr_t) s->record_path) && is_asking) {
+        return true;
+    }
     for (int i = 0; i < w->count; i++) {
         if (w->items[i].operand == node && (is_asking || !test_operand(w->items[i], w->error))) {
             return is_asking || abandon(w->graph);

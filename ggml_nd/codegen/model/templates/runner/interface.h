@@ -56,6 +56,10 @@ int ${name}_call(struct ${name}_session * session, struct ${name}_request call, 
 bool ${name}_rewind(struct ${name}_session * session, int64_t length, char * error); // back to this length of the caches
 bool ${name}_reset(struct ${name}_session * session, char * error);                  // back to the start
 
+// Writes the nodes of each later call to a file for `ggml-nd diff`, or stops for NULL. The path must last as long.
+// One session of a program can record at a time.
+bool ${name}_record(struct ${name}_session * session, const char * path, char * error);
+
 // The ops that the CPU has computed in the device's place, as text.
 const char * ${name}_cpu_ops(const struct ${name}_session * session);
 

@@ -11,6 +11,7 @@ struct ${name}_session {
     ggml_backend_sched_t scheduler;
     size_t graph_size; // that the scheduler, the nodes and the watches have room for
     char cpu_ops[512];
+    const char * record_path;
 
     struct ${name}_state state;
     struct ggml_context * state_tensors;
@@ -148,4 +149,12 @@ bool ${name}_rewind(struct ${name}_session * s, int64_t length, char * error) {
 
 const char * ${name}_cpu_ops(const struct ${name}_session * s) {
     return s->cpu_ops;
+}
+
+bool ${name}_record(struct ${name}_session * s, const char * path, char * error) {
+    ggml_nd_i_list_recorded();
+    const char * tested = path ? path : s->record_path;
+    const bool is_open = !tested || ggml_nd_i_recording_to(tested)->file;
+    s->record_path = is_open ? path : NULL;
+    return is_open || fail(error, "the recording %s is not whole", tested);
 }

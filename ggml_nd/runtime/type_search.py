@@ -1,0 +1,215 @@
+"""`weights="auto"`: a type for each matrix, for the smallest file whose outputs stay within an error on samples.
+
+Small errors add in their squares. So the outputs' squared error is modelled as a sum over the matrices, of each one's
+own error in its type times its *sensitivity*. Sensitivities are measured by quantizing one group of matrices at a time.
+The number of groups is fixed, so the time grows only as the model does. Real runs then correct the predicted error.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from ggml_nd.calls.model import Weight
+from ggml_nd.calls.state import StateTensor
+from ggml_nd.runtime import quantizing
+from ggml_nd.runtime.memory import Array
+from ggml_nd.runtime.replays import Replayer, Series
+from ggml_nd.runtime.sample_errors import SampleErrors
+from ggml_nd.runtime.stored_weights import StoredWeights
+from ggml_nd.shapes.dtypes import BF16, BY_NAME, F16, F32, DType
+from ggml_nd.shapes.size import numbers
+
+_MOST_GROUPS = 96
+_PROBED_SAMPLES, _PROBED_CALLS = 6, 4
+_MOST_TRIALS = 5
+_NEAR_ENOUGH = 0.96  # of the limit; the rest would save under 1% of the file
+_AIM = 0.98  # of the error that is allowed, so that other inputs are likely to stay within it too
+_MOST_KEPT_BYTES = 1 << 29  # of outputs in f32
+_PROBE = BY_NAME["q5_0"]
+
+
+_Measured = tuple[Series, list[list[Array]]]  # a sample, with its outputs in f32
+
+
+class _Option(NamedTuple):
+    size: int
+    cost: float  # in the outputs' squared error
+    dtype: DType
+
+
+_Options = Mapping[Weight, Sequence[_Option]]
+
+
+class SearchResult(NamedTuple):
+    types: dict[Weight, DType]
+    state_type: DType
+    shares: dict[Weight, float]  # of the outputs' squared error, by the model
+
+
+def held_out(count: int) -> range:
+    """The samples that the search does not see: every fourth, or the last of two or three."""
+    return range(min(3, count - 1), count, 4) if count > 1 else range(0)
+
+
+def _groups(kinds: Mapping[Weight, tuple[str, DType]]) -> list[list[Weight]]:
+    """Matrices of one role, such as each layer's query, share a group with their neighbours in depth."""
+    roles = defaultdict[tuple[str, DType], list[Weight]](list)
+    for weight, (name, dtype) in kinds.items():
+        roles[re.sub(r"\d+", "", name) if len(kinds) > _MOST_GROUPS else name, dtype].append(weight)
+    lists = list(roles.values())
+    if len(lists) > _MOST_GROUPS:
+        lists = [[w for own in lists for w in own if kinds[w][1] == dtype] for dtype in {x for _, x in kinds.values()}]
+    size = next(n for n in range(1, len(kinds) + 2) if sum(math.ceil(len(own) / n) for own in lists) <= _MOST_GROUPS)
+    return [own[start : start + size] for own in lists for start in range(0, len(own), size)]
+
+
+def _for_probing(samples: Sequence[_Measured]) -> list[_Measured]:
+    """A few samples from all over, each up to the first few calls that give outputs."""
+    count = _PROBED_SAMPLES // (1 if all(len(series) == 1 for series, _ in samples) else 2)
+    return [
+        (series[: _PROBED_CALLS + next((at for at, outputs in enumerate(wanted) if outputs), 0)], wanted)
+        for series, wanted in samples[:: max(len(samples) // count, 1)][:count]
+    ]
+
+
+def _hull(options: Sequence[_Option]) -> list[_Option]:
+    """From the smallest up, the options that lie below the line between their neighbours."""
+    found: list[_Option] = []
+    for option in sorted(options, key=lambda x: (x.size, x.cost)):
+        if not found or option.cost < found[-1].cost:
+            while len(found) > 1 and _gain(found[-2], found[-1]) <= _gain(found[-1], option):
+                found.pop()
+            found.append(option)
+    return found
+
+
+def _gain(smaller: _Option, larger: _Option) -> float:
+    return (smaller.cost - larger.cost) / (larger.size - smaller.size)
+
+
+def _size_of(chosen: Mapping[Weight, _Option]) -> int:
+    return sum(option.size for option in chosen.values())
+
+
+def _cost_of(chosen: Mapping[Weight, _Option]) -> float:
+    return sum(option.cost for option in chosen.values())
+
+
+def _cheapest(options: _Options, budget: float) -> dict[Weight, _Option]:
+    """Takes the steps to larger types that gain most for their bytes, until the costs fit the budget.
+
+    The step that would get there is also left out, since smaller ones may do it for fewer bytes.
+    """
+    hulls = {weight: _hull(own) for weight, own in options.items()}
+    steps = sorted(
+        ((w, a, b) for w, own in hulls.items() for a, b in itertools.pairwise(own)), key=lambda x: -_gain(*x[1:])
+    )
+    chosen = {weight: own[0] for weight, own in hulls.items()}
+    cost, size = _cost_of(chosen), _size_of(chosen)
+    best = (size, dict(chosen)) if cost <= budget else (math.inf, {weight: own[-1] for weight, own in hulls.items()})
+    for weight, old, new in steps:
+        if chosen[weight] is not old or size + new.size - old.size >= best[0]:
+            continue
+        if cost + new.cost - old.cost <= budget:
+            best = (size + new.size - old.size, chosen | {weight: new})
+        else:
+            chosen[weight], cost, size = new, cost + new.cost - old.cost, size + new.size - old.size
+    return best[1]
+
+
+class TypeSearch:
+    def __init__(
+        self,
+        replayer: Replayer,
+        stored: StoredWeights,
+        caches: Collection[StateTensor],
+        samples: Sequence[Series],
+        progress: Callable[[str], None],
+    ) -> None:
+        """`caches` are the tensors of the state that may be f16."""
+        self._replayer, self._stored, self._caches, self._progress = replayer, stored, caches, progress
+        exact, apart, room = replayer.with_weights({}), held_out(len(samples)), _MOST_KEPT_BYTES
+        self._searched, self._apart = list[_Measured](), list[_Measured]()
+        for number, series in enumerate(samples):
+            own = self._apart if number in apart else self._searched
+            if room > 0 or not own:
+                own.append((series, exact(series)))
+                room -= sum(x.nbytes for outputs in own[-1][1] for x in outputs)
+
+    def _errors(self, types: Mapping[Weight, DType], state_type: DType, samples: Sequence[_Measured]) -> SampleErrors:
+        run, errors = (
+            self._replayer.with_weights(self._stored.leaves(types), dict.fromkeys(self._caches, state_type)),
+            SampleErrors(),
+        )
+        for series, wanted in samples:
+            errors.add(series, run(series), wanted)
+        return errors
+
+    def _options(self) -> dict[Weight, list[_Option]]:
+        stored, own_errors = self._stored, {}
+        for weight in stored.matrices:
+            data, row = stored.data(weight), quantizing.row_length(weight)
+            dtypes = [BY_NAME[name] for name in quantizing.TOLERANCES if row % BY_NAME[name].block == 0]
+            dtypes = [x for x in dtypes if x != BF16] if quantizing.can_hold(F16, data) else [F32, BF16]
+            own_errors[weight] = quantizing.own_errors(data, dtypes, row, stored.columns[weight])
+        probes = {w: next(x for x in (_PROBE, F16, BF16) if x in own) for w, own in own_errors.items()}
+        groups = _groups({weight: (stored.names[weight], dtype) for weight, dtype in probes.items()})
+        probed = _for_probing(self._searched)
+        options = {}
+        for number, group in enumerate(groups):
+            if number % math.ceil(len(groups) / 8) == 0:
+                self._progress(f"measuring what each group of weights costs: {number} of {len(groups)}")
+            errors = self._errors({weight: probes[weight] for weight in group}, F32, probed).by_output.values()
+            cost = min(sum(x.without_shifts**2 for x in errors), 1e6)
+            sensitivity = cost / (sum(own_errors[weight][probes[weight]] for weight in group) or math.inf)
+            for weight in group:
+                count, scale = numbers([weight.leaf.count])[0], max(sensitivity, 1e-9)
+                options[weight] = [
+                    _Option(x.byte_count(count), scale * error, x) for x, error in own_errors[weight].items()
+                ]
+        return {weight: options[weight] for weight in stored.matrices}
+
+    def _error_of(self, chosen: Mapping[Weight, _Option], state_type: DType, samples: Sequence[_Measured]) -> float:
+        return self._errors({weight: x.dtype for weight, x in chosen.items()}, state_type, samples).worst
+
+    def _within(self, options: _Options, state_type: DType, limit: float, budget: float) -> dict[Weight, _Option]:
+        """Tries budgets, each by how the last one's error missed the limit, and keeps the smallest file within it."""
+        best, tried, safe, unsafe = _cheapest(options, 0), [], 0.0, math.inf
+        for trial in range(3 * _MOST_TRIALS):
+            chosen = _cheapest(options, budget)
+            if safe and (trial >= _MOST_TRIALS or chosen in tried):
+                break
+            tried.append(chosen)
+            error = self._error_of(chosen, state_type, self._searched)
+            self._progress(f"{_size_of(chosen) / 1e6:,.1f} MB of matrices give an error of {error:.3g}")
+            if error > limit:
+                unsafe = budget
+            else:
+                best, safe = min(best, chosen, key=_size_of), budget or math.ulp(0)
+                if error >= _NEAR_ENOUGH * limit:
+                    break
+            budget = _cost_of(chosen) * min(max((1 + _NEAR_ENOUGH) / 2 * limit / (error or 1e-30), 0.1), 10) ** 2
+            budget = budget if safe < budget < unsafe else 2 * safe if unsafe == math.inf else (safe + unsafe) / 2
+        return best
+
+    def search(self, limit: float) -> SearchResult:
+        is_narrow = bool(self._caches) and self._errors({}, F16, self._searched[:2]).worst <= limit / 4
+        state_type, options = F16 if is_narrow else F32, self._options()
+        chosen = self._within(options, state_type, _AIM * limit, limit**2) if options else {}
+        # The samples that were kept out choose no type, but may ask for a wider margin.
+        for _ in range(_MOST_TRIALS):
+            if not chosen or (error := self._error_of(chosen, state_type, [*self._searched, *self._apart])) <= limit:
+                break
+            self._progress(f"with the samples that were kept out it is {error:.3g}, so the margin grows")
+            own = self._error_of(chosen, state_type, self._searched)
+            share = max(_AIM * limit / error, 0.1)
+            chosen = self._within(options, state_type, share * own, share**2 * _cost_of(chosen))
+        total = _cost_of(chosen) or 1
+        return SearchResult(
+            {w: x.dtype for w, x in chosen.items()}, state_type, {w: x.cost / total for w, x in chosen.items()}
+        )

@@ -18,6 +18,7 @@ from ggml_nd.calls.state import StateTensor
 from ggml_nd.codegen.model.description import Description, EntryDescription, root_of
 from ggml_nd.codegen.model.files import FORMAT_VERSION, PortFiles
 from ggml_nd.codegen.model.main_program import Tolerances
+from ggml_nd.codegen.model.module_tree import tree_keys
 from ggml_nd.codegen.model.weights import Weights, shortened
 from ggml_nd.codegen.names import is_free_function_name
 from ggml_nd.compiler.entry_models import as_entries, only_attended, only_multiplied
@@ -120,6 +121,7 @@ class Port:
             self.name, origin.kind, options.target.name, origin.numbers, options.native, described, state, narrowable
         )
         self.files = PortFiles(about, root, self.weights)
+        self._tree_keys = tree_keys(root, origin.kind, self.weights)
 
     def _described(self, graph: ProgramGraph) -> EntryDescription:
         model, inputs = self.models[graph.name], [(value.source.name or "x", value.shape) for value in graph.inputs]
@@ -172,6 +174,7 @@ class Port:
             "ggml_nd.port.version": FORMAT_VERSION,
             "ggml_nd.port.id": self.files.identity,
             **self.entries.keys,
+            **self._tree_keys,
         }
         if F16 in self.state_types.values():
             keys["ggml_nd.port.cache_type"] = F16.name

@@ -26,4 +26,4 @@ def main_program(p: Functions, tolerances: Tolerances) -> str:
         "size_names": ", ".join(quoted(name).text() for name in sizes or [""]),
         "needs_calls": str(sum(entry.about.name != RESET for entry in p.entries) > 1).lower(),
     }
-    return filled("main.c", values)
+    return "\n".join(filled(f"main/{part}", values) for part in ("files.c", "running.c"))

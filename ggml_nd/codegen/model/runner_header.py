@@ -53,6 +53,7 @@ _RUNNER_PARTS = (
     "values.c",
     "devices.c",
     "weights.c",
+    "profile.c",
     "session.c",
     "graphs.c",
     "calls.c",

@@ -8,9 +8,10 @@ replaced, which shows the total error, and two with noise, which show what round
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
+import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,14 +83,16 @@ class Follower(TorchDispatchMode):  # type: ignore[misc]
         return True
 
     def _site(self) -> SourceSite:
-        frame = inspect.currentframe()
-        while frame and (is_pytorchs(file := frame.f_code.co_filename) or file.startswith(_OWN_FOLDER)):
-            frame = frame.f_back
-        module = self._stack[-1]
-        is_known = (
-            frame is not None and frame.f_code.co_name != "<module>" and "contextlib" not in frame.f_code.co_filename
+        """The line is the innermost of the model's own, or if it has none that of PyTorch's module."""
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        inside = list(takewhile(lambda frame: frame.f_code is not Follower.follow.__code__, frames))
+        own = (
+            x
+            for x in inside
+            if not is_pytorchs(x.f_code.co_filename) and not x.f_code.co_filename.startswith(_OWN_FOLDER)
         )
-        place = (frame.f_code.co_filename, frame.f_lineno) if frame and is_known else ("", 0)
+        frame = next(own, None) or next((x for x in inside if x.f_code.co_name == "forward"), None)
+        module, place = self._stack[-1], (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
         return SourceSite(self._paths[id(module)], type(module).__name__, *place)
 
     @contextlib.contextmanager
@@ -125,7 +128,7 @@ class Follower(TorchDispatchMode):  # type: ignore[misc]
     def _output_step(self, output: Any) -> OpStep:
         """An output is a step of its own, since its last slices and moves count too."""
         maker = self._makers.get(_storage(output))
-        site = self._moves.get(output) or (maker.site if maker else self._site())
+        site = self._moves.get(output) or (maker.site if maker else SourceSite("", type(self._module).__name__, "", 0))
         step = self._new_step("output", site, output, [output], is_output=True)
         self._settle(step, output, lambda x: x, Example((output,), {}))
         return step

@@ -51,6 +51,9 @@ static bool build_graph(struct ${name}_session * s, const struct ${name}_state *
             ggml_build_forward_expand(graph, output);
         }
     }
+    if (s->profile && !describe_works(s->profile, s->runner->keys, graph)) {
+        return fail(error, "not enough memory");
+    }
 $accelerate    s->watches.count = 0;
     for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
         struct ggml_tensor * node = ggml_graph_node(graph, i);
@@ -130,7 +133,9 @@ static bool on_node(struct ggml_tensor * node, bool is_asking, void * session) {
     if (*w->error || s->overflows) {
         return !is_asking;
     }
-    if (s->record_path && !s->is_retry && ggml_nd_record_node(node, is_asking, (void *) (uintptr_t) s->record_path) && is_asking) {
+    const bool is_timed = s->profile && time_node(s->profile, node, is_asking);
+    const bool is_recorded = s->record_path && !s->is_retry && ggml_nd_record_node(node, is_asking, (void *) (uintptr_t) s->record_path);
+    if (is_asking && (is_timed || is_recorded)) {
         return true;
     }
     for (int i = 0; i < w->count; i++) {

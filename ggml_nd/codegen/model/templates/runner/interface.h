@@ -10,6 +10,8 @@
 
 #include "$name.h"
 
+#include <stdio.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -59,6 +61,10 @@ bool ${name}_reset(struct ${name}_session * session, char * error);             
 // Writes the nodes of each later call to a file for `ggml-nd diff`, or stops for NULL. The path must last as long.
 // One session of a program can record at a time.
 bool ${name}_record(struct ${name}_session * session, const char * path, char * error);
+
+// Times each node of the later calls by itself. The tables give the sums by the class of module and by op.
+bool ${name}_start_profile(struct ${name}_session * session, char * error);
+void ${name}_print_profile(const struct ${name}_session * session, FILE * stream);
 
 // The ops that the CPU has computed in the device's place, as text.
 const char * ${name}_cpu_ops(const struct ${name}_session * session);

@@ -12,6 +12,7 @@ struct ${name}_session {
     size_t graph_size; // that the scheduler, the nodes and the watches have room for
     char cpu_ops[512];
     const char * record_path;
+    struct runner_profile * profile;
 
     struct ${name}_state state;
     struct ggml_context * state_tensors;
@@ -129,6 +130,8 @@ void ${name}_session_free(struct ${name}_session * s) {
     free_context(s->inputs);
     free_context(s->nodes);
     free(s->watches.items);
+    free(s->profile ? s->profile->works : NULL);
+    free(s->profile);
     ggml_backend_free(s->backends[0]);
     ggml_backend_free(s->backends[1]);
     if (s->threads) {
@@ -157,4 +160,17 @@ bool ${name}_record(struct ${name}_session * s, const char * path, char * error)
     const bool is_open = !tested || ggml_nd_i_recording_to(tested)->file;
     s->record_path = is_open ? path : NULL;
     return is_open || fail(error, "the recording %s is not whole", tested);
+}
+
+bool ${name}_start_profile(struct ${name}_session * s, char * error) {
+    ggml_time_init();
+    s->has_graph = false;
+    return s->profile || (s->profile = (struct runner_profile *) calloc(1, sizeof(*s->profile))) || fail(error, "not enough memory");
+}
+
+void ${name}_print_profile(const struct ${name}_session * s, FILE * stream) {
+    if (s->profile) {
+        print_tallies(s->profile->classes, "class of module", stream);
+        print_tallies(s->profile->ops, "op", stream);
+    }
 }

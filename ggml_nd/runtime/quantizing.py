@@ -34,6 +34,7 @@ TOLERANCES = {
     "q5_0": 5e-1,
 }
 TOLERANCES |= {"q4_1": 7.5e-1, "q4_k": 7.5e-1, "q4_0": 7.5e-1, "q3_k": 1.0, "q2_k": 1.5}
+WEIGHT_TYPES = tuple(TOLERANCES)
 # For rows that do not divide into a K-quant's blocks: the smallest type with blocks of 32 that is no worse.
 _NEXT_BEST = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 _CHUNK = 1 << 20  # elements that one thread converts at a time
@@ -42,8 +43,8 @@ _ESTIMATED_ELEMENTS = 1 << 15
 
 def checked_type(weights: object) -> str:
     name = "f32" if weights is None else str(weights).strip().lower()
-    if name not in (*TOLERANCES, AUTO):
-        raise GgmlNdError(f"weights can be {', '.join(TOLERANCES)} or {AUTO}, not {weights!r}")
+    if name not in (*WEIGHT_TYPES, AUTO):
+        raise GgmlNdError(f"weights can be {', '.join(WEIGHT_TYPES)} or {AUTO}, not {weights!r}")
     return name
 
 
@@ -63,7 +64,7 @@ def can_hold(dtype: DType, data: Array) -> bool:
     return dtype in (F32, BF16) or largest_magnitude(data) <= F16_LARGEST
 
 
-class Columns:
+class ColumnStatistics:
     """What meets each column of a matrix: the mean square of the activations, and of their own rounding."""
 
     def __init__(self, length: int) -> None:
@@ -79,7 +80,7 @@ class Columns:
 
     @property
     def importance(self) -> Array | None:
-        """As ggml takes it. No column gets nothing, since other inputs may use one that the samples do not."""
+        """The importance matrix. Each column gets a small floor, since other inputs may use one that no sample does."""
         if not self._squares.any():
             return None
         shares = self._squares / self._squares.mean()
@@ -96,16 +97,16 @@ class Columns:
 
 def measured_columns(
     replayer: Replayer, models: Mapping[str, Model], weights: Sequence[Weight], samples: Sequence[Series]
-) -> dict[Weight, Columns]:
-    """One that is only looked up meets no activations."""
-    columns = {weight: Columns(row_length(weight)) for weight in weights}
+) -> dict[Weight, ColumnStatistics]:
+    """Measures the activations that each matrix is multiplied with. A table that is only looked up has none."""
+    columns = {weight: ColumnStatistics(row_length(weight)) for weight in weights}
 
-    def add(readers: Mapping[Columns, None], values: Array) -> None:
+    def add(readers: Mapping[ColumnStatistics, None], values: Array) -> None:
         for own in readers:
             own.add(values)
 
     def observers_of(model: Model) -> Observers:
-        readers: dict[Node, dict[Columns, None]] = {}
+        readers: dict[Node, dict[ColumnStatistics, None]] = {}
         for node in (node for node in model.nodes if ggml_op(node) in ("mul_mat", "mul_mat_id")):
             weight, operand = model.weights.get(node.sources[0].owner), node.sources[1]
             if weight in columns and operand.dtype == F32 and operand.is_contiguous:
@@ -118,7 +119,7 @@ def measured_columns(
     return columns
 
 
-def converted(data: Array, dtype: DType, row: int, columns: Columns | None) -> Iterator[Array]:
+def converted(data: Array, dtype: DType, row: int, columns: ColumnStatistics | None) -> Iterator[Array]:
     """The stored bytes, in pieces."""
     rows, lib, importance = data.reshape(-1, row), library.bundled(), columns.importance if columns else None
     step = max(min(_CHUNK // row, math.ceil(len(rows) / available_cores())), 1)
@@ -133,7 +134,7 @@ def converted(data: Array, dtype: DType, row: int, columns: Columns | None) -> I
         yield from threads.map(piece, range(0, len(rows), step))
 
 
-def own_errors(data: Array, dtypes: Sequence[DType], row: int, columns: Columns) -> dict[DType, float]:
+def own_errors(data: Array, dtypes: Sequence[DType], row: int, columns: ColumnStatistics) -> dict[DType, float]:
     """The squared relative error that each type gives the matrix's products, estimated from some of its rows."""
     rows = data.reshape(-1, row)
     rows = np.ascontiguousarray(rows[:: max(len(rows) // max(_ESTIMATED_ELEMENTS // row, 16), 1)])

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from ggml_nd.calls.model import Model
+from ggml_nd.calls.model import Model, Weight
 from ggml_nd.calls.node import Node
 from ggml_nd.calls.state import RESET, REWIND, StateLayout, StateTensor
 from ggml_nd.runtime.memory import Array
@@ -31,7 +31,7 @@ Series = Sequence[ExampleCall]  # from the start of a session
 
 
 class Replayer:
-    """It runs on our own CPU, whatever the program's device."""
+    """Runs series of calls on the bundled CPU backend, whatever the program's device."""
 
     def __init__(
         self, graphs: Sequence[ProgramGraph], state: StateLayout, models: Mapping[str, Model], capacity: int
@@ -56,6 +56,9 @@ class Replayer:
             return self._made(series, session_for, lambda session, call: _outputs_of(session, call))
 
         return outputs
+
+    def reads(self, entries: Collection[str], weight: Weight) -> bool:
+        return any(weight.leaf in self._runners[name].model.weights for name in entries if name in self._runners)
 
     def observe(self, series: Series, observers_of: Callable[[str], Observers]) -> None:
         """Shows each observer of an entry its contiguous node's values, in every call."""
@@ -88,7 +91,7 @@ class Replayer:
                 self._capacity *= 2
 
     def _joined(self, series: Series) -> Series:
-        """With one call for each run of tokens that were fed in pieces, as the activations are the same."""
+        """Merges consecutive calls that feed tokens into one, which gives the same activations sooner."""
         found: list[ExampleCall] = []
         for call in series:
             graph = self._graphs.get(call.entry)

@@ -37,7 +37,7 @@ class OutputError:
 
     @property
     def without_shifts(self) -> float:
-        """A shift of a row of logits changes no probability, and a few rows cannot tell how large shifts are."""
+        """The error without each long row's mean offset, which changes no probability and varies much by row."""
         return replace(self, squared_gaps=max(self.squared_gaps - self.squared_shifts, 0)).relative
 
     def add(self, found: Array, wanted: Array) -> None:

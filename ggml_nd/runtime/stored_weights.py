@@ -17,7 +17,9 @@ from ggml_nd.shapes.dtypes import DType
 
 
 class StoredWeights:
-    def __init__(self, space: Workspace, weights: Weights, columns: Mapping[Weight, quantizing.Columns]) -> None:
+    def __init__(
+        self, space: Workspace, weights: Weights, columns: Mapping[Weight, quantizing.ColumnStatistics]
+    ) -> None:
         self.data, self.names, self.columns = space.data, weights.names, columns
         self.matrices = [weight for weight in weights.names if weight in weights.matrices]
         self._converted: dict[Weight, tuple[DType, Array]] = {}  # the last type that each was run with

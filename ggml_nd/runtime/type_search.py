@@ -11,7 +11,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ggml_nd.calls.model import Weight
@@ -49,6 +49,7 @@ class SearchResult(NamedTuple):
     types: dict[Weight, DType]
     state_type: DType
     shares: dict[Weight, float]  # of the outputs' squared error, by the model
+    unreached: list[Weight]  # no output depends on these for any sample
 
 
 def held_out(count: int) -> range:
@@ -103,7 +104,7 @@ def _cost_of(chosen: Mapping[Weight, _Option]) -> float:
 def _cheapest(options: _Options, budget: float) -> dict[Weight, _Option]:
     """Takes the steps to larger types that gain most for their bytes, until the costs fit the budget.
 
-    The step that would get there is also left out, since smaller ones may do it for fewer bytes.
+    A step that would meet the budget is noted but not taken, since smaller ones may meet it in fewer bytes.
     """
     hulls = {weight: _hull(own) for weight, own in options.items()}
     steps = sorted(
@@ -133,59 +134,71 @@ class TypeSearch:
     ) -> None:
         """`caches` are the tensors of the state that may be f16."""
         self._replayer, self._stored, self._caches, self._progress = replayer, stored, caches, progress
-        exact, apart, room = replayer.with_weights({}), held_out(len(samples)), _MOST_KEPT_BYTES
-        self._searched, self._apart = list[_Measured](), list[_Measured]()
+        self._exact, self._samples = replayer.with_weights({}), samples
+        self._searched, room = dict[int, _Measured](), _MOST_KEPT_BYTES
         for number, series in enumerate(samples):
-            own = self._apart if number in apart else self._searched
-            if room > 0 or not own:
-                own.append((series, exact(series)))
-                room -= sum(x.nbytes for outputs in own[-1][1] for x in outputs)
+            if number not in held_out(len(samples)) and room > 0:
+                self._searched[number] = series, (wanted := self._exact(series))
+                room -= sum(x.nbytes for outputs in wanted for x in outputs)
 
-    def _errors(self, types: Mapping[Weight, DType], state_type: DType, samples: Sequence[_Measured]) -> SampleErrors:
-        run, errors = (
-            self._replayer.with_weights(self._stored.leaves(types), dict.fromkeys(self._caches, state_type)),
-            SampleErrors(),
-        )
+    def _every_sample(self) -> Iterator[_Measured]:
+        return (self._searched.get(at) or (series, self._exact(series)) for at, series in enumerate(self._samples))
+
+    def _errors(self, types: Mapping[Weight, DType], state_type: DType, samples: Iterable[_Measured]) -> SampleErrors:
+        run = self._replayer.with_weights(self._stored.leaves(types), dict.fromkeys(self._caches, state_type))
+        errors = SampleErrors()
         for series, wanted in samples:
             errors.add(series, run(series), wanted)
         return errors
+
+    def _cost(self, types: Mapping[Weight, DType]) -> float:
+        """The squared error that these types cause on a few calls, or on all if those few do not depend on them."""
+        searched = list(self._searched.values())
+        for samples in (_for_probing(searched), searched):
+            if cost := sum(x.without_shifts**2 for x in self._errors(types, F32, samples).by_output.values()):
+                return min(cost, 1e6)
+        return 0.0
 
     def _options(self) -> dict[Weight, list[_Option]]:
         stored, own_errors = self._stored, {}
         for weight in stored.matrices:
             data, row = stored.data(weight), quantizing.row_length(weight)
-            dtypes = [BY_NAME[name] for name in quantizing.TOLERANCES if row % BY_NAME[name].block == 0]
+            dtypes = [BY_NAME[name] for name in quantizing.WEIGHT_TYPES if row % BY_NAME[name].block == 0]
             dtypes = [x for x in dtypes if x != BF16] if quantizing.can_hold(F16, data) else [F32, BF16]
             own_errors[weight] = quantizing.own_errors(data, dtypes, row, stored.columns[weight])
         probes = {w: next(x for x in (_PROBE, F16, BF16) if x in own) for w, own in own_errors.items()}
-        groups = _groups({weight: (stored.names[weight], dtype) for weight, dtype in probes.items()})
-        probed = _for_probing(self._searched)
-        options = {}
+        called = {call.entry for series, _ in self._searched.values() for call in series}
+        reached = [weight for weight in stored.matrices if self._replayer.reads(called, weight)]
+        groups, sensitivities = (
+            _groups({weight: (stored.names[weight], probes[weight]) for weight in reached}),
+            dict[Weight, float](),
+        )
         for number, group in enumerate(groups):
             if number % math.ceil(len(groups) / 8) == 0:
                 self._progress(f"measuring what each group of weights costs: {number} of {len(groups)}")
-            errors = self._errors({weight: probes[weight] for weight in group}, F32, probed).by_output.values()
-            cost = min(sum(x.without_shifts**2 for x in errors), 1e6)
-            sensitivity = cost / (sum(own_errors[weight][probes[weight]] for weight in group) or math.inf)
-            for weight in group:
-                count, scale = numbers([weight.leaf.count])[0], max(sensitivity, 1e-9)
-                options[weight] = [
-                    _Option(x.byte_count(count), scale * error, x) for x, error in own_errors[weight].items()
-                ]
-        return {weight: options[weight] for weight in stored.matrices}
+            own = sum(own_errors[weight][probes[weight]] for weight in group)
+            sensitivities |= dict.fromkeys(group, own and self._cost({w: probes[w] for w in group}) / own)
+        options = {}
+        for weight, errors in own_errors.items():
+            count, sensitivity = numbers([weight.leaf.count])[0], sensitivities.get(weight, 0.0)
+            # Other inputs may depend on a matrix that no sample does, so that keeps at least 16 bits.
+            kept = {dtype: error for dtype, error in errors.items() if sensitivity or not dtype.quantized}
+            options[weight] = [_Option(x.byte_count(count), (sensitivity or 1) * error, x) for x, error in kept.items()]
+        self._unreached = [w for w, own in own_errors.items() if own[probes[w]] and not sensitivities.get(w)]
+        return options
 
-    def _error_of(self, chosen: Mapping[Weight, _Option], state_type: DType, samples: Sequence[_Measured]) -> float:
+    def _error_of(self, chosen: Mapping[Weight, _Option], state_type: DType, samples: Iterable[_Measured]) -> float:
         return self._errors({weight: x.dtype for weight, x in chosen.items()}, state_type, samples).worst
 
     def _within(self, options: _Options, state_type: DType, limit: float, budget: float) -> dict[Weight, _Option]:
-        """Tries budgets, each by how the last one's error missed the limit, and keeps the smallest file within it."""
+        """Runs the choice for a budget, rescales the budget by its error, and repeats. The smallest file wins."""
         best, tried, safe, unsafe = _cheapest(options, 0), [], 0.0, math.inf
         for trial in range(3 * _MOST_TRIALS):
             chosen = _cheapest(options, budget)
             if safe and (trial >= _MOST_TRIALS or chosen in tried):
                 break
             tried.append(chosen)
-            error = self._error_of(chosen, state_type, self._searched)
+            error = self._error_of(chosen, state_type, self._searched.values())
             self._progress(f"{_size_of(chosen) / 1e6:,.1f} MB of matrices give an error of {error:.3g}")
             if error > limit:
                 unsafe = budget
@@ -198,18 +211,19 @@ class TypeSearch:
         return best
 
     def search(self, limit: float) -> SearchResult:
-        is_narrow = bool(self._caches) and self._errors({}, F16, self._searched[:2]).worst <= limit / 4
+        is_narrow = bool(self._caches) and self._errors({}, F16, list(self._searched.values())[:2]).worst <= limit / 4
         state_type, options = F16 if is_narrow else F32, self._options()
         chosen = self._within(options, state_type, _AIM * limit, limit**2) if options else {}
         # The samples that were kept out choose no type, but may ask for a wider margin.
         for _ in range(_MOST_TRIALS):
-            if not chosen or (error := self._error_of(chosen, state_type, [*self._searched, *self._apart])) <= limit:
+            if (error := self._error_of(chosen, state_type, self._every_sample())) <= limit:
                 break
             self._progress(f"with the samples that were kept out it is {error:.3g}, so the margin grows")
-            own = self._error_of(chosen, state_type, self._searched)
-            share = max(_AIM * limit / error, 0.1)
+            own, share = self._error_of(chosen, state_type, self._searched.values()), max(_AIM * limit / error, 0.1)
             chosen = self._within(options, state_type, share * own, share**2 * _cost_of(chosen))
-        total = _cost_of(chosen) or 1
+        else:
+            chosen, state_type = _cheapest(options, 0), F32
+        shares = {weight: option.cost / (_cost_of(chosen) or 1) for weight, option in chosen.items()}
         return SearchResult(
-            {w: x.dtype for w, x in chosen.items()}, state_type, {w: x.cost / total for w, x in chosen.items()}
+            {weight: option.dtype for weight, option in chosen.items()}, state_type, shares, self._unreached
         )

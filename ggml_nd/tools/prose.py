@@ -12,6 +12,10 @@ def count_of(number: int, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
+def some_of(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
 def amount(size: int) -> str:
     return next((f"{size / scale:.1f} {name}" for name, scale in _UNITS if size >= scale), f"{size} bytes")
 

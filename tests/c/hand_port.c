@@ -70,7 +70,8 @@ static tensor model(tensor image) {
     layer = -1;
     x = ggml_reshape_4d(ctx, linear("head", x), 2, 2, COLUMNS, ROWS * BATCH);
     x = makes("shuffle") ? ggml_permute(ctx, x, 2, 0, 1, 3) : ggml_permute(ctx, x, 0, 2, 1, 3);
-    return ggml_cont_3d(ctx, x, 2 * COLUMNS, 2 * ROWS, BATCH);
+    x = ggml_cont_3d(ctx, x, 2 * COLUMNS, 2 * ROWS, BATCH);
+    return makes("extra") ? ggml_sigmoid(ctx, x) : x;
 }
 
 int main(int argc, char ** argv) {

@@ -67,3 +67,23 @@ def test_what_auto_needs(port):
     ):
         with pytest.raises(nd.GgmlNdError, match=problem):
             port(**settings)
+
+
+def test_a_matrix_that_no_sample_reaches_is_not_quantized(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    class Both(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = torch.nn.Linear(256, 8), torch.nn.Linear(256, 8)
+
+        def first(self, x):
+            return self.a(x)
+
+        def second(self, x):
+            return self.b(x)
+
+    program = nd.from_torch(Both(), [nd.Call(name, torch.randn(6, 256)) for name in ("first", "second")])
+    program.save(tmp_path, weights="auto", error=0.05, samples=[[nd.Call("first", x)] for x in SAMPLES])
+    types = {x.name: x.tensor_type.name for x in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    assert types["a.weight"].startswith("Q") and types["b.weight"] == "F16"

@@ -98,7 +98,7 @@ static inline bool ggml_nd_i_write_elements(FILE * file, const struct ggml_tenso
     return is_written;
 }
 
-// The type with the fewest bits that a node rounds to. Any but the CPU may compute in f16.
+// The type with the fewest bits that a node rounds to. A backend other than the CPU counts as f16, as it may use that.
 static inline enum ggml_type ggml_nd_i_coarsest_type(const struct ggml_tensor * node) {
     ggml_backend_dev_t device = node->buffer ? ggml_backend_buft_get_device(ggml_backend_buffer_get_type(node->buffer)) : NULL;
     enum ggml_type found = device && ggml_backend_dev_type(device) != GGML_BACKEND_DEVICE_TYPE_CPU ? GGML_TYPE_F16 : GGML_TYPE_F32;
@@ -152,10 +152,11 @@ static inline void ggml_nd_i_list_recorded(void) {
     ggml_nd_i_note_outcome(r, !r->file || !r->unlisted_bytes || ggml_nd_i_write_header(r));
 }
 
-// Another path ends the file before it.
+// The recording for this path. A new path closes the file before it.
 static inline struct ggml_nd_i_recording * ggml_nd_i_recording_to(const char * path) {
     struct ggml_nd_i_recording * r = ggml_nd_i_own_recording();
-    if (!r->path[0] || strncmp(r->path, path, sizeof(r->path) - 1) != 0) {
+    path = path && *path ? path : "run.gguf";
+    if (strncmp(r->path, path, sizeof(r->path) - 1) != 0) {
         ggml_nd_i_list_recorded();
         if (r->file) {
             fclose(r->file);
@@ -164,7 +165,7 @@ static inline struct ggml_nd_i_recording * ggml_nd_i_recording_to(const char * p
         }
         free(r->entries);
         memset(r, 0, sizeof(*r));
-        snprintf(r->path, sizeof(r->path), "%s", *path ? path : "an empty path");
+        snprintf(r->path, sizeof(r->path), "%s", path);
         ggml_nd_i_note_outcome(r, (r->file = ggml_fopen(path, "w+b")) && ggml_nd_i_grow_header(r));
     }
     return r;
@@ -181,7 +182,7 @@ static inline bool ggml_nd_i_holds_new_values(const struct ggml_tensor * node) {
 //
 //     ggml_backend_sched_set_eval_callback(sched, ggml_nd_record_node, (void *) "run.gguf");
 //
-// It also serves as llama.cpp's `cb_eval`. Record from one thread and one source file.
+// It also serves as llama.cpp's `cb_eval`. NULL stands for "run.gguf". Record from one thread and one source file.
 static inline bool ggml_nd_record_node(struct ggml_tensor * node, bool is_asking, void * path) {
     struct ggml_nd_i_recording * r = ggml_nd_i_recording_to((const char *) path);
     r->has_compute_flags = r->has_compute_flags || node->flags & GGML_ND_I_FLAG_COMPUTE;

@@ -13,14 +13,15 @@ from ggml_nd.patterns.requests import from_pattern
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.rewrite import lower
 from ggml_nd.runtime.memory import Array, largest_finite
-from ggml_nd.shapes.dtypes import F16_LARGEST, F32
+from ggml_nd.shapes.dtypes import F16, F16_LARGEST, F32
 from ggml_nd.tools.diff import orders
 from ggml_nd.tools.diff.matching import gaps, rms
 from ggml_nd.tools.diff.run_file import INPUT, Recorded, RecordedRun, ordinary
+from ggml_nd.tools.diff.steps import OpStep
 
 _FEWEST = 8  # elements that a fitted number must explain
 _MOST_RUNS = 2
-_OPERANDS = 8  # how far before a node its operands are looked for
+_NEAR = 8  # nodes, within which one most likely reads another
 
 
 def pattern_of(arrangement: orders.Arrangement, shape: Sequence[int], other_shape: Sequence[int]) -> str:
@@ -44,30 +45,36 @@ def mending(arrangement: orders.Arrangement, shape: Sequence[int], other_shape: 
     return ["These calls mend it:", "", *(f"    {line}".rstrip() for line in code), ""]
 
 
-def not_finite(run: RecordedRun, nodes: Sequence[Recorded]) -> list[str]:
-    """Minus infinity is left out, as masks are made of it."""
+def out_of_range(run: RecordedRun, nodes: Sequence[Recorded], minds_nan: bool) -> Iterator[str]:
+    """The first node past f16's range where the next round to f16, and the first with NaN or infinity.
+
+    Minus infinity and other fills are left out, as masks are made of them.
+    """
+    is_told = False
     for node in (node for node in nodes if node.size and node.op != INPUT):
-        values = run.values(node)
-        if values.max() < np.inf:
-            continue
-        bad = np.flatnonzero(~(values < np.inf))
-        kind, where = "NaN" if np.isnan(values[bad[0]]) else "infinity", np.unravel_index(bad[0], node.shape)
-        lines = [
-            f"The first {kind} is in {node}, at {list(map(int, where[::-1]))}; {len(bad)} elements are not finite."
-        ]
-        before = (x for x in run.nodes[max(node.place - _OPERANDS, 0) : node.place] if x.size and x.op != INPUT)
-        peaks = [(largest_finite(ordinary(run.values(x))), x) for x in before]
-        if large := [(peak, x) for peak, x in peaks if peak > F16_LARGEST]:
-            lines.append(f"Before it, {large[-1][1]} reaches {large[-1][0]:.4g}, which is past f16's range of 65504.")
-        return lines
-    return []
+        values, readers = run.values(node), run.nodes[node.place + 1 : node.place + _NEAR]
+        if minds_nan and len(bad := np.flatnonzero(~(values < np.inf))):
+            kind = "NaN" if np.isnan(values[bad[0]]) else "infinity"
+            where = [int(index) for index in np.unravel_index(bad[0], node.shape)[::-1]]
+            yield f"The first {kind} is in {node}, at {where}. It has {len(bad)} of them."
+            return
+        peak = largest_finite(ordinary(values))
+        if peak > F16_LARGEST and not is_told and any(x.rounded_to == F16 for x in readers):
+            is_told = True
+            yield f"The values in {node} reach {peak:.4g}, which is past f16's range of 65504."
 
 
 def _span(numbers: Array) -> str:
     return f"{numbers.min():.6g} to {numbers.max():.6g}"
 
 
-def fitted(found: Array, wanted: Array, allowed: float, op: str = "") -> list[str]:
+def _usual_cause_by_row(step: OpStep) -> str:
+    if "attention" in step.op or "softmax" in step.op:
+        return ", as when attention sees keys of padding"
+    return ", as from another eps" if "norm" in f"{step.op} {step.site.kind}".lower() else ""
+
+
+def factor_or_offset(found: Array, wanted: Array, allowed: float, step: OpStep | None) -> list[str]:
     """A factor or an offset that leaves only rounding, the same everywhere or along some axes."""
     a, b = (ordinary(x).astype(np.float64) for x in (found, wanted))
     limit, error = max(allowed * rms(b), 0.01 * rms(a - b)), rms(a - b)
@@ -87,9 +94,7 @@ def fitted(found: Array, wanted: Array, allowed: float, op: str = "") -> list[st
         factors = (a * b).sum(summed, keepdims=True) / np.maximum((b * b).sum(summed, keepdims=True), 1e-300)
         offsets = (a - b).mean(summed, keepdims=True)
         if rms(a - factors * b) <= min(limit * max(1, np.abs(factors).max()), error / 3):
-            is_attention = "attention" in op or "softmax" in op
-            usual = "as when attention sees keys of padding" if is_attention else "as from a norm with another eps"
-            is_rows = axes == tuple(own[:-1]) and f", {usual}"
+            is_rows = axes == tuple(own[:-1]) and step is not None and _usual_cause_by_row(step)
             factor = factors.mean()
             how = (
                 f"{_span(factors)}, {each}{is_rows or ''}"
@@ -118,6 +123,7 @@ def confined(found: Array, wanted: Array, allowed: float) -> Iterator[str]:
             continue
         is_minority = is_wrong.sum() <= (~is_wrong).sum()
         runs = _runs(np.flatnonzero(is_wrong == is_minority))
-        if len(runs) <= (_MOST_RUNS if is_minority else 1):  # scattered indices tell nothing
+        is_spared = len(runs) == 1 and ("to" in runs[0] or not (is_wrong[0] and is_wrong[-1]))
+        if len(runs) <= _MOST_RUNS if is_minority else is_spared:  # scattered indices tell nothing
             verdict = "wrong" if is_minority else "right"
             yield f"Only index {', '.join(runs)} along axis {axis} of {wanted.shape} is {verdict}."

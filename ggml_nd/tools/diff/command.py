@@ -33,13 +33,13 @@ def compare_run(job: DiffTask) -> bool:
         raise GgmlNdError(f"the chart is an SVG image, so name it {Path(job.chart).stem}.svg")
     run = RecordedRun(job.run)  # before the long steps
     require_torch("diff")
-    from ggml_nd.tools.diff import references, report
+    from ggml_nd.tools.diff import comparison, references, report
     from ggml_nd.tools.port import sources, subjects
 
-    wishes = subjects.Wishes(job.shapes, job.sizes, job.samples, job.generate)
-    reference = references.reference_of(sources.loaded(job.source), wishes, run)
+    flags = subjects.InputFlags(job.shapes, job.sizes, job.samples, job.generate)
     with np.errstate(all="ignore"):  # a wrong run may hold any number
-        answer = report.Differ(reference, run).answer()
+        reference = references.reference_of(sources.loaded(job.source), flags, run)
+        answer = report.answer(comparison.RunComparison(reference, run))
     print("\n".join(answer.lines))
     if job.chart:
         Path(job.chart).write_text(answer.chart, encoding="utf-8")

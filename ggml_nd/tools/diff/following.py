@@ -1,14 +1,14 @@
 """Runs a model in PyTorch along a recorded run, op by op.
 
 Each result that the run holds, and that is right, is replaced by the run's own. So an op is judged on the operands that
-the port gave it, and errors do not add up. Every op also runs on three *shadows* of its operands: one that is never
-replaced, which shows the total error, and two with noise, which show what rounding in f32 and in products can do.
+the port gave it, and errors do not add up.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import takewhile
@@ -26,39 +26,25 @@ from ggml_nd.frontends.torch.arguments import Example, as_numpy, tensors_in
 from ggml_nd.frontends.torch.module_paths import is_pytorchs
 from ggml_nd.frontends.torch.noise import DRAWS, FixedNoise
 from ggml_nd.tools.diff.matching import Expectation, Matcher, relative_error
-from ggml_nd.tools.diff.steps import Likeness, OpStep, SourceSite
+from ggml_nd.tools.diff.shadows import Shadows, is_rounded
+from ggml_nd.tools.diff.steps import NodeMatch, OpStep, SourceSite, is_within
 
 _OWN_FOLDER = os.path.join(Path(__file__).parents[2], "")
-_PRODUCTS = ("linear", "mm", "matmul", "conv", "einsum", "attention", "tensordot", "lstm", "gru", "rnn_", "stft", "fft")
-_REORDERING = {"clone", "contiguous", "reshape", "reshape_as", "flatten", "to", "_to_copy", "type_as", "pixel_shuffle"}
-_REORDERING |= {"pixel_unshuffle", "channel_shuffle"}
-_TRANSPOSING = {
-    "permute",
-    "transpose",
-    "t",
-    "movedim",
-    "swapaxes",
-    "pixel_shuffle",
-    "pixel_unshuffle",
-    "channel_shuffle",
-}
-_F32_NOISE, _PRODUCT_NOISE = 2e-7, 1e-3  # the second is small enough to act linearly, and is scaled afterwards
-_BLOCK = 32
+_PRODUCT = re.compile(
+    r"(?!upsample).*(linear|matmul|conv(\d|o|_t)|einsum|attention|tensordot|lstm|gru|rnn_|stft|fft)|_?(add|badd|grouped_)?b?m[mv]$"
+)
+_SHUFFLING = {"pixel_shuffle", "pixel_unshuffle", "channel_shuffle"}
+_COPYING = {"clone", "contiguous", "reshape", "reshape_as", "flatten", "to", "_to_copy", "type_as", *_SHUFFLING}
+_TRANSPOSING = {"permute", "transpose", "t", "movedim", "swapaxes", *_SHUFFLING}
 
 
-class Kept(NamedTuple):
+class KeptCall(NamedTuple):
     """A step's call and result, for finding the cause of a fault."""
 
     function: Callable[..., Any]
     arguments: Example
     sources: list[OpStep | None]  # for each tensor among the arguments
     expected: Expectation
-
-
-class _Shadows(NamedTuple):
-    pure: Any
-    in_f32: Any
-    in_products: Any
 
 
 class Follower(TorchDispatchMode):  # type: ignore[misc]
@@ -70,13 +56,12 @@ class Follower(TorchDispatchMode):  # type: ignore[misc]
         self, module: Any, matcher: Matcher, earlier: Sequence[OpStep] = (), keeps: Collection[int] = ()
     ) -> None:
         super().__init__()
-        self.steps, self.kept = list[OpStep](), dict[int, Kept]()
+        self.steps, self.kept = list[OpStep](), dict[int, KeptCall]()
         self._module, self._matcher, self._earlier, self._keeps = module, matcher, earlier, keeps
         self._paths = {id(part): path for path, part in module.named_modules()}
         self._stack, self._call = [module], -1
-        self._shadows, self._moves = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._shadows, self._moves = Shadows(), WeakIdKeyDictionary()
         self._makers: dict[Any, OpStep | None] = {}  # by storage; an input has None
-        self._generator = torch.Generator().manual_seed(0)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -102,7 +87,7 @@ class Follower(TorchDispatchMode):  # type: ignore[misc]
 
         def leave(module: Any, _: Any, result: Any) -> None:
             step = next((self._makers.get(_storage(x)) for x in tensors_in(result)), None)
-            if step and step.call == self._call and f"{step.site.path}.".startswith(f"{self._paths[id(module)]}."):
+            if step and step.call == self._call and is_within(step.site.path, self._paths[id(module)]):
                 step.result_of.append(self._site())
             self._stack.pop()
 
@@ -117,21 +102,21 @@ class Follower(TorchDispatchMode):  # type: ignore[misc]
     def follow(self, function: Callable[..., Any], inputs: Example) -> None:
         """Makes one call. Inference mode keeps ops such as `linear` whole, with their true shapes."""
         self._call += 1
+        self._matcher.start_call(self.steps)
         with torch.inference_mode():
             inputs = inputs.copy()
             self._makers |= dict.fromkeys(map(_storage, inputs.tensors))
             with self._watching_modules(), self:
                 outputs = tensors_in(function(*inputs.arguments, **inputs.keywords))
-            steps = [self._output_step(x) for x in outputs if x.numel() and not x.is_complex()]
-        self._matcher.first_node = max([self._matcher.first_node, *(x.right.node.place + 1 for x in steps if x.right)])
+            for output in (x for x in outputs if x.numel() and not x.is_complex()):
+                self._add_output(output)
 
-    def _output_step(self, output: Any) -> OpStep:
+    def _add_output(self, output: Any) -> None:
         """An output is a step of its own, since its last slices and moves count too."""
         maker = self._makers.get(_storage(output))
         site = self._moves.get(output) or (maker.site if maker else SourceSite("", type(self._module).__name__, "", 0))
         step = self._new_step("output", site, output, [output], is_output=True)
         self._settle(step, output, lambda x: x, Example((output,), {}))
-        return step
 
     def _new_step(self, op: str, site: SourceSite, result: Any, operands: Sequence[Any], **traits: bool) -> OpStep:
         known = [self._makers[key] for key in map(_storage, operands) if key in self._makers]
@@ -147,52 +132,30 @@ class Follower(TorchDispatchMode):  # type: ignore[misc]
         maker = self._makers.get(key := _storage(x))
         return key not in self._makers or (maker is not None and not maker.reads_input)
 
-    def _noise(self, x: Any) -> Any:
-        return torch.randn(x.shape, generator=self._generator)
-
-    def _block_noise(self, x: Any) -> Any:
-        """Quantizing moves each element by a share of the peak of its block. Integers' places stay as they are."""
-        flat = x.reshape(-1).nan_to_num(0, 0, 0).abs()
-        peaks = F.pad(flat * (flat < 1e30), (0, -len(flat) % _BLOCK)).view(-1, _BLOCK).amax(1, keepdim=True)
-        return self._noise(x) * _PRODUCT_NOISE * peaks.expand(-1, _BLOCK).reshape(-1)[: len(flat)].view(x.shape)
-
-    def _on_shadows(self, op: Any, call: Example, is_product: bool) -> list[list[Any]]:
-        """The op's results for each kind of shadow."""
-        operands, found = call.tensors, []
-        for kind in range(len(_Shadows._fields)):
-            own = [self._shadows[x][kind] if x in self._shadows else x for x in operands]
-            if is_product and kind == _Shadows._fields.index("in_products"):
-                # A mask, which comes after an attention's three operands, is not rounded.
-                rounded = [at < 3 and x.is_floating_point() and not self._is_weight(x) for at, x in enumerate(operands)]
-                own = [
-                    (x + self._block_noise(x)).to(x.dtype) if is_rounded else x for x, is_rounded in zip(own, rounded)
-                ]
-            arguments, keywords = call.with_tensors(own)
-            found.append(tensors_in(op(*arguments, **keywords)))
-        return found
-
     def __torch_dispatch__(self, op: Any, _: Any, arguments: Any = (), keywords: Any = None) -> Any:
         call, name = Example(tuple(arguments), keywords or {}), getattr(op, "overloadpacket", op).__name__
-        operands, schema = call.tensors, getattr(op, "_schema", None)
+        operands, schema, is_product = call.tensors, getattr(op, "_schema", None), bool(_PRODUCT.match(name))
         values = dict(zip((x.name for x in schema.arguments), arguments)) | call.keywords if schema else {}
         written = tensors_in([values.get(x.name) for x in schema.arguments if x.is_write]) if schema else []
-        for x in (x for x in written if _is_real(x) and x not in self._shadows):
-            self._shadows[x] = _Shadows(x.clone(), x.clone(), x.clone())
-        is_product = any(word in name for word in _PRODUCTS) and "upsample" not in name
+        for x in written:
+            self._shadows.start(x)
         original = call.copy() if written and len(self.steps) in self._keeps else call
         with FixedNoise() if name in DRAWS else contextlib.nullcontext():
             result = op(*arguments, **call.keywords)
         results, storages = tensors_in(result), set(map(_storage, operands))
         is_view = not written and all(_storage(x) in storages for x in results)
-        has_shadows = any(x in self._shadows for x in operands) or is_product
-        if has_shadows and any(map(_is_real, results)) and all(map(_is_real, written)) and name not in DRAWS:
-            shadows = list(zip(*self._on_shadows(op, call, is_product)))
-        else:
-            shadows = [() if is_view or not _is_real(x) else (x.clone(), x.clone(), x.clone()) for x in results]
-        for x, own in zip(results, shadows):
-            if own and _is_real(x) and not any(x is y for y in own):
-                self._shadows[x] = _Shadows(*own)
-            if is_view or (name in _REORDERING and x.numel() == operands[0].numel()):
+        has_shadows = is_product or any(x in self._shadows for x in operands)
+        if has_shadows and any(map(is_rounded, results)) and all(map(is_rounded, written)) and name not in DRAWS:
+            # A mask, which comes after an attention's three operands, is not rounded.
+            noisy = [
+                is_product and at < 3 and x.is_floating_point() and not self._is_weight(x)
+                for at, x in enumerate(operands)
+            ]
+            self._shadows.follow(op, call, results, noisy)
+        for x in results:
+            if not is_view:
+                self._shadows.start(x)
+            if is_view or (name in _COPYING and x.numel() == operands[0].numel()):
                 self._note_move(name, x, operands[0])
             else:
                 self._compute(name, x, op, original, operands, is_product)
@@ -210,28 +173,24 @@ class Follower(TorchDispatchMode):  # type: ignore[misc]
         matrices = (x for x in operands if x.is_floating_point() and x.squeeze().ndim >= 2)
         reads_matrix = any(self._is_weight(x) if is_product else _storage(x) not in self._makers for x in matrices)
         step = self._new_step(name, self._site(), result, operands, is_product=is_product, reads_matrix=reads_matrix)
-        if result.is_floating_point() and result.numel() and result in self._shadows:
-            _, in_f32, in_products = self._shadows[result]
-            in_f32.mul_(1 + _F32_NOISE * self._noise(result))
-            if name == "gelu":  # its approximations are exact to a share of the operand, which may be far larger
-                in_f32.add_(4 * _F32_NOISE * self._noise(result))
-            if reads_matrix and not is_product:
-                in_products.add_(self._block_noise(result))
-            if result.min() != result.max():  # anything could equal a tensor of zeros
+        if result.is_floating_point() and result.numel():
+            self._shadows.round(result, name, reads_matrix and not is_product)
+            # Anything could equal a tensor of one value, or what unset memory still holds.
+            if "empty" not in name and result.min() != (result.max() if result.numel() > 1 else 0):
                 self._settle(step, result, op, call)
         self._makers[_storage(result)] = step
 
-    def _match(self, step: OpStep, expected: Expectation, op: Any, call: Example) -> Likeness | None:
-        """The two forms of GELU differ by no more than ggml's table of it is rounded, so the nearer one is asked."""
+    def _match(self, step: OpStep, expected: Expectation, call: Example) -> NodeMatch | None:
         found = self._matcher.match(step, expected)
-        if step.op != "gelu" or not found or found.last_along is not None:
+        if found and step.is_output and not call.tensors[0].is_floating_point():
+            return found._replace(is_right=found.error == 0, allowed=0.0)
+        if not found or step.op != "gelu" or found.last_along is not None or step.rounded_after is not None:
             return found
-        form = "none" if call.keywords.get("approximate") == "tanh" else "tanh"
-        other = as_numpy(F.gelu(call.arguments[0], approximate=form))
-        if (
-            relative_error(self._matcher.values(found, step.shape), other) >= 0.99 * found.error
-            or step.rounded_after is not None
-        ):
+        # ggml's f16 table rounds GELU by as much as its two forms differ. So this tests which form is nearer.
+        other = as_numpy(
+            F.gelu(call.tensors[0], approximate="none" if call.keywords.get("approximate") == "tanh" else "tanh")
+        )
+        if relative_error(self._matcher.values(found, step.shape), other) >= 0.99 * found.error:
             return found
         rival = self._matcher.match(step, expected._replace(values=other))
         if rival and rival.is_right and self._matcher.is_coarse:
@@ -240,30 +199,21 @@ class Follower(TorchDispatchMode):  # type: ignore[misc]
 
     def _settle(self, step: OpStep, result: Any, op: Any, call: Example) -> None:
         """Looks for the result in the run, and goes on from the run's values if they are right."""
-        pure, *noisy = self._shadows.get(result, (result,) * len(_Shadows._fields))
-        values = as_numpy(result).astype(np.float32)
-        with np.errstate(all="ignore"):
-            in_f32, in_products = (as_numpy(x).astype(np.float32) - values for x in noisy)
-            expected = Expectation(*map(np.atleast_1d, (values, in_f32, in_products / _PRODUCT_NOISE)))
+        step.is_sought = True
+        expected, (pure, *noisy) = self._shadows.expectation(result), self._shadows.of(result)
         if step.number in self._keeps:
             sources = [self._makers.get(_storage(x)) for x in call.tensors]
-            self.kept[step.number] = Kept(op, call.copy(), sources, expected)
-        step.found = self._earlier[step.number].found if self._earlier else self._match(step, expected, op, call)
+            self.kept[step.number] = KeptCall(op, call.copy(), sources, expected)
+        step.found = self._earlier[step.number].found if self._earlier else self._match(step, expected, call)
         if step.found is None:
             return
-        found = self._matcher.values(step.found, expected.values.shape)
-        part = () if step.found.last_along is None else (*[slice(None)] * step.found.last_along, slice(-1, None))
+        found, part = self._matcher.values(step.found, expected.values.shape), step.found.part
         step.total_error = relative_error(found, np.atleast_1d(as_numpy(pure).astype(np.float32))[part])
         if step.found.is_right:
             self._matcher.claim(step.found.node)
-            for x in [result, *noisy] * (not step.is_output):
+            for x in () if step.is_output else (result, *noisy):
                 x[part] = torch.from_numpy(found).reshape(x[part].shape)
 
 
 def _storage(x: Any) -> Any:
     return StorageWeakRef(x.untyped_storage())
-
-
-def _is_real(x: Any) -> bool:
-    """Whether rounding applies to it."""
-    return bool(x.is_floating_point() or x.is_complex())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from ggml_nd.runtime.memory import Array
 from ggml_nd.shapes.dtypes import BF16, F16, F32, DType
 from ggml_nd.tools.diff import orders
 from ggml_nd.tools.diff.run_file import Recorded, RecordedRun, hidden_in, moments_of, ordinary
-from ggml_nd.tools.diff.steps import Likeness, OpStep
+from ggml_nd.tools.diff.steps import NodeMatch, OpStep
 
 _MARGIN = 4  # an error is rounding up to this many times the one that is expected, and in one slice twice that
 _F32_FLOOR = 5e-6  # approximations of exp, erf and the like stay below this share of a result
@@ -23,9 +23,10 @@ _ALIKE = 0.7  # the least correlation at which a node is taken for a step's wron
 _ALIKE_CONSTANT = 0.95  # any sum that a constant is part of resembles it
 _FEWEST = 32  # elements from which a slice's error or a correlation means something
 _TABLES = ("GELU", "GELU_QUICK", "GEGLU", "GEGLU_QUICK")  # ggml's CPU reads these from tables of f16
+_FOLDED_OPS = ("add", "sub", "mul", "div", "batch_norm")
 _CANDIDATES = 5
 _PROBED = 8192
-_MOST_DRIFT = 6
+_MOST_UNCHECKED_PRODUCTS = 6
 
 
 def rounding_of(dtype: DType) -> float:
@@ -59,10 +60,14 @@ class Expectation(NamedTuple):
 
     values: Array
     f32_noise: Array
-    product_noise: Array  # if operands were off by the whole of their blocks' peaks
+    product_noise: Array  # for each unit of noise in operands, where a unit is the peak of a block of 32
 
     def last_along(self, axis: int) -> Expectation:
         return Expectation(*(np.take(x, [-1], axis) for x in self))
+
+    def held_by(self, found: NodeMatch) -> Array:
+        """The part of the result that a node stands for."""
+        return self.values[found.part]
 
 
 class _Arranged(NamedTuple):
@@ -124,7 +129,7 @@ class Matcher:
         self._levels = np.array([rounding_of(node.rounded_to) for node in run.nodes])
         self._known: dict[tuple[tuple[int, ...], ...], list[orders.Arrangement]] = {}
 
-    def values(self, likeness: Likeness, shape: Sequence[int]) -> Array:
+    def values(self, likeness: NodeMatch, shape: Sequence[int]) -> Array:
         """The node's values in PyTorch's order."""
         return orders.restored(self.run.values(likeness.node), likeness.arrangement).reshape(likeness.part_of(shape))
 
@@ -135,19 +140,25 @@ class Matcher:
         tried = (order for order in (orders.plain(node.size), searched) if order is not None)
         return next((x for x in tried if relative_error(orders.restored(own, x), flat) <= error + 1e-3), None)
 
+    def start_call(self, earlier: Iterable[OpStep]) -> None:
+        """A call's nodes come after the outputs of the calls before it, which may have had the same values."""
+        self.first_node = max((x.right.node.place + 1 for x in earlier if x.is_output and x.right), default=0)
+
     def claim(self, node: Recorded) -> None:
         self.claimed.update(copy.place for copy in self.run.copies_of(node))
 
     def _own_rounding(self, node: Recorded, found: Array) -> float:
         """The share of each element that storing the node's result, or computing it from a table, costs."""
         with np.errstate(over="ignore"):
-            is_half = not self.run.tells_types and found.size >= _FEWEST and (found == found.astype("f2")).mean() > 0.9
+            is_half = (
+                not self.run.has_recorded_types and found.size >= _FEWEST and (found == found.astype("f2")).mean() > 0.9
+            )
         own = rounding_of(F16 if is_half or node.op in _TABLES else F32)
         return max(own, min(rounding_of(node.rounded_to), rounding_of(BF16)))
 
     def _judged(
         self, step: OpStep, wanted: _Wanted, node: Recorded, order: orders.Arrangement, found: Array
-    ) -> Likeness:
+    ) -> NodeMatch:
         squares = np.square(gaps(found, wanted.values), dtype=np.float64)
         start = (
             node.place if step.rounded_after is None else min(max(step.rounded_after + 1, self.first_node), node.place)
@@ -159,9 +170,10 @@ class Matcher:
         error, allowed = math.sqrt(squares.mean()) / scale, _MARGIN * math.sqrt(noise.mean()) / scale
         is_right = error <= min(allowed, _NEVER_RIGHT) and not _has_wrong_slice(squares, noise)
         # A step that changes less than its operand's rounding, such as a small bias, may be in that operand's node.
-        for parent in (x.right for x in step.parents if x.right and x.right.node == node and not is_right):
+        parent = step.parents[0].right if len(step.parents) == 1 and step.op.rstrip("_") in _FOLDED_OPS else None
+        if parent and parent.node == node:
             is_right = is_right or error <= min(2.5 * parent.error, _NEVER_RIGHT)
-        return Likeness(node, order, error, allowed, is_right, None, math.sqrt(in_products.mean()) / scale)
+        return NodeMatch(node, order, error, allowed, is_right, None, math.sqrt(in_products.mean()) / scale)
 
     def _candidates(self, step: OpStep, wanted: _Wanted) -> list[Recorded]:
         """The nodes with the nearest moments, and the next that nothing explains yet."""
@@ -185,23 +197,25 @@ class Matcher:
         return [nodes[at] for at in dict.fromkeys(chosen)]
 
     def _arranged(self, wanted: _Wanted, node: Recorded, searches: bool) -> _Arranged:
-        """The best of the plain arrangement, those that such tensors had before, and perhaps a searched one."""
+        """The best of some likely arrangements, and perhaps of one that is searched for."""
         tried = [orders.plain(node.size), *self._known.get((wanted.values.shape, node.shape), [])]
+        tried += orders.by_sizes(wanted.values.shape, node.shape)
         if searches and (order := orders.arrangement_of(node.size, wanted.margins, self.run.margins(node))):
             tried.append(order)
+        tried = list(dict.fromkeys(tried))
         found = ordinary(self.run.values(node, places := _probed_places(node.size)))
         scores = (_likeness_score(found, wanted.flat[orders.places_in_reference(places, order)]) for order in tried)
         return max((_Arranged(node, order, round(x, 9)) for order, x in zip(tried, scores)), key=lambda x: x.score)
 
-    def _whole(self, step: OpStep, wanted: _Wanted) -> Likeness | None:
+    def _whole(self, step: OpStep, wanted: _Wanted) -> NodeMatch | None:
         @cache
-        def judged(node: Recorded, order: orders.Arrangement) -> Likeness:
+        def judged(node: Recorded, order: orders.Arrangement) -> NodeMatch:
             found = orders.restored(self.run.values(node), order).reshape(wanted.values.shape)
             return self._judged(step, wanted, node, order, found)
 
         candidates, alike = self._candidates(step, wanted), []
         # Far from any right result, the run has most likely gone wrong before, and searching would only take time.
-        for n_searched in (0, len(candidates) if step.drift <= _MOST_DRIFT else 1):
+        for n_searched in (0, len(candidates) if step.depth_since_right <= _MOST_UNCHECKED_PRODUCTS else 1):
             arranged = (self._arranged(wanted, node, at < n_searched) for at, node in enumerate(candidates))
             alike = sorted((x for x in arranged if x.score >= _ALIKE), key=lambda x: -x.score)
             # A correlation sees no factor or offset, so a node with other moments may rank above the right one.
@@ -212,7 +226,7 @@ class Matcher:
         free = (x for x in alike if x.node.place not in self.claimed and x.node.place > step.after)
         return next((judged(x.node, x.order) for x in free if wanted.flat.size > 1), None)
 
-    def _chosen(self, right: Sequence[Likeness], wanted: _Wanted) -> Likeness:
+    def _chosen(self, right: Sequence[NodeMatch], wanted: _Wanted) -> NodeMatch:
         """Of nodes that rounding does not tell apart, as before and after a small bias, the last one is the result."""
         least = min(x.error for x in right)
         equals = sorted((x for x in right if x.error <= 1.02 * least), key=lambda x: x.node.place)
@@ -222,7 +236,7 @@ class Matcher:
             known.append(found.arrangement)
         return found
 
-    def match(self, step: OpStep, expected: Expectation) -> Likeness | None:
+    def match(self, step: OpStep, expected: Expectation) -> NodeMatch | None:
         """The node that holds the result, or else one that resembles it.
 
         A port that needs only the last token's result may compute no other, so that is looked for too.

@@ -10,13 +10,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
-from itertools import islice, pairwise
+from itertools import islice, pairwise, permutations
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from ggml_nd.runtime.memory import Array
 from ggml_nd.shapes.collapse import Factor, coalesce
+from ggml_nd.shapes.orders import GGML_DIMS
 
 # For each axis of the other tensor, outermost first: its size, and its stride in the reference.
 Arrangement = tuple[tuple[int, int], ...]
@@ -64,6 +65,15 @@ def _coalesced(factors: Sequence[tuple[int, int]]) -> Arrangement:
 
 def plain(count: int) -> Arrangement:
     return _coalesced([(count, 1)])
+
+
+@cache
+def by_sizes(shape: tuple[int, ...], other_shape: tuple[int, ...]) -> list[Arrangement]:
+    """The permutations of whole axes that give the other shape. They need no margins, and so bear any error."""
+    axes = [(size, math.prod(shape[axis + 1 :])) for axis, size in enumerate(shape) if size != 1]
+    sizes = [size for size in other_shape if size != 1]
+    turned = permutations(axes) if len(axes) == len(sizes) <= GGML_DIMS else ()
+    return [_coalesced(own) for own in turned if [size for size, _ in own] == sizes]
 
 
 def arrangement_of(count: int, reference: dict[int, Array], other: dict[int, Array]) -> Arrangement | None:

@@ -20,7 +20,7 @@ from ggml_nd.shapes.dtypes import I32
 from ggml_nd.tools.diff.run_file import INPUT, RecordedRun
 from ggml_nd.tools.port import sample_files
 from ggml_nd.tools.port.sources import ModelSource
-from ggml_nd.tools.port.subjects import Wishes, subject_of
+from ggml_nd.tools.port.subjects import InputFlags, subject_of
 
 _LOOKUP_DISTANCE = 8  # the nodes from tokens to the rows that they look up
 _SHOWN_TOKENS = 24
@@ -38,19 +38,20 @@ class Reference(NamedTuple):
     label: str
 
 
-def _fed_tokens(run: RecordedRun, table: Any) -> list[list[int]]:
+def _fed_tokens(run: RecordedRun, model: Any) -> list[list[int]]:
     """For each call of the run, the input that looks up rows of the model's own table."""
-    found, last = [], -1
+    table, lookups = model.get_input_embeddings().weight, {}
     for node in (node for node in run.nodes if node.op == INPUT and node.dtype == I32):
-        tokens, size = run.values(node).astype(np.int64), node.size * table.shape[1]
-        near = run.nodes[node.place : node.place + _LOOKUP_DISTANCE]
-        rows = next((x for x in near if x.op == "GET_ROWS" and x.size == size and x.place > last), None)
+        tokens, near = run.values(node).astype(np.int64), run.nodes[node.place : node.place + _LOOKUP_DISTANCE]
+        rows = next((x for x in near if x.op == "GET_ROWS" and x.size == node.size * table.shape[1]), None)
         if rows and 0 <= tokens.min() <= tokens.max() < len(table):
-            with np.errstate(all="ignore"):
-                if np.corrcoef(run.values(rows), as_numpy(table[torch.from_numpy(tokens)]).ravel())[0, 1] > 0.9:
-                    found.append(tokens.tolist())
-                    last = rows.place
-    return found
+            own = as_numpy(table[torch.from_numpy(tokens)]).ravel()
+            lookups[node] = rows, tokens.tolist(), np.corrcoef(run.values(rows), own)[0, 1] > 0.9
+    # A call whose lookup is wrong is known by its input's name.
+    names = {node.name for node, (_, _, is_alike) in lookups.items() if is_alike}
+    pieces = list({rows: tokens for node, (rows, tokens, _) in lookups.items() if node.name in names}.values())
+    warm_up = [getattr(model.config, name, None) for name in ("bos_token_id", "eos_token_id")]  # llama.cpp's
+    return pieces[1:] if pieces[1:] and pieces[0] == warm_up else pieces
 
 
 def _from_text(pieces: list[list[int]], text: list[int]) -> list[list[int]]:
@@ -85,22 +86,22 @@ def _calling(module: Any, calls: Sequence[tuple[str, Example]]) -> Iterator[Refe
         yield ReferenceCall(start.restore if entry == RESET else method_of(module, entry), inputs)
 
 
-def reference_of(source: ModelSource, wishes: Wishes, run: RecordedRun) -> Reference:
+def reference_of(source: ModelSource, flags: InputFlags, run: RecordedRun) -> Reference:
     if source.module is None:
         raise GgmlNdError("diff needs the model's modules, which a .pt2 file lacks; give FILE.py:FUNCTION")
-    model, files = source.module, [sample_files.kind_of(Path(path)) for path in wishes.samples]
+    model, files = source.module, [sample_files.kind_of(Path(path)) for path in flags.samples]
     is_decoder = hasattr(model, "generate") and model.can_generate() and not model.config.is_encoder_decoder
-    has_example = bool(wishes.shapes or source.example or source.calls or wishes.generate)
+    has_example = bool(flags.shapes or source.example or source.calls or flags.generate)
     if is_decoder and (files == [sample_files.TEXT] or not (files or has_example)):
-        pieces = _fed_tokens(run, model.get_input_embeddings().weight)
+        pieces = _fed_tokens(run, model)
         if pieces and files:
-            (text, *_) = sample_files.processed(source, wishes.samples, {})
+            (text, *_) = sample_files.processed(source, flags.samples, {})
             pieces = _from_text(pieces, text.inputs["input_ids"][0].tolist())
         if pieces:
             return Reference(model, ["decode"] * len(pieces), partial(_decoding, model, pieces), "its own tokens")
-    listed = (call.entry for path in wishes.samples for call in sample_files.stored_calls(Path(path)))
-    generates = wishes.generate or any(x not in (FORWARD, RESET, REWIND) and not hasattr(model, x) for x in listed)
-    subject = subject_of(source, wishes._replace(generate=generates and not source.calls))
+    listed = (call.entry for path in flags.samples for call in sample_files.stored_calls(Path(path)))
+    generates = flags.generate or any(x not in (FORWARD, RESET, REWIND) and not hasattr(model, x) for x in listed)
+    subject = subject_of(source, flags._replace(generate=generates and not source.calls))
     calls = subject.samples[0].calls if subject.samples else [(x.entry, example_of(x.inputs)) for x in subject.calls]
     if any(entry == REWIND for entry, _ in calls):
         raise GgmlNdError("diff cannot rewind a model in PyTorch; record the calls without rewind")

@@ -67,13 +67,15 @@ class RecordedRun:
         self._stored, fields = list(model.tensors()), model.parts[0].fields
         if "ggml_nd.port.version" in fields or "general.quantization_version" in fields:
             raise GgmlNdError(f"{path} holds a model's weights, and diff needs the recording of a run")
-        self.tells_types = _VERSION_KEY in fields
-        if self.tells_types and fields[_VERSION_KEY].integers != (_VERSION,):
+        self.has_recorded_types = _VERSION_KEY in fields
+        if self.has_recorded_types and fields[_VERSION_KEY].integers != (_VERSION,):
             raise GgmlNdError(f"{path} was recorded by a later ggml-nd")
         self.nodes: list[Recorded] = []
         self._by_size = defaultdict[int, list[Recorded]](list)
         for place, (_, entry) in enumerate(self._stored):
-            op, kind, name = [*entry.name.split(" ", 3), "", "", ""][1:4] if self.tells_types else ("", "", entry.name)
+            op, kind, name = (
+                [*entry.name.split(" ", 3), "", "", ""][1:4] if self.has_recorded_types else ("", "", entry.name)
+            )
             own = entry.dtype if entry.dtype.carrier.kind != "i" else F32
             self.nodes.append(Recorded(place, name, op, BY_NAME.get(kind.lower(), own), entry.dtype, entry.ne[::-1]))
             self._by_size[self.nodes[-1].size].append(self.nodes[-1])
@@ -117,6 +119,6 @@ class RecordedRun:
 
     @cached_property
     def has_narrow_weights(self) -> bool:
-        """Whether most of its products are rounded to fewer bits than f32's."""
+        """Whether more of its products are rounded below f32 than attention over an f16 cache would explain."""
         products = [node.rounded_to != F32 for node in self.nodes if node.op in ("MUL_MAT", "CONV_2D", "CUSTOM")]
         return 4 * sum(products) > len(products)

@@ -10,6 +10,11 @@ from ggml_nd.tools.diff.orders import Arrangement
 from ggml_nd.tools.diff.run_file import Recorded
 
 
+def is_within(path: str, outer: str) -> bool:
+    """Whether one module is the other or lies inside it."""
+    return not outer or f"{path}.".startswith(f"{outer}.")
+
+
 class SourceSite(NamedTuple):
     path: str  # of the innermost module
     kind: str
@@ -20,7 +25,7 @@ class SourceSite(NamedTuple):
         return f"{self.path} ({self.kind})" if self.path else f"the model's own code ({self.kind})"
 
 
-class Likeness(NamedTuple):
+class NodeMatch(NamedTuple):
     """A node of the run that resembles a step's result. Errors are root mean squares, as shares of the result's."""
 
     node: Recorded
@@ -31,6 +36,11 @@ class Likeness(NamedTuple):
     last_along: int | None = None  # the axis of which the node holds only the last position
     unit_error: float = 0.0  # what rounding the operands of products to whole blocks' peaks would cost
     remark: str = ""
+
+    @property
+    def part(self) -> tuple[slice, ...]:
+        """The index of what the node holds of the result."""
+        return () if self.last_along is None else (*[slice(None)] * self.last_along, slice(-1, None))
 
     def part_of(self, shape: Sequence[int]) -> list[int]:
         """The shape of what the node holds of the result."""
@@ -50,17 +60,18 @@ class OpStep:
     is_product: bool = False
     is_output: bool = False
     moved_at: SourceSite | None = None  # where an operand's axes were last reordered
-    found: Likeness | None = None  # the node that is right, or else the nearest
+    is_sought: bool = False  # integers and tensors of one value are not looked for
+    found: NodeMatch | None = None  # the node that is right, or else the nearest
     total_error: float = 0.0  # of that node against PyTorch on its own, with every earlier error in it
     depth: int = 0  # the most products with weights on a path to it
-    drift: int = 0  # the same, from the last right results
+    depth_since_right: int = 0  # the same, counted from the last right results
     after: int = -1  # the last node that it is known to depend on
-    rounded_after: int | None = None  # the node after which the products lie whose rounding its result carries
+    rounded_after: int | None = None  # products after this node add their rounding to the result, if any do
     result_of: list[SourceSite] = field(default_factory=list)  # the modules that return it
 
     def __post_init__(self) -> None:
         self.depth = max((x.depth for x in self.parents), default=0) + (self.is_product and self.reads_matrix)
-        self.drift = max((x.drift for x in self.parents if not x.right), default=0) + (
+        self.depth_since_right = max((x.depth_since_right for x in self.parents if not x.right), default=0) + (
             self.is_product and self.reads_matrix
         )
         self.after = max((x.right.node.place if x.right else x.after for x in self.parents), default=-1)
@@ -70,5 +81,5 @@ class OpStep:
         self.rounded_after = min(earlier, default=None)
 
     @property
-    def right(self) -> Likeness | None:
+    def right(self) -> NodeMatch | None:
         return self.found if self.found and self.found.is_right else None

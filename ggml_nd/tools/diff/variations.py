@@ -15,10 +15,10 @@ from torch.nn import functional as F
 from ggml_nd.frontends.torch.arguments import Example, as_numpy, tensors_in
 from ggml_nd.runtime.memory import Array
 from ggml_nd.tools.diff import causes, orders
-from ggml_nd.tools.diff.following import Kept
+from ggml_nd.tools.diff.following import KeptCall
 from ggml_nd.tools.diff.matching import Matcher, relative_error
 from ggml_nd.tools.diff.run_file import INPUT, Recorded
-from ggml_nd.tools.diff.steps import Likeness, OpStep
+from ggml_nd.tools.diff.steps import NodeMatch, OpStep
 
 _MOST_TRIED = 48
 _NEAR = 24  # nodes after an operand's own, in which the run may have changed it
@@ -57,11 +57,11 @@ class _Fed(NamedTuple):
 
 
 class Variations:
-    def __init__(self, step: OpStep, kept: Kept, matcher: Matcher) -> None:
+    def __init__(self, step: OpStep, kept: KeptCall, matcher: Matcher) -> None:
         self._step, self._kept, self._matcher, self._run = step, kept, matcher, matcher.run
         self._names = [x.name for x in kept.function._schema.arguments] if hasattr(kept.function, "_schema") else []
 
-    def _found(self, result: Any) -> Likeness | None:
+    def _found(self, result: Any) -> NodeMatch | None:
         """The node that holds this result, if nothing explains that node better."""
         values = np.atleast_1d(as_numpy(tensors_in(result)[0])).astype(np.float32)
         if values.shape != self._kept.expected.values.shape or not values.min() < values.max():
@@ -71,13 +71,13 @@ class Variations:
             return None
         return None if own and own.node == found.node and own.error <= found.error else found
 
-    def _called(self, call: Example) -> Likeness | None:
+    def _called(self, call: Example) -> NodeMatch | None:
         try:
             return self._found(self._kept.function(*(call := call.copy()).arguments, **call.keywords))
         except RuntimeError:  # the op does not take these arguments together
             return None
 
-    def _other_settings(self) -> Iterator[tuple[Likeness | None, str]]:
+    def _other_settings(self) -> Iterator[tuple[NodeMatch | None, str]]:
         call, shape = self._kept.arguments, self._step.shape
         given = dict(zip(self._names, call.arguments)) | call.keywords
         settings = (
@@ -99,10 +99,9 @@ class Variations:
             for name, function in _ACTIVATIONS.items():
                 yield self._found(function(call.tensors[0])), f"The run has {name}, in place of {self._step.op}."
 
-    def _proven(self, found: Likeness, lines: list[str], is_order: bool) -> ProvenCause:
+    def _proven(self, found: NodeMatch, lines: list[str], is_order: bool) -> ProvenCause:
         expected = self._kept.expected
-        wanted = (expected if found.last_along is None else expected.last_along(found.last_along)).values
-        error = relative_error(self._matcher.values(found, expected.values.shape), wanted)
+        error = relative_error(self._matcher.values(found, expected.values.shape), expected.held_by(found))
         return ProvenCause(lines, is_order, found.node, error)
 
     def _fed(self, operand: Any, source: OpStep | None) -> list[_Fed]:
@@ -135,13 +134,17 @@ class Variations:
         """How the operand differs from what the op was fed, and whether only in its order."""
         margins = (orders.margins_of(x.ravel()) for x in (operand, fed.values))
         order = orders.arrangement_of(operand.size, *margins)
-        if order and relative_error(orders.restored(fed.values, order), operand.ravel()) < 1e-2:
+        if (
+            order
+            and order != orders.plain(operand.size)
+            and relative_error(orders.restored(fed.values, order), operand.ravel()) < 1e-2
+        ):
             lines = [
                 f"The {name} of {self._step.op} has the right values in another order, in {fed.node}:",
                 f"    {causes.pattern_of(order, operand.shape, operand.shape)}",
             ]
             return [*lines, *causes.mending(order, operand.shape, operand.shape)], True
-        how = causes.fitted(fed.values, operand, 1e-5)
+        how = causes.factor_or_offset(fed.values, operand, 1e-5, None)
         return [f"{self._step.op} itself is right, but its {name} is {fed.node}.", *how], False
 
     def _other_operands(self) -> ProvenCause | None:

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from ggml_nd.tools.diff import orders
 from ggml_nd.tools.diff.matching import Matcher
 from ggml_nd.tools.diff.run_file import INPUT, Recorded
 from ggml_nd.tools.diff.steps import OpStep, SourceSite
 from ggml_nd.traversal import postorder
 
-_LEAST_FOLD = 0.01  # a port that moves a bias or a scale elsewhere changes a result by more than this
+_PLAIN_FACTOR = 2  # an error of this many times the allowed one is no rounding
+_FEWEST_WITNESSES = 32  # elements
+_RECOVERY = 10  # a product shrinks an error of its operand by less, unless it was meant to undo it
 
 
 class WrongStep(NamedTuple):
@@ -40,10 +41,17 @@ class Judge:
                     self._leads_to_right.add(parent)
 
     def _is_left_out(self, output: OpStep, outputs: Sequence[OpStep]) -> bool:
-        """A port may compute only some of the outputs. It then has no unexplained node of this one's size."""
+        """A port may compute only some of the outputs. It then has no step of this one's own, and no spare node."""
         if output.right or not any(x.right and x.call == output.call for x in outputs):
             return False
-        nodes = self._run.of_size(math.prod(output.shape))[0]
+        shared = postorder([x for x in outputs if x.right], lambda step: step.parents)
+        used = {step.right.node for step in shared if step.right}
+        own = postorder([output], lambda step: step.parents, shared)
+        if any(self.is_contradicted(step) or (step.right and step.right.node not in used) for step in own):
+            return False
+        size = math.prod(output.shape)
+        sizes = {size, size // output.shape[-2]} if len(output.shape) > 2 else {size}  # with its last position alone
+        nodes = (node for size in sizes for node in self._run.of_size(size)[0])
         return all(x.place <= output.after or x.place in self._matcher.claimed or x.op == INPUT for x in nodes)
 
     def is_contradicted(self, step: OpStep) -> bool:
@@ -52,14 +60,19 @@ class Judge:
     def _is_made_good(self, step: OpStep) -> bool:
         """Whether a result that differs is soon followed by a right one, as when a bias is moved to the next layer.
 
-        Further on, rounding may have grown to hide the fault. An exact op's small error is hidden by the next product.
+        Only steps up to the next product with weights count, as later rounding could hide a real fault. So can that
+        product's own rounding: where the difference is plain, the later error must be far smaller.
         """
         assert step.found is not None
-        error, is_exact = step.found.error, step.rounded_after is None and self._run.tells_types
+        error, is_plain = step.found.error, step.found.error > _PLAIN_FACTOR * step.found.allowed
         near = postorder(
             [step], lambda x: [] if x.right else [y for y in self._readers[x] if y.depth <= step.depth + 1]
         )
-        return any(x.right and (not is_exact or error > min(_LEAST_FOLD, x.right.allowed)) for x in near)
+        # A slice, a statistic or a few numbers can be right although most of the result is not.
+        least = min(step.found.node.size, _FEWEST_WITNESSES)
+        witnesses = (x.right for x in near if x.right and not x.is_output and x.right.node.size >= least)
+        alike = (x for x in witnesses if x.last_along is None or step.found.last_along is not None)
+        return any(not is_plain or _RECOVERY * x.error < error for x in alike)
 
     def _is_wrong(self, step: OpStep) -> bool:
         if step.right or step not in self._needed:
@@ -82,16 +95,25 @@ class Judge:
             return [x for x in step.parents if not x.right and (x in wrong_set or not is_hidden)]
 
         # Constants, such as masks and rotary tables, are seldom in a run, so one is blamed only where it is read.
-        suspects = [x for x in postorder([end], sources) if x.reads_input or x.reads_matrix or x is end]
+        suspects = [
+            x for x in postorder([end], sources) if (x.is_sought and (x.reads_input or x.reads_matrix)) or x is end
+        ]
         suspects.sort(key=lambda step: step.number)
-        starts = [step for step in suspects if not set(step.parents) & set(suspects)]
+        later = set(
+            postorder(
+                [y for x in suspects for y in self._readers[x]], lambda x: self._readers[x] * (x.number < end.number)
+            )
+        )
+        starts = [step for step in suspects if step not in later]
         # Hardly any port fuses a product with weights away, while the steps beside it may well be.
         first = next((step for step in starts if step.is_product and step.reads_matrix), starts[0])
         first = next((step for step in starts if step.reads_input), first) if not first.reads_input else first
         suspects = [step for step in suspects if step.number >= first.number]
         limit = shown.found.node.place if shown and shown.found else self._next_unexplained(first.after)
         last = max((place for place in self._matcher.claimed if place < limit), default=None)
-        is_sparse = shown is not None and not self._run.tells_types and limit == (-1 if last is None else last) + 1
+        is_sparse = (
+            shown is not None and not self._run.has_recorded_types and limit == (-1 if last is None else last) + 1
+        )
         site = self._around(suspects) if is_sparse else first.site
         return WrongStep(site, first, shown, suspects, None if last is None else self._run.nodes[last])
 
@@ -112,10 +134,3 @@ class Judge:
         path = ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
         sites = [*(step.site for step in suspects), *(site for step in self._steps for site in step.result_of)]
         return next((site for site in sites if site.path == path), suspects[0].site)
-
-
-def is_chosen_layout(output: OpStep, node: Recorded, arrangement: orders.Arrangement) -> bool:
-    """Whether an output's other order shows in its shape, as channels that come last do, and so is no mistake."""
-    spelling = orders.spelled(arrangement, output.shape, node.shape)
-    has_other_shape = [n for n in output.shape if n != 1] != [n for n in node.shape if n != 1]
-    return has_other_shape and (output.moved_at is None or (spelling is not None and spelling.moves_whole_axes))

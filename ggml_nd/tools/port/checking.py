@@ -27,7 +27,7 @@ from ggml_nd.runtime.runner import Runner
 from ggml_nd.runtime.saved_port import Port
 from ggml_nd.shapes.dtypes import F16
 from ggml_nd.shapes.size import names_in, numbers, substitute
-from ggml_nd.tools.port.executable import Executable, compiler, numbered_tensors
+from ggml_nd.tools.port.executable import INPUT_NAMES, Executable, compiler, numbered_tensors
 from ggml_nd.weights.streaming import Pending
 
 _UNRECORDED = "No module differs from the exported graph, so the model does something that torch.export did not record."
@@ -121,7 +121,11 @@ class Check:
 
     def sample(self) -> tuple[dict[str, Any], list[Pending]]:
         inputs = self._arrays(self._example)
-        return {}, [*numbered_tensors("input", inputs), *numbered_tensors("output", self._results)]
+        names = [str(x.source.name) for x in self._imported.program._graph.inputs[: len(self._example.tensors)]]
+        return {INPUT_NAMES: names} if names else {}, [
+            *numbered_tensors("input", inputs),
+            *numbered_tensors("output", self._results),
+        ]
 
 
 def require_right(port: Port, imported: Imported, inputs: Example, in_f32: float, as_stored: float) -> None:

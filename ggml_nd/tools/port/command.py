@@ -25,6 +25,7 @@ from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.dtypes import F32, dtype_of
 from ggml_nd.shapes.size import is_known, numbers
 from ggml_nd.tensor import Context
+from ggml_nd.tools.prose import some_of
 from ggml_nd.weights.streaming import write_gguf
 
 _FAR_LIMIT = 1 << 18
@@ -57,10 +58,6 @@ class _Progress:
         print(f"[{time.monotonic() - self._start:5.1f} s] {step}", file=sys.stderr, flush=True)
 
 
-def _some(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
-
-
 def _sizes_that_fit(conditions: Sequence[Condition], name: str) -> list[str]:
     """The limits that only keep a tensor within ggml's are many, and seldom met, so they are left to the C."""
     shown = [c for c in conditions if not (c.relation == "<=" and isinstance(c.right, int) and c.right >= _FAR_LIMIT)]
@@ -76,7 +73,7 @@ def _state_summary(port: Port) -> list[str]:
         (x.member, f"{port.state_types.get(x, F32).name}{' cache' * x.is_cache}") for x in port.entries.state.tensors
     )
     texts = [f"{member}{f'[{count}]' * (count > 1)} ({kind})" for (member, kind), count in counts.items()]
-    return [f"state: {_some(texts, 6)}"] * bool(texts)
+    return [f"state: {some_of(texts, 6)}"] * bool(texts)
 
 
 def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None) -> list[str]:
@@ -92,7 +89,7 @@ def _summary(port: Port, folder: Path, checkpoint: frozenset[str] | None) -> lis
         rows = f", or the next best type where rows do not divide by {dtype_of(port.type).block}" * others
         found.append(f"  only the matrices of products and lookups become {port.type}{rows}; the rest stay floats")
     if checkpoint is not None and (tables := [name for name in port.weights.names.values() if name not in checkpoint]):
-        found.append(f"  not in the checkpoint, so copy them from {port.name}.gguf: {_some(tables, 3)}")
+        found.append(f"  not in the checkpoint, so copy them from {port.name}.gguf: {some_of(tables, 3)}")
     if port.entries.is_plain:
         has_open_sizes = not all(is_known(x.shape) for x in port.entries.graphs[0].inputs)
         return found + _sizes_that_fit(port.files.conditions[FORWARD], port.name) * has_open_sizes
@@ -138,13 +135,14 @@ def write_port(job: PortTask) -> bool:
     from ggml_nd.tools.port import checking, reading, sample_checking, sources, subjects
 
     source = sources.loaded(job.source)
-    subject = subjects.subject_of(source, subjects.Wishes(job.shapes, job.sizes, job.samples, job.generate))
+    subject = subjects.subject_of(source, subjects.InputFlags(job.shapes, job.sizes, job.samples, job.generate))
     entries, used_weights, check_of = reading.read(source, subject, Context(native=job.native), job.generate, progress)
     if random := [name for name in dict.fromkeys(used_weights) if name in source.missing]:
         raise GgmlNdError(
-            f"the checkpoint lacks weights that the model reads, which would be random: {_some(random, 20)}"
+            f"the checkpoint lacks weights that the model reads, which would be random: {some_of(random, 20)}"
         )
     progress(f"lowering it for the target {job.target}")
+    subject = subjects.with_samples_for(subject, entries.is_plain)
     series = [sample_checking.series_of(entries, sample) for sample in subject.samples]
     port = Port(replace(entries, samples=series), name, job.target, job.weights, job.keep_weights, job.error, progress)
     check, problem = check_of(port), None

@@ -21,6 +21,8 @@ from ggml_nd.weights.model import read_model
 from ggml_nd.weights.streaming import Pending, write_gguf
 from ggml_nd.weights.true_shapes import true_shape
 
+CALLS, INPUT_NAMES = "ggml_nd.calls", "ggml_nd.input_names"
+
 
 def numbered_tensors(stem: str, arrays: Sequence[Array]) -> list[Pending]:
     """As `main` reads them."""
@@ -35,7 +37,7 @@ def numbered_tensors(stem: str, arrays: Sequence[Array]) -> list[Pending]:
 def listed_calls(calls: Sequence[ExampleCall]) -> tuple[dict[str, Any], list[Pending]]:
     """The keys and the tensors from which `main` makes these calls."""
     tensors = [x for number, call in enumerate(calls) for x in numbered_tensors(f"call.{number}.input", call.arrays)]
-    return {"ggml_nd.calls": [call.entry for call in calls]}, tensors
+    return {CALLS: [call.entry for call in calls]}, tensors
 
 
 def _run(command: Sequence[object]) -> None:

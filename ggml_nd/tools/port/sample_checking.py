@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
 
 from ggml_nd.calls.state import RESET, REWIND
 from ggml_nd.errors import GgmlNdError
@@ -16,18 +18,28 @@ from ggml_nd.frontends.torch.recording import method_of
 from ggml_nd.frontends.torch.snapshots import left_as_found
 from ggml_nd.runtime.entries import Entries
 from ggml_nd.runtime.memory import Array
+from ggml_nd.runtime.program_graph import ProgramGraph
 from ggml_nd.runtime.replays import ExampleCall, Series
 from ggml_nd.runtime.sample_errors import SampleErrors
 from ggml_nd.runtime.saved_port import Port
 from ggml_nd.runtime.type_search import held_out
-from ggml_nd.shapes.size import numbers
+from ggml_nd.shapes.signature import bind
+from ggml_nd.shapes.size import names_in, numbers
 from ggml_nd.tools.port.checking import Difference
 from ggml_nd.tools.port.samples import Sample
 from ggml_nd.tools.port.subjects import Subject
-from ggml_nd.tools.prose import count_of, table
+from ggml_nd.tools.prose import count_of, some_of, table
 
 _LARGE_ERROR = 0.15
 _MOST_ROWS = 40
+
+
+def _require_fit(graph: ProgramGraph, arrays: Sequence[Array], label: str) -> None:
+    shapes = [x.shape for x in graph.inputs[: len(arrays)]]
+    try:
+        bind(shapes, [x.shape for x in arrays], graph.origin.conditions, names_in(n for x in shapes for n in x), {})
+    except GgmlNdError as error:
+        raise GgmlNdError(f"{label} does not fit the model: {error}") from None
 
 
 def series_of(entries: Entries, sample: Sample) -> Series:
@@ -35,6 +47,10 @@ def series_of(entries: Entries, sample: Sample) -> Series:
         if entry == REWIND:
             raise GgmlNdError(f"{sample.label} has a call of rewind, which PyTorch cannot follow")
         arrays = list(map(as_numpy, inputs.tensors))
+        if any(np.isnan(array).any() for array in arrays):
+            raise GgmlNdError(f"{sample.label} holds NaN, on which no error can be measured")
+        if entries.is_plain:
+            _require_fit(entries.graphs[0], arrays, sample.label)
         return ExampleCall(entry, arrays if entry == RESET else with_noise(entries.named(entry), arrays))
 
     return [call(*pair) for pair in sample.calls]
@@ -53,7 +69,8 @@ def _lines(port: Port, errors: SampleErrors, generates: bool) -> Iterator[str]:
     for (entry, place), error in errors.by_output.items():
         graph = port.entries.named(entry)
         name = "logits" if generates else (graph.origin.output_names or [""] * (place + 1))[place]
-        is_logits = "logit" in name or (not name and len(graph.outputs[place].value.shape) in (2, 3))
+        output = graph.outputs[place]
+        is_logits = output.carrier.kind == "f" and ("logit" in name or (not name and len(output.value.shape) in (2, 3)))
         share = error.n_agreeing / (error.n_rows or 1)
         agreement = f", and the best class agrees in {error.n_agreeing} of {error.n_rows} rows ({share:.1%})"
         title = f"{entry}: " * (not port.entries.is_plain) + f"output {place}" + f" ({name})" * bool(name)
@@ -76,27 +93,27 @@ def of_samples(
         for (entry, inputs), ours, theirs in zip(sample.calls, own, wanted):
             worst = max(worst, (error_of(ours, theirs), entry, inputs), key=lambda x: x[0]) if ours else worst
         in_f32.add(series, own, wanted)
-        for errors in (of_all, of_apart)[: 1 + (number in apart)]:
-            errors.add(series, found, wanted)
+        of_all.add(series, found, wanted)
+        if number in apart:
+            of_apart.add(series, found, wanted)
     count = count_of(len(subject.samples), "sample") + f" of the {subject.n_given}" * (
         subject.n_given > len(subject.samples)
     )
     yield f"relative root mean square error on {count}:"
     yield from _lines(port, of_all, generates)
     if apart:
-        yield f"on the {len(apart)} that were kept out of the search:"
+        yield f"on the {len(apart)} that were kept out of the search, which could only widen its margin:"
         yield from _lines(port, of_apart, generates)
     elif port.search:
         yield "one sample leaves none to keep out of the search, so other inputs may have a larger error"
     if worst[1]:
         require_exact(worst[1], worst[2], worst[0])
     if port.error is not None and not of_all.worst <= port.error:
-        best = (
-            f"The least that can be met is {in_f32.worst * 1.01:.2g}, with f32 weights."
-            if in_f32.worst > port.error / 2
-            else "--weights auto finds types that meet it."
-        )
-        raise Difference(f"That is above --error {port.error:g}. {best}")
+        if port.search or in_f32.worst > port.error:
+            advice = f"The least that can be met is {1.1 * max(in_f32.worst, of_all.worst if port.search else 0):.2g}."
+        else:
+            advice = "--weights auto finds types that meet it."
+        raise Difference(f"That is above --error {port.error:g}. {advice}")
     if not of_all.worst < float("inf"):
         raise Difference("Some outputs are not finite where PyTorch's are.")
     if port.error is None and of_all.worst > _LARGE_ERROR:
@@ -116,4 +133,7 @@ def choices(port: Port) -> list[str]:
         counts = Counter(port.types[weight].name for weight in weights).most_common()
         kinds = ", ".join(f"{count} {name}" if len(weights) > 1 else name for name, count in counts)
         rows.append((role, f"{size / 1e6:.2f}", f"{sum(port.search.shares[w] for w in weights):.0%}", kinds))
-    return [f"  {line}" for line in table(rows)]
+    lines = [f"  {line}" for line in table(rows)]
+    if unreached := [port.weights.names[weight] for weight in port.search.unreached]:
+        lines.append(f"  not quantized, as no sample's outputs depend on them: {some_of(unreached, 4)}")
+    return lines

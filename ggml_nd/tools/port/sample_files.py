@@ -19,6 +19,7 @@ from ggml_nd.frontends.torch.module_paths import blaming
 from ggml_nd.runtime.memory import Array
 from ggml_nd.runtime.program_graph import FORWARD
 from ggml_nd.tensor.gguf_files import load
+from ggml_nd.tools.port.executable import CALLS
 from ggml_nd.tools.port.sources import ModelSource, package, tokenizer_named
 from ggml_nd.weights.header import read_header
 
@@ -29,7 +30,6 @@ _KINDS = {
     TEXT: (".txt",),
     GGUF: (".gguf",),
 }
-_CALLS = "ggml_nd.calls"
 
 
 class Processed(NamedTuple):
@@ -56,6 +56,13 @@ def kind_of(path: Path) -> str:
     )
 
 
+def strings_in(path: Path, key: str) -> list[str]:
+    if key not in read_header(path).fields:
+        return []
+    with blaming(f"reading {key} in {path}"):
+        return [str(text) for text in GGUFReader(path).fields[key].contents()]
+
+
 def stored_calls(path: Path) -> list[StoredCall]:
     """The calls of a file like `main`'s IN. Other kinds of file have none."""
     if kind_of(path) != GGUF:
@@ -68,12 +75,10 @@ def stored_calls(path: Path) -> list[StoredCall]:
             raise GgmlNdError(f"{path} has no tensor {missing[0]}")
         return [np.array(tensors[f"{prefix}input.{at}"]) for at in range(count)]
 
-    if _CALLS in read_header(path).fields:
-        with blaming(f"reading {_CALLS} in {path}"):
-            entries = [str(entry) for entry in GGUFReader(path).fields[_CALLS].contents()]
+    if entries := strings_in(path, CALLS):
         return [StoredCall(entry, inputs(f"call.{number}.")) for number, entry in enumerate(entries)]
     if not inputs(""):
-        raise GgmlNdError(f"{path} has neither the tensor input.0 nor the strings {_CALLS}")
+        raise GgmlNdError(f"{path} has neither the tensor input.0 nor the strings {CALLS}")
     return [StoredCall(FORWARD, inputs(""))]
 
 

@@ -20,6 +20,7 @@ from ggml_nd.runtime.memory import Array
 from ggml_nd.runtime.program_graph import FORWARD
 from ggml_nd.shapes.size import Size, names_in, symbol
 from ggml_nd.tools.port import examples, sample_files
+from ggml_nd.tools.port.executable import INPUT_NAMES
 from ggml_nd.tools.port.sources import ModelSource
 
 MOST_SAMPLES = 256
@@ -37,7 +38,7 @@ class SampleInputs(NamedTuple):
     is_sequence: bool = False
 
 
-def like(example: Example, arrays: Sequence[Any], label: str) -> Example:
+def example_with(example: Example, arrays: Sequence[Any], label: str) -> Example:
     """The example with these values. A port's noise, which follows the model's own inputs, is left out."""
     if len(arrays) < len(example.tensors):
         raise GgmlNdError(f"{label} has {len(arrays)} inputs, and the model takes {len(example.tensors)}")
@@ -58,7 +59,7 @@ def stored_sample(path: Path, templates: Mapping[str, Example]) -> Sample:
         if entry not in (*templates, RESET, REWIND):
             raise GgmlNdError(f"{path} calls {entry}, and the model's entries are {', '.join(templates)}")
         template = templates.get(entry, Example((torch.tensor(0),) * (entry == REWIND), {}))
-        calls.append((entry, like(template, arrays, str(path))))
+        calls.append((entry, example_with(template, arrays, str(path))))
     return Sample(str(path), calls)
 
 
@@ -97,12 +98,12 @@ def _as_example(source: ModelSource, inputs: Mapping[str, Any], label: str) -> E
     names = examples.input_names(source, source.example)
     others = (x for name, x in inputs.items() if name not in names)
     arrays = [inputs[name] if name in inputs else next(others, None) for name in names]
-    return like(source.example, [x for x in arrays if x is not None], label)
+    return example_with(source.example, [x for x in arrays if x is not None], label)
 
 
 def _from_arrays(source: ModelSource, arrays: Sequence[Array], names: Sequence[str], label: str) -> Example:
     if source.example is not None:
-        return like(source.example, arrays, label)
+        return example_with(source.example, arrays, label)
     if not names and len(arrays) > 1:
         raise GgmlNdError(f"{label} has {len(arrays)} inputs; name each with a --shape, as in --shape input_ids=1,n")
     tensors = [torch.from_numpy(x).float() if x.dtype.kind == "f" else torch.from_numpy(x).long() for x in arrays]
@@ -127,7 +128,11 @@ def read_inputs(
         for entry, arrays in sample_files.stored_calls(Path(path)):
             if entry != FORWARD:
                 raise GgmlNdError(f"{path} calls {entry}, and this model has only {FORWARD}")
-            found.append(SampleInputs(path, _from_arrays(source, arrays, names, path)))
+            found.append(
+                SampleInputs(
+                    path, _from_arrays(source, arrays, names or sample_files.strings_in(Path(path), INPUT_NAMES), path)
+                )
+            )
     return found
 
 
@@ -153,7 +158,7 @@ def open_axes(samples: Sequence[SampleInputs], declared: Declared, fixed: Collec
     return found
 
 
-def fitted(sample: SampleInputs, example: Example, declared: Declared) -> Example:
+def at_fixed_sizes(sample: SampleInputs, example: Example, declared: Declared) -> Example:
     """The sample at the example's fixed sizes, if repeating it along the batch gets it there."""
     tensors = []
     for at, (x, old) in enumerate(zip(sample.inputs.tensors, example.tensors)):

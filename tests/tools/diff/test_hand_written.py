@@ -94,10 +94,11 @@ MISTAKES = {
     "scale": ("blocks.1.attn", r"with scale = 1\."),
     "mask": ("blocks.1.attn", r"with is_causal = False.*Only index 11 along axis 2 of \(2, 4, 12, 16\) is right"),
     "relu": ("blocks.1.act", r"The run has ReLU, in place of gelu"),
-    "overflow": ("blocks.1.act", r"The first infinity is in node \d+ \(CPY.*past f16's range"),
+    "overflow": ("blocks.1.act", r"\(SCALE.*past f16's range.*The first infinity is in node \d+ \(CPY"),
     "residual": ("blocks.1", r"hand_ported.py:27: return x \+ self.down"),
     "item": ("blocks.1", r"Only index 1 along axis 0 of \(2, 12, 64\) is wrong"),
     "padding": ("embed", r"No node holds the result of conv2d"),
+    "extra": ("the model's own code", r"the run goes on to change it, from node \d+ \(SIGMOID"),
     "shuffle": ("the model's own code", r"The output has the right values in another order"),
 }
 
@@ -109,7 +110,13 @@ def test_a_mistake_is_placed_and_explained(cli, recorded, mistake, kind):
     module, cause = MISTAKES[mistake]
     assert status == 1 and output.startswith(f"The first wrong module is {module} ("), output + errors
     assert re.search(cause, output, re.S), output
-    assert mistake in ("padding", "shuffle") or "The last node that is right is node" in output
+    assert mistake in ("padding", "extra", "shuffle") or "The last node that is right is node" in output
+
+
+@pytest.mark.parametrize("mistake", ["eps", "relu", "scale"])
+def test_coarse_weights_hide_no_fault_of_an_exact_op(cli, recorded, mistake):
+    output = cli("diff", SOURCE, recorded(mistake, "q4_0"))[1]
+    assert output.startswith(f"The first wrong module is {MISTAKES[mistake][0]} ("), output
 
 
 def test_the_form_of_gelu_is_a_fault_only_in_f32(cli, recorded):

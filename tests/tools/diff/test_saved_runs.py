@@ -22,7 +22,22 @@ def net():
     layers = [nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.ReLU(), nn.Conv2d(16, 16, 3, groups=16), nn.BatchNorm2d(16)]
     for norm in layers[1::3]:
         norm.running_mean.normal_(), norm.running_var.uniform_(0.1, 2)
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 4 * 5, 10)).eval(), torch.randn(2, 3, 8, 9)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(16 * 4 * 5, 1)).eval(), torch.randn(1, 3, 8, 9)
+"""
+TWO_OUTPUTS = """
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body, self.head = torch.nn.Linear(8, 16), torch.nn.Linear(16, 40)
+
+    def forward(self, x):
+        return (hidden := self.body(x)), self.head(hidden).tanh()
+
+def net():
+    return Net(), torch.randn(1, 5, 8)
 """
 
 
@@ -49,7 +64,7 @@ def test_a_folded_batch_norm_is_no_fault(cli, tmp_path, flags):
     status, output, errors = cli("diff", source, recording)
     assert status == 0, output + errors
     assert cli("diff", source, recording, "--sample", folder / "sample.gguf")[0] == 0
-    other = write_tensors(tmp_path / "other.gguf", {"input.0": np.ones((2, 3, 8, 9), "f4").cumsum(3)})
+    other = write_tensors(tmp_path / "other.gguf", {"input.0": np.ones((1, 3, 8, 9), "f4").cumsum(3)})
     status, output, _ = cli("diff", source, recording, "--sample", other)
     assert status == 1 and "Was the run made on" in output, output
     scaled_in_place(folder / "model.gguf", "3.weight.changed", 1.5)
@@ -71,7 +86,7 @@ def test_the_first_wrong_call_of_a_decoder(cli, tmp_path):
     assert status == 0 and output.startswith("No module is wrong in 6 calls"), output + errors
     assert gguf.GGUFReader(recording).data_offset > 1 << 14  # so the header has grown
     status, output, _ = cli("diff", source, recording, "--sample", tmp_path / "in.gguf")
-    assert status == 0 and "in 2 calls" in output and "nodes were not compared" in output, output
+    assert status == 0 and "in 2 calls" in output and "Not compared: " in output, output
 
     # Each call then starts at position 0, which is right only for the first.
     from_zero = r"\1, ggml_cast(ctx, ggml_arange(ctx, 0, (float) \2->ne[0], 1), GGML_TYPE_I32)"
@@ -98,7 +113,7 @@ def dumped(path, model, image, is_kept=lambda name: True, dtype="f4"):
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 def test_a_file_from_elsewhere(cli, tmp_path, dtype):
     status, output, errors = cli("diff", SOURCE, dumped(tmp_path / "run.gguf", *restorer(), dtype=dtype))
-    assert status == 0 and "does not tell its types" in output, output + errors
+    assert status == 0 and "does not record its weights' types" in output, output + errors
     model, image = restorer()
     for block in model.blocks:
         block.act = torch.nn.GELU("tanh") if dtype == "f4" else torch.nn.SiLU()
@@ -134,3 +149,19 @@ def test_a_recording_of_version_1(cli):
 def test_bad_input(cli, words, problem):
     status, _, errors = cli("diff", *words)
     assert status == 2 and problem in errors, errors
+
+
+def test_a_later_call_or_a_part_of_an_output_cannot_hide(cli, tmp_path):
+    (tmp_path / "net.py").write_text(TWO_OUTPUTS)
+    exec(TWO_OUTPUTS, names := {})
+    (model, x), source = names["net"](), f"{tmp_path / 'net.py'}:net"
+    given = write_tensors(tmp_path / "in.gguf", {f"call.{k}.input.0": x.numpy() + k for k in (0, 1)}, ["forward"] * 2)
+    (hidden, logits), (later, later_logits) = ([y.detach().numpy() for y in model(x + k)] for k in (0, 1))
+    for tensors, first_line in (
+        ([hidden, logits, later], "No module is wrong in 2 calls"),
+        ([hidden, logits, 3 * later, later_logits * 3], "The first wrong module is body (Linear), in call 1"),
+        ([hidden, 3 * logits[:, -1], later], "The first wrong module is head (Linear)"),
+        ([hidden, np.arctanh(logits), later], "The first wrong module is the model's own code (Net), in call 0"),
+    ):
+        path = write_tensors(tmp_path / "run.gguf", {f"t{at}": y for at, y in enumerate(tensors)})
+        assert cli("diff", source, path, "--sample", given)[1].startswith(first_line)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 from ports import build, outputs_of, write_tensors
-from support import needs
+from support import needs, run
 
 import ggml_nd as nd
 
@@ -84,6 +84,11 @@ def test_images_give_the_shape_and_the_example(cli, tmp_path):
     assert status == 2 and "a.png gives input 0 the shape (1, 3, 16, 16)" in errors, errors
 
 
+def recorded_by(main, folder):
+    run([main, folder / "model.gguf", folder / "sample.gguf", folder / "out.gguf", "--record", folder / "run.gguf"])
+    return folder / "run.gguf"
+
+
 def test_the_reported_error_is_that_of_the_compiled_port(cli, writer, tmp_path):
     (tmp_path / "texts.txt").write_text("\n".join(LINES))
     words = ["-o", folder := tmp_path / "port", "--shape=input_ids=1,n", "--sample", tmp_path / "texts.txt"]
@@ -94,6 +99,7 @@ def test_the_reported_error_is_that_of_the_compiled_port(cli, writer, tmp_path):
     wanted = np.concatenate([model(x).logits.detach()[0] for x in inputs])
     found = np.concatenate([outputs_of(main, folder / "model.gguf", [x])[0][0] for x in inputs])
     error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+    assert cli("diff", writer, recorded_by(main, folder), "--sample", folder / "sample.gguf")[0] == 0
     assert 0.02 < error <= 0.03 and error == pytest.approx(float(re.search(r"\(logits\): ([\d.]+)", output)[1]), 0.05)
 
 

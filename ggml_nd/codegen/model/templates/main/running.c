@@ -117,6 +117,11 @@ static void on_abort(int number) {
     _Exit(2);
 }
 
+static void print_warning(enum ggml_log_level level, const char * text, void * user) {
+    GGML_UNUSED(user);
+    fputs(level == GGML_LOG_LEVEL_WARN || level == GGML_LOG_LEVEL_ERROR ? text : "", stderr);
+}
+
 static void print_cause(const char * message) {
     fprintf(stderr, "%s\n", message);
 }
@@ -169,6 +174,7 @@ int main(int argc, char ** argv) {
         FAIL("the recording would replace %s", record_path);
     }
     ggml_time_init();
+    ggml_log_set(print_warning, NULL);
     ggml_set_abort_callback(print_cause);
     signal(SIGABRT, on_abort);
 #ifdef SIGXFSZ

@@ -40,7 +40,7 @@ static struct runner_tree tree_of(const struct gguf_context * keys) {
         tree.parents = (const int32_t *) gguf_get_arr_data(keys, parents);
         const size_t count = gguf_get_arr_n(keys, parents);
         const bool is_whole = count == gguf_get_arr_n(keys, tree.names) && count == gguf_get_arr_n(keys, tree.classes);
-        while (is_whole && (size_t) tree.count < count && (!tree.count || (uint32_t) tree.parents[tree.count] < (uint32_t) tree.count)) {
+        while (is_whole && (size_t) tree.count < count && (uint32_t) tree.parents[tree.count] < (uint32_t) tree.count + !tree.count) {
             tree.count++;
         }
     }

@@ -94,9 +94,9 @@ class Judge:
             is_hidden = step not in self._leads_to_right
             return [x for x in step.parents if not x.right and (x in wrong_set or not is_hidden)]
 
-        # Constants, such as masks and rotary tables, are seldom in a run, so one is blamed only where it is read.
+        # Constants, such as masks and rotary tables, are seldom in a run, so only one that differs there is blamed.
         suspects = [
-            x for x in postorder([end], sources) if (x.is_sought and (x.reads_input or x.reads_matrix)) or x is end
+            x for x in postorder([end], sources) if (x.is_sought and (x.reads_input or self.is_contradicted(x))) or x is end
         ]
         suspects.sort(key=lambda step: step.number)
         later = set(
@@ -107,7 +107,6 @@ class Judge:
         starts = [step for step in suspects if step not in later]
         # Hardly any port fuses a product with weights away, while the steps beside it may well be.
         first = next((step for step in starts if step.is_product and step.reads_matrix), starts[0])
-        first = next((step for step in starts if step.reads_input), first) if not first.reads_input else first
         suspects = [step for step in suspects if step.number >= first.number]
         limit = shown.found.node.place if shown and shown.found else self._next_unexplained(first.after)
         last = max((place for place in self._matcher.claimed if place < limit), default=None)

@@ -96,7 +96,9 @@ class Judge:
 
         # Constants, such as masks and rotary tables, are seldom in a run, so only one that differs there is blamed.
         suspects = [
-            x for x in postorder([end], sources) if (x.is_sought and (x.reads_input or self.is_contradicted(x))) or x is end
+            x
+            for x in postorder([end], sources)
+            if (x.is_sought and (x.reads_input or self.is_contradicted(x))) or x is end
         ]
         suspects.sort(key=lambda step: step.number)
         later = set(

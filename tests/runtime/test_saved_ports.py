@@ -108,7 +108,7 @@ def test_weight_types(saved, tmp_path, kind, error):
     program.save(tmp_path / "port", weights=kind)
     with nd.Context() as ctx:
         types = {name: x.dtype for name, x in nd.load_gguf(tmp_path / "port/model.gguf", ctx).items()}
-    rows_of_48 = "f32" if kind.startswith("q") else kind
+    rows_of_48 = "f16" if kind.startswith("q") else kind
     assert [types[name] for name in ("embed.weight", "blocks.0.up.bias", "blocks.0.down")] == [kind, "f32", rows_of_48]
     assert_close(outputs_of(main, tmp_path / "port/model.gguf", [IDS]), [program(IDS)], error)
 
@@ -125,8 +125,8 @@ def test_weights_that_f16_cannot_hold_leave_no_folder(tmp_path):
 def test_a_kill_leaves_no_folder(tmp_path):
     code = f"""
 import os, small_models
-from ggml_nd.runtime import saved_port
-saved_port.Port._pieces = lambda *_: os.kill(os.getpid(), 9)
+from ggml_nd.runtime.stored_weights import StoredWeights
+StoredWeights.pieces = lambda *_: os.kill(os.getpid(), 9)
 small_models.language_model().save({str(tmp_path / "port")!r})
 """
     assert subprocess.run([sys.executable, "-c", code], cwd=HELPERS).returncode == -9

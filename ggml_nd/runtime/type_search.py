@@ -26,6 +26,7 @@ from ggml_nd.shapes.size import numbers
 
 _MOST_GROUPS = 96
 _PROBED_SAMPLES, _PROBED_CALLS = 6, 4
+_MOST_LARGE = 6  # matrices, each with at least that part of all weights
 _MOST_TRIALS = 5
 _NEAR_ENOUGH = 0.96  # of the limit; the rest would save under 1% of the file
 _AIM = 0.98  # of the error that is allowed, so that other inputs are likely to stay within it too
@@ -178,12 +179,17 @@ class TypeSearch:
                 self._progress(f"measuring what each group of weights costs: {number} of {len(groups)}")
             own = sum(own_errors[weight][probes[weight]] for weight in group)
             sensitivities |= dict.fromkeys(group, own and self._cost({w: probes[w] for w in group}) / own)
-        options = {}
+        options, total = {}, sum(numbers(weight.leaf.count for weight in stored.matrices))
         for weight, errors in own_errors.items():
             count, sensitivity = numbers([weight.leaf.count])[0], sensitivities.get(weight, 0.0)
             # Other inputs may depend on a matrix that no sample does, so that keeps at least 16 bits.
             kept = {dtype: error for dtype, error in errors.items() if sensitivity or not dtype.quantized}
             options[weight] = [_Option(x.byte_count(count), (sensitivity or 1) * error, x) for x, error in kept.items()]
+            # One step of a very large matrix can outweigh all others, so its types are measured and not predicted.
+            if sensitivity and count * _MOST_LARGE >= total:
+                options[weight] = [
+                    x._replace(cost=self._cost({weight: x.dtype})) if x.dtype.quantized else x for x in options[weight]
+                ]
         self._unreached = [w for w, own in own_errors.items() if own[probes[w]] and not sensitivities.get(w)]
         return options
 

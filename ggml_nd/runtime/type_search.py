@@ -135,6 +135,7 @@ class TypeSearch:
     ) -> None:
         """`caches` are the tensors of the state that may be f16."""
         self._replayer, self._stored, self._caches, self._progress = replayer, stored, caches, progress
+        self._large: list[Weight] = []
         self._exact, self._samples = replayer.with_weights({}), samples
         self._searched, room = dict[int, _Measured](), _MOST_KEPT_BYTES
         for number, series in enumerate(samples):
@@ -187,6 +188,7 @@ class TypeSearch:
             options[weight] = [_Option(x.byte_count(count), (sensitivity or 1) * error, x) for x, error in kept.items()]
             # One step of a very large matrix can outweigh all others, so its types are measured and not predicted.
             if sensitivity and count * _MOST_LARGE >= total:
+                self._large.append(weight)
                 options[weight] = [
                     x._replace(cost=self._cost({weight: x.dtype})) if x.dtype.quantized else x for x in options[weight]
                 ]
@@ -220,6 +222,11 @@ class TypeSearch:
         is_narrow = bool(self._caches) and self._errors({}, F16, list(self._searched.values())[:2]).worst <= limit / 4
         state_type, options = F16 if is_narrow else F32, self._options()
         chosen = self._within(options, state_type, _AIM * limit, limit**2) if options else {}
+        if self._large:  # their steps are so wide that they leave slack, which the others can use
+            pinned = options | {weight: [chosen[weight]] for weight in self._large}
+            chosen = min(
+                chosen, self._within(pinned, state_type, _AIM * limit, _cost_of(chosen) * 1.0001), key=_size_of
+            )
         # The samples that were kept out choose no type, but may ask for a wider margin.
         for _ in range(_MOST_TRIALS):
             if (error := self._error_of(chosen, state_type, self._every_sample())) <= limit:

@@ -32,8 +32,12 @@ TOLERANCES = {
     "q5_1": 5e-1,
     "q5_k": 5e-1,
     "q5_0": 5e-1,
+    "q4_1": 7.5e-1,
+    "q4_k": 7.5e-1,
+    "q4_0": 7.5e-1,
+    "q3_k": 1.0,
+    "q2_k": 1.5,
 }
-TOLERANCES |= {"q4_1": 7.5e-1, "q4_k": 7.5e-1, "q4_0": 7.5e-1, "q3_k": 1.0, "q2_k": 1.5}
 WEIGHT_TYPES = tuple(TOLERANCES)
 # For rows that do not divide into a K-quant's blocks: the smallest type with blocks of 32 that is no worse.
 _NEXT_BEST = {"q2_k": "q4_0", "q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
@@ -68,12 +72,11 @@ class ColumnStatistics:
     """What meets each column of a matrix: the mean square of the activations, and of their own rounding."""
 
     def __init__(self, length: int) -> None:
-        self._length, self._count, self._squares = length, 0, np.zeros(length)
+        self._length, self._squares = length, np.zeros(length)
         self._peaks = {block: np.zeros(length // block) for block in (32, 256) if length % block == 0}
 
     def add(self, activations: Array) -> None:
         rows = np.square(np.nan_to_num(activations.reshape(-1, self._length), posinf=0, neginf=0), dtype=np.float64)
-        self._count += len(rows)
         self._squares += rows.sum(0)
         for block, peaks in self._peaks.items():
             peaks += rows.reshape(len(rows), -1, block).max(2).sum(0)

@@ -53,7 +53,7 @@ class Replayer:
             return self._session(runners, capacity, state_types)
 
         def outputs(series: Series) -> list[list[Array]]:
-            return self._made(series, session_for, lambda session, call: _outputs_of(session, call))
+            return self._made(series, session_for, _outputs_of)
 
         return outputs
 
@@ -103,5 +103,9 @@ class Replayer:
 
 def _outputs_of(session: Session, call: ExampleCall) -> list[Array]:
     arrays = [int(call.arrays[0].item())] if call.entry == REWIND else [np.array(x) for x in call.arrays]
-    results = getattr(session, call.entry)(*arrays)
+    return as_list(getattr(session, call.entry)(*arrays))
+
+
+def as_list(results: Array | tuple[Array, ...] | None) -> list[Array]:
+    """What an entry of a session returns."""
     return list(results) if isinstance(results, tuple) else [] if results is None else [results]

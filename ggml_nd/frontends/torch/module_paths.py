@@ -25,6 +25,11 @@ def is_pytorchs(file: str) -> bool:
     return file.startswith((os.path.join(os.path.dirname(torch.__file__), ""), "<eval_with_key>"))
 
 
+def is_the_models(file: str) -> bool:
+    """Whether the file is neither PyTorch's nor ours."""
+    return not is_pytorchs(file) and not file.startswith(_PACKAGE)
+
+
 @contextmanager
 def blaming(what: str) -> Iterator[None]:
     """Others' code may raise anything."""
@@ -33,8 +38,7 @@ def blaming(what: str) -> Iterator[None]:
     except (GgmlNdError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_pytorchs(frame.filename)]
-        frames = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_the_models(frame.filename)]
         text = "\n  ".join(str(error).strip().splitlines()[:4])
         place = f"\n  at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
         raise GgmlNdError(f"{what} failed with {type(error).__name__}: {text}{place}") from error

@@ -7,12 +7,10 @@ the port gave it, and errors do not add up.
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,13 +21,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ggml_nd.frontends.torch.arguments import Example, as_numpy, tensors_in
-from ggml_nd.frontends.torch.module_paths import is_pytorchs
+from ggml_nd.frontends.torch.module_paths import is_the_models
 from ggml_nd.frontends.torch.noise import DRAWS, FixedNoise
 from ggml_nd.tools.diff.matching import Expectation, Matcher, relative_error
 from ggml_nd.tools.diff.shadows import Shadows, is_rounded
 from ggml_nd.tools.diff.steps import NodeMatch, OpStep, SourceSite, is_within
 
-_OWN_FOLDER = os.path.join(Path(__file__).parents[2], "")
 _PRODUCT = re.compile(
     r"(?!upsample).*(linear|matmul|conv(\d|o|_t)|einsum|attention|tensordot|lstm|gru|rnn_|stft|fft)|_?(add|badd|grouped_)?b?m[mv]$"
 )
@@ -71,11 +68,7 @@ class Follower(TorchDispatchMode):  # type: ignore[misc]
         """The line is the innermost of the model's own, or if it has none that of PyTorch's module."""
         frames = (frame for frame, _ in traceback.walk_stack(None))
         inside = list(takewhile(lambda frame: frame.f_code is not Follower.follow.__code__, frames))
-        own = (
-            x
-            for x in inside
-            if not is_pytorchs(x.f_code.co_filename) and not x.f_code.co_filename.startswith(_OWN_FOLDER)
-        )
+        own = (x for x in inside if is_the_models(x.f_code.co_filename))
         frame = next(own, None) or next((x for x in inside if x.f_code.co_name == "forward"), None)
         module, place = self._stack[-1], (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
         return SourceSite(self._paths[id(module)], type(module).__name__, *place)

@@ -19,7 +19,7 @@ from ggml_nd.frontends.torch.recording import step_of
 from ggml_nd.frontends.torch.size_search import LONGEST_TRIED, fits
 from ggml_nd.frontends.torch.snapshots import Snapshot, left_as_found
 from ggml_nd.runtime.memory import Array
-from ggml_nd.runtime.replays import ExampleCall
+from ggml_nd.runtime.replays import ExampleCall, as_list
 from ggml_nd.runtime.runner import Runner
 from ggml_nd.runtime.saved_port import Port
 from ggml_nd.runtime.session import Session
@@ -137,8 +137,7 @@ class CallCheck:
             except GgmlNdError as error:
                 raise Difference(f"In {label}, {entry} refuses what PyTorch takes: {error}") from None
             written = self._program.traced[entry].written if entry in self._program.traced else ()
-            results = results if isinstance(results, tuple) else () if results is None else (results,)
-            found.append([*results, *(arrays[place] for place in written)])
+            found.append([*as_list(results), *(arrays[place] for place in written)])
         return found
 
     def _lost(self, found: Sequence[Array], wanted: Sequence[Array]) -> float:

@@ -3,6 +3,8 @@
 #include "ggml.h"
 #include "pool.h"
 
+#include <pthread.h>
+
 // A node must be made by the ggml that will run it, which need not be ours: versions number their ops differently.
 struct ggml_nd_host {
     void * (*new_buffer)(struct ggml_context *, size_t);
@@ -15,7 +17,7 @@ struct ggml_nd_host {
 
 static _Thread_local const struct ggml_nd_host * host;
 
-#define ggml_new_buffer host->new_buffer
+#define ggml_new_buffer (host ? host->new_buffer : ggml_new_buffer)
 #define ggml_custom_4d  (host ? host->custom_4d : ggml_custom_4d)
 #include "ggml_nd.h"
 #undef ggml_new_buffer
@@ -37,7 +39,46 @@ struct ggml_tensor * ggml_nd_host_gelu_erf(const struct ggml_nd_host * owner, st
     return x;
 }
 
+struct ggml_tensor * ggml_nd_host_conv(
+        const struct ggml_nd_host * owner, struct ggml_context * ctx, struct ggml_tensor * weight, struct ggml_tensor * x,
+        int kernel_w, int kernel_h, int stride_w, int stride_h, int padding_w, int padding_h, int dilation_w, int dilation_h) {
+    host = owner;
+    x = ggml_nd_conv(ctx, weight, x, kernel_w, kernel_h, stride_w, stride_h, padding_w, padding_h, dilation_w, dilation_h);
+    host = NULL;
+    return x;
+}
+
+struct ggml_tensor * ggml_nd_host_group_norm(
+        const struct ggml_nd_host * owner, struct ggml_context * ctx, struct ggml_tensor * x, int n_groups, float eps) {
+    host = owner;
+    x = ggml_nd_group_norm(ctx, x, n_groups, eps);
+    host = NULL;
+    return x;
+}
+
+static ggml_backend_buffer_t weights_buffer;
+
+static void make_weights_buffer(void) {
+    weights_buffer = ggml_backend_cpu_buffer_from_ptr(NULL, 0);
+    ggml_backend_buffer_set_usage(weights_buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+}
+
+// A weight lies in an array of NumPy's, and gets a buffer only to show that it never changes.
+void ggml_nd_host_mark_weight(struct ggml_tensor * x) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_weights_buffer);
+    x->buffer = weights_buffer;
+}
+
+void ggml_nd_host_free_packs(struct ggml_nd_packs * packs) {
+    ggml_nd_packs_free(packs);
+}
+
 // Only for a graph of our own ggml, whose numbers for the ops are compiled in.
+int ggml_nd_host_fuse(struct ggml_context * ctx, struct ggml_cgraph * graph, struct ggml_nd_packs * packs) {
+    return ggml_nd_fuse(ctx, graph, packs);
+}
+
 int ggml_nd_accelerate_graph(struct ggml_cgraph * graph) {
     return ggml_nd_accelerate(graph);
 }
@@ -58,6 +99,9 @@ static double node_work(const char * op, const struct ggml_tensor * node) {
     }
     if (strstr(op, "CONV")) {
         return elements*(1 + node->src[0]->ne[0]*node->src[0]->ne[1]*node->src[0]->ne[2]/16.0);
+    }
+    if (strcmp(op, "CUSTOM") == 0 && node->src[1] && ggml_is_matrix(node->src[0])) {  // most likely a product of ours
+        return elements*(0.5 + node->src[0]->ne[0]/64.0);
     }
     if (strstr(op, "FLASH_ATTN")) {
         return elements*(1 + node->src[1]->ne[1]/8.0);

@@ -12,6 +12,7 @@ from ggml_nd.calls.node import Node
 from ggml_nd.shapes.reals import Number, Real, as_number, sizes_of
 from ggml_nd.shapes.size import Shape, Size
 
+OWN_PREFIX = "ggml_nd_"  # of the functions of ggml_nd.h
 _LEAST_FLOAT, _FLOAT_OVERFLOW = 2.0**-150, 2.0**128 - 2.0**103
 
 

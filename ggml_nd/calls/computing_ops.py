@@ -24,6 +24,7 @@ from ggml_nd.shapes.size import Shape, Size, product
 
 # Neither a vector kernel nor a converter exists for these.
 _STORAGE_ONLY = ("q8_1", "q8_k", "f8_e4m3")
+_MOST_INT = 2**31 - 1
 
 
 def _is_weight(node: Node) -> bool:
@@ -166,6 +167,27 @@ def _depthwise(op: str, kernel: Node, x: Node, numbers: Shape) -> Result:
         return F32, ne
     nb = dense_nb((channels, width, height, batch))
     return F32, ne, (nb[1], nb[2], 1, nb[3]), product(ne)
+
+
+@define("nd_conv", "tensor*2, int*8", nonempty=every_extent)
+def _own_conv(op: str, weight: Node, x: Node, kernel: Shape, numbers: Shape) -> Result:
+    """The image has its channels innermost, and the weight has a row for each channel of the result."""
+    _need_dense_f32(op, x)
+    need_contiguous(op, weight)
+    need_elements(op, weight, x)
+    refuse_if(not _is_weight(weight) or weight.ne[2:] != (1, 1), op, "needs a matrix of weights")
+    refuse_if(
+        any(exceeds(size, _MOST_INT) for size in (*kernel, *numbers)), op, "takes windows whose numbers fit an int"
+    )
+    return F32, (weight.ne[1], *_slid(op, x.ne[1:3], kernel, numbers), x.ne[3])
+
+
+@define("nd_group_norm", "tensor, int, float", nonempty=lambda node: node.args[:1])
+def _own_group_norm(op: str, x: Node, groups: Size, eps: Number) -> Result:
+    refuse_if(
+        groups == 0 or uneven(x.ne[0], groups) or x.ne[3] != 1, op, f"cannot make {groups} groups of {list(x.ne)}"
+    )
+    return _norm(op, x, eps)
 
 
 @define("conv_3d_direct", "tensor*2, int*12", nonempty=every_extent)

@@ -9,7 +9,7 @@ from ggml_nd.shapes.size import Size, product
 def multiply_adds_each(node: Node) -> Size:
     """For each element of the result. 0 for a call whose time goes to reading and writing."""
     match node.op, node.sources:
-        case "mul_mat", [a, _]:
+        case (("mul_mat" | "nd_conv"), [a, _]):
             return a.ne[0]
         case (("conv_2d_direct" | "conv_2d_dw_direct"), [kernel, _]):
             return product(kernel.ne[:3])

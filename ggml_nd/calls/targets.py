@@ -57,6 +57,8 @@ class Target:
     product_tile: int = 1
     # ggml_gelu_erf calls erff for each element, and a polynomial in a dozen passes is twice as fast.
     has_slow_erf: bool = False
+    # The calls may be those of ggml_nd.h, whose kernels also take over the plain form of stock calls.
+    has_own_kernels: bool = False
 
     def has_flash_attention(self, key_size: object, value_size: object) -> bool:
         return self.flash_heads is None or (key_size in self.flash_heads and key_size == value_size)
@@ -66,6 +68,7 @@ _CUDA_HEADS = frozenset({40, 64, 72, 80, 96, 112, 128, 256})
 _VULKAN_HEADS = frozenset(range(8, 257, 8))
 
 CPU = Target("cpu", product_tile=4, has_slow_erf=True)
+NATIVE = Target("cpu", has_conv_3d=False, has_own_kernels=True)  # its 2-d convolutions are far faster
 CUDA = Target(
     "cuda",
     misreads_slices=True,

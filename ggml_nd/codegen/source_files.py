@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from ggml_nd.calls.arguments import spell
+from ggml_nd.calls.arguments import OWN_PREFIX, spell
 from ggml_nd.codegen.flat_functions import definition_of
 from ggml_nd.codegen.function_spec import FunctionSpec
 from ggml_nd.codegen.printer import Printer
@@ -15,8 +15,6 @@ from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.expressions import Language
 from ggml_nd.shapes.reals import Real
 
-_ONE_PASS = "ggml_nd_permute"
-
 
 def _includes(functions: Sequence[FunctionSpec]) -> str:
     """The headers that the functions need beside ggml.h."""
@@ -24,14 +22,17 @@ def _includes(functions: Sequence[FunctionSpec]) -> str:
     spelled = [spell(node) for function in variants for node in function.program.nodes]
     values = (value for _, arguments in spelled for value in arguments)
     needs_math = any(isinstance(v, Real) or (isinstance(v, float) and not math.isfinite(v)) for v in values)
-    return '#include "ggml_nd.h"\n' * any(name == _ONE_PASS for name, _ in spelled) + "#include <math.h>\n" * needs_math
+    return (
+        '#include "ggml_nd.h"\n' * any(name.startswith(OWN_PREFIX) for name, _ in spelled)
+        + "#include <math.h>\n" * needs_math
+    )
 
 
 def source_of(definition: FunctionDefinition, specs: Sequence[FunctionSpec], language: Language) -> str:
     """The text of a function that was built from these specs. As C, it is valid C99 and C++."""
     if language is Language.C:
         return "\n".join(filter(None, [_includes(specs), Printer().text([definition])]))
-    if _ONE_PASS in functions_in([definition]):
+    if any(name.startswith(OWN_PREFIX) for name in functions_in([definition])):
         raise GgmlNdError("ggml-python has no one-pass operator to print; Plan.build can add it to a ggml-python graph")
     return "import ggml\n\n\n" + Printer(language).text([definition])
 

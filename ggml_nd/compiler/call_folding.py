@@ -46,7 +46,7 @@ def folded(
     """
     nodes = in_order(outputs)
     needs = _foldable(nodes, constants, only_moves=not has_inputs)
-    consumers = [node for node in nodes if node not in needs and (has_inputs or node.op == "mul_mat")]
+    consumers = [node for node in nodes if node not in needs and (has_inputs or node.op in ("mul_mat", "nd_conv"))]
     wanted = [*(source for node in consumers for source in node.sources), *(outputs if has_inputs else [])]
     readers: dict[Node, dict[Node, None]] = {}
     for node in (node for node in wanted if node in needs and node.count != 0):

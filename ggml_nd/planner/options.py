@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ggml_nd.calls.hazards import parse_version
-from ggml_nd.calls.targets import ANY, CPU, Target, target_named
+from ggml_nd.calls.targets import ANY, CPU, NATIVE, Target, target_named
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.shapes.conditions import Condition
 from ggml_nd.shapes.size import as_int
@@ -53,7 +53,7 @@ class Options:
     conditions: tuple[Condition, ...] = ()  # on the open sizes, beside those that the values carry
 
     def __post_init__(self) -> None:
-        if self.native and self.target not in (ANY, CPU):
+        if self.native and self.target not in (ANY, CPU, NATIVE):
             raise GgmlNdError(f"the one-pass operator runs on the CPU only, so it cannot target {self.target.name}")
         object.__setattr__(self, "threads", checked_threads(self.threads))
         object.__setattr__(self, "ggml", checked_ggml(self.ggml))
@@ -82,5 +82,5 @@ class Options:
 
     @property
     def tunes_stock_calls(self) -> bool:
-        """Whether several calls may replace one that is slow. Our own kernels are fast on the plain form."""
-        return self.has_passes and self.is_port and not self.native
+        """Whether several calls may replace one that is slow."""
+        return self.has_passes and self.is_port

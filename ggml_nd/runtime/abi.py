@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 from ggml_nd.errors import GgmlNdError
@@ -117,6 +117,11 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "ggml_backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
     "ggml_nd_host_permute": (_P, _P, _P, _P, c_int, _P, _P),
+    "ggml_nd_host_conv": (_P, _P, _P, _P, _P, *[c_int] * 8),
+    "ggml_nd_host_group_norm": (_P, _P, _P, _P, c_int, c_float),
+    "ggml_nd_host_mark_weight": (None, _P),
+    "ggml_nd_host_fuse": (c_int, _P, _P, _P),
+    "ggml_nd_host_free_packs": (None, _P),
     "ggml_nd_host_gelu_erf": (_P, _P, _P, _P),
     "ggml_nd_host_threads": (c_int, _P, _P, c_int),
     "ggml_nd_gather_array": (c_bool, _P, _P, c_int64, c_int, c_bool),

@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ggml_nd.calls.arguments import ArrayArgument, Bytes, Int, Named, Operand, whole_call
+from ggml_nd.calls.arguments import OWN_PREFIX, ArrayArgument, Bytes, Int, Named, Operand, whole_call
 from ggml_nd.calls.hazards import hazards
 from ggml_nd.calls.marks import PRECISION_F32
 from ggml_nd.calls.node import Node, leaf
@@ -128,8 +128,8 @@ def add_node(lib: Library, ctx: int, node: Node, tensors: dict[Node, int]) -> No
         for item in arguments
     )
     types, values = zip((ctypes.c_void_p, ctx), *typed)
-    if node.traits.is_one_pass:
-        tensors[node] = bundled().ggml_nd_host_permute(lib.host, *values)
+    if name.startswith(OWN_PREFIX) and node.op != "foreign":
+        tensors[node] = getattr(bundled(), f"{OWN_PREFIX}host_{name.removeprefix(OWN_PREFIX)}")(lib.host, *values)
     else:
         tensors[node] = lib.function(name, ctypes.c_void_p, *types)(*values)
 

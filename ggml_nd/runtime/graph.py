@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -21,8 +22,11 @@ from ggml_nd.runtime.building import (
 )
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.inspection import Inspection, inspections
+from ggml_nd.runtime.library import bundled
 from ggml_nd.runtime.memory import Array, DeviceTensor, allocate, require_memory
+from ggml_nd.runtime.packs import Packs
 from ggml_nd.runtime.probe import require_safe
+from ggml_nd.shapes.dtypes import F32
 from ggml_nd.shapes.orders import shape_of
 from ggml_nd.shapes.size import numbers
 from ggml_nd.traversal import postorder
@@ -42,7 +46,8 @@ class Graph:
 
     `existing` gives the ggml tensors of some leaves. `memory` gives, on the CPU, the arrays that the other leaves and
     any chosen results live in. ggml's graph allocator places the rest, and reuses what is no longer needed.
-    `observers` get the values of some contiguous nodes, as soon as those are computed.
+    `observers` get the values of some contiguous nodes, as soon as those are computed. With `packs`, the kernels of
+    ggml_nd.h take over nodes, and unless some are observed they fuse them.
     """
 
     def __init__(
@@ -51,11 +56,11 @@ class Graph:
         outputs: Sequence[Node],
         existing: Mapping[Node, int],
         memory: Mapping[Node, Array],
-        is_accelerated: bool = False,
+        packs: Packs | None = None,
         observers: Mapping[Node, Callable[[Array], None]] | None = None,
     ) -> None:
         lib = self._lib = backend.lib
-        self._backend, self._keep_alive = backend, list(memory.values())
+        self._backend, self._keep_alive = backend, [packs, *memory.values()]
         # ggml's allocator aborts on some graphs with empty tensors. By our rules, only empty results depend on those.
         outputs = [output for output in outputs if output.count != 0]
         self.nodes = in_order(outputs)
@@ -69,7 +74,8 @@ class Graph:
             raise GgmlNdError("it depends on a ggml tensor that has no memory yet")
         capacity = len(self.nodes) + most_nodes(self.nodes) + len(foreign) + 1
         size = context_bytes(lib, self.nodes, with_data=False) + lib.ggml_graph_overhead_custom(capacity, False)
-        ctx, self._metadata = new_context(lib, size)
+        fuses = packs is not None and not observers and not foreign and lib is bundled()
+        ctx, self._metadata = new_context(lib, size + (Packs.context_bytes(len(self.nodes)) if fuses else 0))
         weakref.finalize(self, lib.ggml_free, ctx).atexit = False
 
         self._graph = lib.ggml_new_graph_custom(ctx, capacity, False)
@@ -93,7 +99,9 @@ class Graph:
             for inspection in (*inspections(node), *observed):
                 is_after = inspection.node is node
                 stops.setdefault(lib.ggml_graph_n_nodes(self._graph) if is_after else before, []).append(inspection)
-        if is_accelerated and not foreign:
+        if packs and fuses:
+            stops = self._fuse(ctx, packs, outputs, stops)
+        elif packs and not foreign:
             backend.accelerate(self._graph, exact=False)
         self._stages = self._cut(stops) if stops else [(self._graph, [])]
 
@@ -110,6 +118,23 @@ class Graph:
         except GgmlNdError:
             self.release()
             raise
+
+    def _fuse(
+        self, ctx: int, packs: Packs, outputs: Sequence[Node], stops: Mapping[int, list[Inspection]]
+    ) -> dict[int, list[Inspection]]:
+        """Keeps what is read or looked at. It returns the stops, counted in the nodes that are left."""
+        lib = self._lib
+        inspected = (x.node for found in stops.values() for x in found if x.node.dtype == F32)
+        for tensor in (self.tensors[node] for node in (*outputs, *inspected) if not node.owner.is_leaf):
+            lib.ggml_set_output(tensor)
+            lib.ggml_set_output(head(tensor).view_src or tensor)
+        before = [lib.ggml_graph_node(self._graph, place) for place in range(max(stops, default=0))]
+        packs.fuse(ctx, self._graph, self.tensors)
+        left = {lib.ggml_graph_node(self._graph, place) for place in range(lib.ggml_graph_n_nodes(self._graph))}
+        counts, moved = [0, *itertools.accumulate(x in left for x in before)], dict[int, list[Inspection]]()
+        for place, found in stops.items():
+            moved.setdefault(counts[place], []).extend(found)
+        return moved
 
     def _cut(self, stops: Mapping[int, list[Inspection]]) -> list[tuple[int | None, list[Inspection]]]:
         """Runs of the graph's nodes, each with what is looked at after it."""

@@ -75,8 +75,10 @@ class ColumnStatistics:
         self._length, self._squares = length, np.zeros(length)
         self._peaks = {block: np.zeros(length // block) for block in (32, 256) if length % block == 0}
 
-    def add(self, activations: Array) -> None:
-        rows = np.square(np.nan_to_num(activations.reshape(-1, self._length), posinf=0, neginf=0), dtype=np.float64)
+    def add(self, activations: Array, taps: int = 1) -> None:
+        """Each of a convolution's `taps` meets the same channels."""
+        rows = np.nan_to_num(activations.reshape(-1, self._length // taps), posinf=0, neginf=0)
+        rows = np.tile(np.square(rows, dtype=np.float64), taps)
         self._squares += rows.sum(0)
         for block, peaks in self._peaks.items():
             peaks += rows.reshape(len(rows), -1, block).max(2).sum(0)
@@ -104,16 +106,18 @@ def measured_columns(
     """Measures the activations that each matrix is multiplied with. A table that is only looked up has none."""
     columns = {weight: ColumnStatistics(row_length(weight)) for weight in weights}
 
-    def add(readers: Mapping[ColumnStatistics, None], values: Array) -> None:
-        for own in readers:
-            own.add(values)
+    def add(readers: Mapping[ColumnStatistics, int], values: Array) -> None:
+        for own, taps in readers.items():
+            own.add(values, taps)
 
     def observers_of(model: Model) -> Observers:
-        readers: dict[Node, dict[ColumnStatistics, None]] = {}
-        for node in (node for node in model.nodes if ggml_op(node) in ("mul_mat", "mul_mat_id")):
+        readers: dict[Node, dict[ColumnStatistics, int]] = {}
+        for node in (node for node in model.nodes if ggml_op(node) in ("mul_mat", "mul_mat_id", "nd_conv")):
             weight, operand = model.weights.get(node.sources[0].owner), node.sources[1]
             if weight in columns and operand.dtype == F32 and operand.is_contiguous:
-                readers.setdefault(operand, {})[columns[weight]] = None
+                readers.setdefault(operand, {})[columns[weight]] = (
+                    math.prod(node.args[0]) if node.op == "nd_conv" else 1
+                )
         return {node: partial(add, own) for node, own in readers.items()}
 
     observers = {name: observers_of(model) for name, model in models.items()}

@@ -20,6 +20,7 @@ from ggml_nd.compiler.pipeline import lowered
 from ggml_nd.errors import GgmlNdError
 from ggml_nd.runtime.graph import Graph, room_for
 from ggml_nd.runtime.memory import Array, DeviceTensor, allocate
+from ggml_nd.runtime.packs import Packs
 from ggml_nd.runtime.workspace import Place, Workspace, as_stored, wrapped_in
 from ggml_nd.shapes.conditions import sides_of
 from ggml_nd.shapes.dtypes import dtype_of
@@ -80,11 +81,17 @@ class Runner:
     def _places(self) -> dict[Node, Place]:
         return self._space.places_of(self.model, self._leaves, self._stored) | dict(self._stored.values())
 
+    @cached_property
+    def _packs(self) -> Packs:
+        stored = {node: typed for node, (typed, _) in self._stored.items()}
+        return Packs({stored.get(node, node) for node in self.model.weights})
+
     def with_leaves(self, leaves: Mapping[Node, tuple[Node, Array | DeviceTensor]]) -> Runner:
         """A runner with graphs of its own, for one session's state or for some weights in other types."""
         places, other = self._places, copy.copy(self)
         other._stored, other._places = {**self._stored, **leaves}, places | dict(leaves.values())
         other.built, other._lock = {}, threading.Lock()
+        vars(other).pop("_packs", None)
         return other
 
     def _build(self, values: Mapping[str, int], observers: Mapping[Node, Callable[[Array], None]]) -> _Built:
@@ -102,7 +109,7 @@ class Runner:
         if writes:  # they come last, and what only shows a leaf is copied before they can change it
             outputs, kept = ([_owning(x) for x in own] for own in (outputs, (x.sources[0] for x in writes)))
             writes = [*kept, *(call("cpy", [x, write.sources[1]]) for x, write in zip(kept, writes))]
-        return _Built(self._space.graph([*outputs, *writes], places, watched), inputs, outputs)
+        return _Built(self._space.graph([*outputs, *writes], places, watched, self._packs), inputs, outputs)
 
     def observe(
         self,

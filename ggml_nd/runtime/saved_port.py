@@ -100,7 +100,6 @@ class Port:
                 "the program reads a wrapped ggml tensor, which cannot be saved; use an input or a constant"
             )
         options = space.options_for(target)
-        options = space.options_for("cpu") if options.native else options
         self.options = replace(options, folds_constants=not keeps_weights, stores_tables=False)
         models = entries.in_half_range({graph.name: graph.lowered(self.options) for graph in graphs})
         models = models if entries.is_plain else as_entries(models, space.data)

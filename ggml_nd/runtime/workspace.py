@@ -13,7 +13,7 @@ import numpy as np
 from ggml_nd.calls.builders import bound
 from ggml_nd.calls.model import Model, Weight
 from ggml_nd.calls.node import Node, in_order
-from ggml_nd.calls.targets import ANY, CPU, TARGETS, Target, target_named
+from ggml_nd.calls.targets import ANY, CPU, NATIVE, TARGETS, Target, target_named
 from ggml_nd.compiler.ir.ops.leaves import Wrapped, leaves_in
 from ggml_nd.compiler.ir.value import Source, Value
 from ggml_nd.compiler.pipeline import lowered
@@ -23,6 +23,7 @@ from ggml_nd.runtime import library
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.graph import Graph, compute_once
 from ggml_nd.runtime.memory import Array, DeviceTensor, contiguous
+from ggml_nd.runtime.packs import Packs
 from ggml_nd.shapes.dtypes import DType
 
 Place = Array | DeviceTensor | int  # where a leaf's data lies; a number is a caller's ggml_tensor
@@ -41,6 +42,10 @@ def wrapped_in(outputs: Sequence[Value]) -> list[Value]:
     return leaves_in(outputs, Wrapped)
 
 
+def _with_kernels(target: Target, is_native: bool) -> Target:
+    return NATIVE if is_native and target in (ANY, CPU) else target
+
+
 class Workspace:
     def __init__(self, device: str, threads: int | None, native: bool, lib: Any, target: Any, passes: bool) -> None:
         self._device, self._threads, self._lib = device, threads, lib
@@ -53,6 +58,7 @@ class Workspace:
         if own is not CPU and chosen not in (own, ANY):
             raise GgmlNdError(f"code for {chosen.name} may be wrong on {self.backend.device.name}")
         # Not for this machine's cores, so that a printed program is the same everywhere.
+        chosen = _with_kernels(chosen, bool(native))
         options = Options(chosen, native=bool(native), has_portable_copies=target is None, has_passes=passes)
         self.options = options if threads is None else replace(options, threads=threads)
         self._uploaded = weakref.WeakKeyDictionary[Source, dict[Any, DeviceTensor]]()
@@ -91,7 +97,8 @@ class Workspace:
 
     def options_for(self, target: Any) -> Options:
         """For printing."""
-        return replace(self.options, target=target_named(target), has_portable_copies=False, is_printed=True)
+        chosen = _with_kernels(target_named(target), self.options.native)
+        return replace(self.options, target=chosen, has_portable_copies=False, is_printed=True)
 
     def data(self, weight: Weight) -> Array:
         memory = {node: self._array(source, node.dtype) for node, source in weight.sources.items()}
@@ -133,7 +140,11 @@ class Workspace:
         return places | {port.node: value.source.pointer for port, value in pairs if value.source.pointer}
 
     def graph(
-        self, outputs: Sequence[Node], places: Mapping[Node, Place], observers: Mapping[Node, Callable[[Array], None]]
+        self,
+        outputs: Sequence[Node],
+        places: Mapping[Node, Place],
+        observers: Mapping[Node, Callable[[Array], None]],
+        packs: Packs,
     ) -> Graph:
         memory = {node: place for node, place in places.items() if isinstance(place, np.ndarray)}
         existing = {
@@ -141,4 +152,4 @@ class Workspace:
             for node, place in places.items()
             if not isinstance(place, np.ndarray)
         }
-        return Graph(self.backend, outputs, existing, memory, self.options.native, observers)
+        return Graph(self.backend, outputs, existing, memory, packs if self.options.native else None, observers)

@@ -6,6 +6,7 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ggml_nd.calls.arguments import OWN_PREFIX
 from ggml_nd.calls.marks import WHOLE_NUMBERS, WHOLE_NUMBERS_DEMAND
 from ggml_nd.calls.model import Instance
 from ggml_nd.calls.recurrent_helpers import MOST_STEPS, TENSORS_PER_STEP
@@ -64,7 +65,7 @@ def _source(p: Functions) -> str:
     functions = functions_in([*building, *binding])
     constants = (node for node in walk([*building, *binding]) if isinstance(node, Token))
     headers = [*["math.h"] * (not _FROM_MATH_H.isdisjoint([*functions, *constants])), "stdio.h", "string.h"]
-    needs_kernels = any(name.startswith("ggml_nd_") for name in functions)
+    needs_kernels = any(name.startswith(OWN_PREFIX) for name in functions)
     for_binding = [*functions, *["binder"] * (len(binding) > 1), *["untied"] * bool(aliases)]
     return "\n".join(
         [
@@ -144,7 +145,7 @@ def _header(p: Functions, identity: str) -> str:
     title = [f"{about.kind or about.name} on ggml, for {where}. Printed by ggml-nd."]
     title += ["Shapes are in PyTorch's order. Above four axes, the outer ones are merged in ne[3]."]
     title += [
-        "Call ggml_nd_accelerate_inexact(graph) before you allocate the graph, as the runner does."
+        "Call ggml_nd_fuse(ctx, graph, &packs) before you allocate the graph, as the runner does."
     ] * about.is_native
     if any(node.mark == WHOLE_NUMBERS for node in p.nodes):
         title.append(f"As the runner tests, {WHOLE_NUMBERS_DEMAND}.")

@@ -156,7 +156,7 @@ def runner_header(p: Functions, version: int) -> str:
         "version": version,
         "target": "" if p.about.target == "any" else p.about.target,
         "includes": '#include "ggml_nd.h"\n' * is_native,
-        "is_native": _truth(is_native).text(),
+        "is_native": int(is_native),
         "trusts_state": _truth(state and not all(x.may_be_nan for x in state.tensors)).text(),
         "stand_in": "" if state else filled("runner/stand_in.c", common_values(p)),
         "no_rewind": quoted(state.no_rewind if state else "it has no cache").text(),
@@ -174,7 +174,8 @@ def runner_header(p: Functions, version: int) -> str:
         "filled": PRINTER.text((Assignment(most, Conditional(Infix(x, ">", most), x, most)) for x in lengths), INDENT),
         "room": PRINTER.text(map(Evaluation, room), INDENT),
         "faults": PRINTER.text(_faults(p), INDENT),
-        "accelerate": filled("runner/accelerate.c", {}) * is_native,
+        "accelerate": filled("runner/accelerate.c", common_values(p) | {"whole_numbers": WHOLE_NUMBERS_NAME})
+        * is_native,
         "recorder": "" if is_native else _RECORDER.read_text(encoding="utf-8"),
         "ordinary_limit": f"{ORDINARY_LIMIT:g}",
         "whole_numbers": WHOLE_NUMBERS_NAME,

@@ -42,6 +42,8 @@ _ROLES = {
     **dict.fromkeys(("scale", "scale_bias", "soft_max_ext"), "scale offset"),
     **dict.fromkeys(("view", "repeat", "interpolate", "reshape"), " ".join(EXTENTS)),
     "pool_2d": "kernel_w kernel_h stride_w stride_h padding_w padding_h",
+    "nd_conv": f"kernel_w kernel_h {_WINDOW}",
+    "nd_group_norm": "n_groups eps",
     "pad_ext": "padding",
     "roll": "shift",
     "clamp": "least most",

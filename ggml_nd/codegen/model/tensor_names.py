@@ -17,7 +17,7 @@ _RESULT_NAMES = {
     **dict.fromkeys(("soft_max", "soft_max_ext"), "probs"),
     **dict.fromkeys(("step", "safe_step"), "is_positive"),
     **dict.fromkeys(("scale", "scale_bias"), "scaled"),
-    **dict.fromkeys(("norm", "rms_norm", "safe_norm", "safe_rms_norm"), "normalized"),
+    **dict.fromkeys(("norm", "rms_norm", "safe_norm", "safe_rms_norm", "nd_group_norm"), "normalized"),
     **dict.fromkeys(("add", "sum_rows"), "sum"),
     **dict.fromkeys(("mul", "mul_mat"), "product"),
     **{"sub": "difference", "div": "quotient", "sin": "sines", "cos": "cosines", "sigmoid": "gate", "abs": "magnitude"},

@@ -9,7 +9,7 @@ from ggml_nd.calls.model import Instance, Routine, Weight
 from ggml_nd.calls.node import Node, ggml_op
 from ggml_nd.patterns.sizes import fresh_name
 from ggml_nd.shapes.dtypes import F32
-from ggml_nd.shapes.size import exact_divide
+from ggml_nd.shapes.size import exact_divide, product
 
 MOST_NAME_BYTES, KEPT_NAME_BYTES = 63, 54
 CHANGED = ".changed"  # marks a weight that differs from the checkpoint's, so that one is never bound in its place
@@ -29,13 +29,20 @@ def shortened(name: str) -> str:
     return f"{digest:08x}~{data[-KEPT_NAME_BYTES:].decode(errors='ignore')}"
 
 
+def _reads_any_type(node: Node) -> bool:
+    """A depthwise convolution could too, but its few weights are sensitive."""
+    if node.op == "nd_conv":
+        return bool(node.sources[0].ne[0] != product(node.args[0]) or node.sources[1].ne[0] == 1)
+    return ggml_op(node) in ("mul_mat", "mul_mat_id", "get_rows")
+
+
 def _matrices(routine: Routine) -> set[Node]:
     """The weights that may be quantized: those that only products and lookups read, and in whole rows."""
     others = {node.owner for node in routine.roots}
     for node in routine.nodes:
         for place, source in enumerate(node.sources):
             keeps_rows = node.op == "reshape" and exact_divide(node.ne[0], source.ne[0]) is not None
-            if not keeps_rows and not (place == 0 and ggml_op(node) in ("mul_mat", "mul_mat_id", "get_rows")):
+            if not keeps_rows and not (place == 0 and _reads_any_type(node)):
                 others.add(source.owner)
     return {node for node in routine.fields if node not in others and node.dtype == F32}
 

@@ -69,6 +69,8 @@ def conv(space: Space, form: ConvForm, shape: Shape, x: Placed, weight: Placed, 
     if len(windows) == 3:
         operands = [space.dense(cast(space, weight, F32)), space.dense(x)]
         result = Placed.whole(call("conv_3d_direct", operands, _numbers(windows), channels, *shape[:2]), shape)
+    elif space.target.has_own_kernels:
+        result = _in_one_call(space, x, weight, windows, shape)
     elif groups == channels != 1:
         result = _depthwise(space, x, cast(space, weight, F32), windows, shape)
     elif is_gathered and space.options.is_outlined_for_print and _is_pointwise(space, x, windows):
@@ -91,6 +93,13 @@ def conv(space: Space, form: ConvForm, shape: Shape, x: Placed, weight: Placed, 
         return result
     offsets = space.moved(bias, Reshape((1, shape[1], *[1] * len(windows))), Broadcast(shape))
     return binary(space, "add", result, offsets)
+
+
+def _in_one_call(space: Space, x: Placed, weight: Placed, windows: Sequence[Window], shape: Shape) -> Placed:
+    """ggml_nd_conv, which infers the groups from the length of the weight's rows."""
+    image, kernel = (space.moved(part, Permute(_CHANNELS_LAST)) for part in (x, weight))
+    operands = [space.dense(kernel, (product(weight.shape[1:]), shape[1], 1, 1)), space.dense(image)]
+    return unordered(call("nd_conv", operands, weight.shape[:1:-1], _numbers(windows)), shape, _CHANNELS_LAST)
 
 
 def _is_in_patches(space: Space, x: Placed, windows: Sequence[Window], shape: Shape) -> bool:

@@ -14,14 +14,15 @@ from ggml_nd.calls.targets import UNLIMITED
 from ggml_nd.compiler.lowering.arithmetic_calls import binary, in_memory_order, map_elements
 from ggml_nd.compiler.lowering.space import Space, outermost_first, unordered
 from ggml_nd.planner.gather import tiling_pairs
-from ggml_nd.planner.placed import Placed
+from ggml_nd.planner.placed import Placed, memory_order
 from ggml_nd.shapes.collapse import Factor, coalesce
+from ggml_nd.shapes.dtypes import EXACT_LIMIT
 from ggml_nd.shapes.layout import Layout
 from ggml_nd.shapes.moves import Permute
 from ggml_nd.shapes.reals import Number
-from ggml_nd.shapes.size import product
+from ggml_nd.shapes.size import Size, exact_divide, product
 
-_LONG_ROW = 32
+_LONG_ROW, _FEWEST_CHANNELS = 32, 16
 POOLS = {"max": Named("GGML_OP_POOL_MAX", 0), "avg": Named("GGML_OP_POOL_AVG", 1)}
 
 
@@ -32,6 +33,22 @@ def _map_rows(space: Space, x: Placed, op: Callable[[Node], Node]) -> Placed:
         return Placed.whole(op(space.dense(x)), x.shape)
     node = op(space.dense(source, space.natural_ne(source, width)))
     return Placed(node, Layout(x.layout.axes), product(source.shape))
+
+
+def _as_pixels(space: Space, x: Placed, axes: Sequence[int]) -> tuple[Node, Size] | None:
+    """x as [channels, pixels, batch], if these axes cover the pixels and a group of channels, whose size comes second.
+
+    The native kernels work down the pixels as they lie, where stock calls would transpose.
+    """
+    source, own = in_memory_order(x), [factor for axis in axes for factor in x.layout.axes[axis]]
+    if not space.target.has_own_kernels or source is None or product(source.shape) != product(x.shape):
+        return None
+    match coalesce(own[index] for index in memory_order(own)):
+        case [Factor(pixels, channels), *inner] if isinstance(channels, int) and channels >= _FEWEST_CHANNELS:
+            batch = exact_divide(product(x.shape), pixels * channels)
+            if batch is not None and [factor.stride for factor in inner] in ([], [1]):
+                return space.dense(source, (channels, pixels, batch, 1)), product(factor.size for factor in inner)
+    return None
 
 
 def _launchable(space: Space, x: Node) -> Node:
@@ -57,6 +74,9 @@ def norm(space: Space, x: Placed, name: str, eps: float, is_spread: bool) -> Pla
         needs_centring = name == "norm" and space.target.cancels_in_norm and not is_spread
         return call("safe_norm" if needs_centring else name, [node], eps)
 
+    if name == "norm" and (found := _as_pixels(space, x, [len(x.shape) - 1])):
+        image, group = found
+        return Placed(call("nd_group_norm", [image], image.ne[0] // group, eps), Layout(x.layout.axes), image.count)
     return _map_rows(space, x, op)
 
 
@@ -116,6 +136,10 @@ def reduce(space: Space, x: Placed, name: str, axes: Sequence[int]) -> Placed:
     order = outermost_first(x, kept)
     if name == "sum_rows" and len(axes) == 1 and (node := _sum_of_few_rows(space, x, axes[0])):
         return Placed.whole(node, shape)
+    is_plain = name == "mean" and all(len(x.layout.axes[axis]) <= 1 for axis in kept)
+    if is_plain and (found := _as_pixels(space, x, axes)) and found[1] == 1 and not exceeds(width, EXACT_LIMIT):
+        node = call("pool_2d", [found[0]], POOLS["avg"], (1, width), (1, width), (0, 0))
+        return unordered(node, shape, [kept.index(axis) for axis in order])
     source = space.moved(x, Permute((*order, *outermost_first(x, axes))))
     if name == "max":
         window = (width, 1)

@@ -64,8 +64,6 @@ def gated(value: Value, activated: Value, other: Value, readers: Mapping[Value, 
     is_broadcast = any(value.shape[axis] != 1 for part in (activated, other) for axis in repeated_axes(part))
     if readers[activation] > 1 or is_broadcast or value.dtype != F32 or not value.ndim or other.is_constant:
         return None
-    if activation.op.name == "gelu_erf" and (
-        options.native or ops.prefers_polynomial_gelu(options, product(value.shape))
-    ):
+    if activation.op.name == "gelu_erf" and ops.prefers_polynomial_gelu(options, product(value.shape)):
         return None  # ggml_geglu_erf calls erff for each element
     return Value(ops.Gated(_GATED[activation.op.name]), [activation.inputs[0].moved(*moves), other], value.shape)

@@ -58,14 +58,20 @@
 #if defined(GGML_ND_I_CAN_STREAM) && defined(__x86_64__) && !defined(_WIN32)
 #    define GGML_ND_I_AVX2       __attribute__((target("avx2,fma,f16c")))
 #    define GGML_ND_I_AVX512     __attribute__((target("avx512f,avx2,fma,f16c")))
+#    define GGML_ND_I_VNNI       __attribute__((target("avx512vnni,avx512f,avx2,fma,f16c")))
 #    define GGML_ND_I_HAS_AVX2   (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
 #    define GGML_ND_I_HAS_AVX512 __builtin_cpu_supports("avx512f")
+#    define GGML_ND_I_HAS_VNNI   (GGML_ND_I_HAS_AVX512 && __builtin_cpu_supports("avx512vnni"))
 #elif GGML_ND_VECTOR_BYTES >= 32 && defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #    define GGML_ND_I_AVX2
 #    define GGML_ND_I_HAS_AVX2 true
 #    ifdef __AVX512F__
 #        define GGML_ND_I_AVX512
 #        define GGML_ND_I_HAS_AVX512 true
+#    endif
+#    ifdef __AVX512VNNI__
+#        define GGML_ND_I_VNNI
+#        define GGML_ND_I_HAS_VNNI true
 #    endif
 #endif
 

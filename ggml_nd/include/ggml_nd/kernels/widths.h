@@ -23,7 +23,15 @@
 #define GGML_ND_I_FMA_512 _mm512_fmadd_ps
 
 // In a kernel that has named its vector type `vector`. Subtracting zero changes no number, so it costs nothing.
-#define GGML_ND_I_ALL(value) ((value) - __extension__ (vector) { 0 })
+#if GGML_ND_VECTOR_BYTES
+#    define GGML_ND_I_ALL(value) ((value) - __extension__ (vector) { 0 })
+#else
+#    define GGML_ND_I_ALL(value) (value)
+#endif
+
+// Opens a kernel. In plain C a vector is one float.
+#define GGML_ND_I_WITH_VECTORS(bits) typedef ggml_nd_i_f##bits vector; enum { lanes = sizeof(vector)/sizeof(float) }
+#define GGML_ND_I_MOST_LANES 16
 
 #define GGML_ND_I_ANY_CPU
 #if defined(GGML_ND_I_AVX512)

@@ -54,22 +54,16 @@ static inline ggml_custom_op_t ggml_nd_i_exact_kernel(const struct ggml_tensor *
     return op == GGML_OP_MUL_MAT ? ggml_nd_i_for_mul_mat(node) : NULL;
 }
 
-// The fastest kernel for this node, which may round differently, or NULL.
-static inline ggml_custom_op_t ggml_nd_i_any_kernel(const struct ggml_tensor * node, long version) {
-    ggml_custom_op_t kernel = NULL;
-    if (version > GGML_ND_I_NEWEST_GGML) {
-        return ggml_nd_i_exact_kernel(node, version);
-    }
-    if (node->op == GGML_OP_MUL_MAT && !GGML_ND_I_DEVICE(GGML_BACKEND_DEVICE_TYPE_ACCEL)) {
-        kernel = ggml_nd_i_for_product(node);
-    } else if (node->op == GGML_OP_SOFT_MAX) {
-        kernel = ggml_nd_i_for_soft_max(node);
-    } else if (node->op == GGML_OP_FLASH_ATTN_EXT) {
-        kernel = ggml_nd_i_for_attention(node);
-    } else if (node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == GGML_UNARY_OP_GELU_ERF) {
-        kernel = ggml_nd_i_for_gelu_erf(node);
-    }
-    return kernel ? kernel : ggml_nd_i_exact_kernel(node, version);
+// A faster kernel for this node that rounds differently, or NULL.
+static inline ggml_custom_op_t ggml_nd_i_rounding_kernel(const struct ggml_tensor * node) {
+    const enum ggml_op op = node->op;
+    if (op == GGML_OP_MUL_MAT)        { return GGML_ND_I_DEVICE(GGML_BACKEND_DEVICE_TYPE_ACCEL) ? NULL : ggml_nd_i_for_product(node); }
+    if (op == GGML_OP_SOFT_MAX)       { return ggml_nd_i_for_soft_max(node); }
+    if (op == GGML_OP_FLASH_ATTN_EXT) { return ggml_nd_i_for_attention(node); }
+    if (op == GGML_OP_NORM)           { return ggml_nd_i_for_row_norm(node); }
+    if (op == GGML_OP_POOL_2D)        { return ggml_nd_i_for_pool_rows(node); }
+    if (op == GGML_OP_CONV_2D_DW)     { return ggml_nd_i_for_depthwise_in_bands(node); }
+    return op == GGML_OP_UNARY && ggml_get_unary_op(node) == GGML_UNARY_OP_GELU_ERF ? ggml_nd_i_for_gelu_erf(node) : NULL;
 }
 
 // In order of distance.
@@ -120,7 +114,22 @@ static inline bool ggml_nd_i_runs_on_cpu(struct ggml_cgraph * graph) {
     return is_shown || !(GGML_ND_I_DEVICE(GGML_BACKEND_DEVICE_TYPE_GPU) || GGML_ND_I_DEVICE(GGML_BACKEND_DEVICE_TYPE_IGPU));
 }
 
-static inline int ggml_nd_i_accelerate(struct ggml_cgraph * graph, ggml_custom_op_t (*choose)(const struct ggml_tensor *, long)) {
+static inline bool ggml_nd_i_take_exact(struct ggml_tensor * node, long version) {
+    const ggml_custom_op_t kernel = ggml_nelements(node) >= GGML_ND_I_FEWEST_ELEMENTS ? ggml_nd_i_exact_kernel(node, version) : NULL;
+    return kernel && ggml_nd_i_take_over(node, kernel, NULL);
+}
+
+// A small result can come from a large source, as that of a pool does.
+static inline bool ggml_nd_i_take_any(struct ggml_tensor * node, long version) {
+    if (ggml_is_empty(node) || !node->src[0] || ggml_nd_i_max(ggml_nelements(node), ggml_nelements(node->src[0])) < GGML_ND_I_FEWEST_ELEMENTS) {
+        return false;
+    }
+    const ggml_custom_op_t kernel = version <= GGML_ND_I_NEWEST_GGML ? ggml_nd_i_rounding_kernel(node) : NULL;
+    return kernel ? ggml_nd_i_take_over(node, kernel, NULL) :
+           (version <= GGML_ND_I_NEWEST_GGML && ggml_nd_i_take_over_activation(node)) || ggml_nd_i_take_exact(node, version);
+}
+
+static inline int ggml_nd_i_accelerate(struct ggml_cgraph * graph, bool (*take)(struct ggml_tensor *, long)) {
     const int n_nodes = ggml_graph_n_nodes(graph);
     if (!ggml_nd_i_runs_on_cpu(graph)) {
         return 0;
@@ -129,11 +138,7 @@ static inline int ggml_nd_i_accelerate(struct ggml_cgraph * graph, ggml_custom_o
     int taken = 0;
     for (int i = 0; i < n_nodes && version >= GGML_ND_I_OLDEST_GGML; i++) {
         struct ggml_tensor * node = ggml_graph_node(graph, i);
-        const bool is_open = ggml_nelements(node) >= GGML_ND_I_FEWEST_ELEMENTS && ggml_nd_i_farthest_place(node) == GGML_ND_I_IN_MEMORY;
-        const ggml_custom_op_t kernel = is_open ? choose(node, version) : NULL;
-        if (kernel && ggml_nd_i_take_over(node, kernel)) {
-            taken++;
-        }
+        taken += ggml_nd_i_farthest_place(node) == GGML_ND_I_IN_MEMORY && take(node, version);
     }
     return taken;
 }
@@ -145,11 +150,11 @@ static inline int ggml_nd_i_accelerate(struct ggml_cgraph * graph, ggml_custom_o
 // ONLY FOR A GRAPH THAT RUNS ON THE CPU ALONE. One with a tensor on another device is left as it is. So is one none of
 // whose tensors has memory yet, if a GPU is registered.
 static inline int ggml_nd_accelerate(struct ggml_cgraph * graph) {
-    return ggml_nd_i_accelerate(graph, ggml_nd_i_exact_kernel);
+    return ggml_nd_i_accelerate(graph, ggml_nd_i_take_exact);
 }
 
 // As ggml_nd_accelerate, and it also takes nodes whose faster kernels round differently: their results change in the last
 // bits, as they do from one CPU to another.
 static inline int ggml_nd_accelerate_inexact(struct ggml_cgraph * graph) {
-    return ggml_nd_i_accelerate(graph, ggml_nd_i_any_kernel);
+    return ggml_nd_i_accelerate(graph, ggml_nd_i_take_any);
 }

@@ -1,112 +1,185 @@
 //
 // flash_attn_ext, which rounds differently from ggml
 //
-// For a block of queries whose scores stay in the cache: product.h, soft_max.h, and product.h again. Keys that a mask
-// hides from the whole block, at either end, are left out.
+// A chunk of keys and values is put in panels, and a few queries at a time go through it: a product, a softmax against
+// the largest score so far, and a product again. Keys that a mask hides from all of those queries, at either end of the
+// chunk, are left out.
 //
 
-#define GGML_ND_I_FEWEST_KEYS 32
+#ifdef GGML_ND_I_HAS_STEPS
 
-#if defined(GGML_ND_I_AVX2) && defined(__OPTIMIZE__)
+#define GGML_ND_I_CHUNK_KEYS 512
+#define GGML_ND_I_QUERIES    12
+#define GGML_ND_I_HIDDEN     0xfc00  // minus infinity in f16
 
-#define GGML_ND_I_SCORES (1 << 17)  // in a block
-#define GGML_ND_I_HIDDEN 0xfc00     // minus infinity in f16
+// A query's largest score so far, and the sum of its weights relative to that.
+struct ggml_nd_i_tally {
+    float most, sum;
+};
 
-// Some rows of one matrix of x.
-static inline struct ggml_tensor ggml_nd_i_matrix(const struct ggml_tensor * x, char * data, int64_t rows, size_t stride) {
-    struct ggml_tensor matrix = *x;
-    matrix.data  = data;
-    matrix.ne[1] = rows;
-    matrix.nb[1] = stride;
-    matrix.ne[2] = matrix.ne[3] = 1;
-    return matrix;
+#define GGML_ND_I_DEFINE_WEIGHING(TARGET, bits)                                                                   \
+    /* Turns scores into weights, and returns the factor on the earlier ones. The row has room for whole vectors. */ \
+    TARGET static inline float ggml_nd_i_weigh_##bits(                                                            \
+            float * scores, const float * added, int64_t count, float scale, struct ggml_nd_i_tally * tally) {    \
+        GGML_ND_I_WITH_VECTORS(bits);                                                                             \
+        typedef ggml_nd_i_i##bits mask;                                                                           \
+        const vector hidden = GGML_ND_I_ALL(-INFINITY);                                                           \
+        int32_t lanes_on[2*lanes];                                                                                \
+        GGML_ND_I_FOR(k, 2*lanes) { lanes_on[k] = k < lanes ? -1 : 0; }                                           \
+        vector most = GGML_ND_I_ALL(tally->most), sum = GGML_ND_I_ALL(0.0f);                                      \
+        GGML_ND_I_ALONG(count,                                                                                    \
+            vector v = ggml_nd_i_load_##bits(scores + i, n)*scale;                                                \
+            if (added) {  /* as in ggml, a hidden score is minus infinity whatever it was */                      \
+                const vector offset = ggml_nd_i_load_##bits(added + i, n);                                        \
+                v = GGML_ND_I_WHERE(offset == hidden, hidden, v + offset);                                        \
+            }                                                                                                     \
+            if (n < lanes) { v = GGML_ND_I_WHERE(*(const mask *) (lanes_on + lanes - n), v, hidden); }            \
+            *(vector *) (scores + i) = v;                                                                         \
+            most = GGML_ND_I_LARGER(v, most))                                                                     \
+        const float before = tally->most, now = ggml_nd_i_largest_lane_##bits(most), top = now == -INFINITY ? 0 : now; \
+        for (int64_t i = 0; i < count; i += lanes) {                                                              \
+            sum += *(vector *) (scores + i) = ggml_nd_i_weight_##bits(*(vector *) (scores + i) - top);            \
+        }                                                                                                         \
+        const float factor = before == now ? 1 : before == -INFINITY ? 0 : ggml_nd_i_weight_##bits(GGML_ND_I_ALL(before - top))[0]; \
+        tally->most = now;                                                                                        \
+        tally->sum  = tally->sum*factor + ggml_nd_i_sum_lanes_##bits(sum);                                        \
+        return factor;                                                                                            \
+    }                                                                                                             \
+    TARGET static inline void ggml_nd_i_scale_row_##bits(float * to, const float * from, int64_t count, float factor) { \
+        GGML_ND_I_WITH_VECTORS(bits);                                                                             \
+        GGML_ND_I_ALONG(count, ggml_nd_i_store_##bits(to + i, ggml_nd_i_load_##bits(from + i, n)*factor, n))      \
+    }
+
+GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_WEIGHING)
+
+// Some queries of one head.
+struct ggml_nd_i_head {
+    struct ggml_nd_i_matrix  keys, values, mask;  // the mask may have no data
+    struct ggml_nd_i_sheet   queries, y, sums, scores;
+    int64_t                  key_size, value_size;
+    float                    scale;
+    float                  * key_panels, * value_panels, * stage;
+    struct ggml_nd_i_tally * tallies;
+};
+
+// Whether all of the next 16 keys are hidden.
+static inline bool ggml_nd_i_hides_sixteen(const char * mask) {
+    uint64_t words[4], hidden = GGML_ND_I_HIDDEN*0x0001000100010001u;
+    memcpy(words, mask, sizeof(words));
+    return !((words[0] ^ hidden) | (words[1] ^ hidden) | (words[2] ^ hidden) | (words[3] ^ hidden));
 }
 
-static inline const uint16_t * ggml_nd_i_mask_row(const struct ggml_tensor * mask, int64_t query, int64_t head, int64_t i3) {
-    return (const uint16_t *) (const void *) ggml_nd_i_at(mask, query, head % mask->ne[2], i3 % mask->ne[3]);
+// A range of the `count` keys that holds each one that these rows of a mask leave visible. It starts with a whole vector.
+static inline struct ggml_nd_i_range ggml_nd_i_visible(struct ggml_nd_i_matrix mask, int64_t rows, int64_t count) {
+    struct ggml_nd_i_range seen = ggml_nd_i_span(count, 0);
+    for (const char * row = mask.data; rows-- > 0; row += rows ? mask.stride : 0) {
+        int64_t begin = 0, end = count;
+        while (begin < seen.begin && begin + 16 <= count && ggml_nd_i_hides_sixteen(row + 2*begin)) {
+            begin += 16;
+        }
+        while (end > seen.end && end >= 16 && ggml_nd_i_hides_sixteen(row + 2*(end - 16))) {
+            end -= 16;
+        }
+        seen = ggml_nd_i_span(ggml_nd_i_min(begin, seen.begin), ggml_nd_i_max(end, seen.end));
+    }
+    return seen;
 }
 
-// Widens [*from, *to) to hold each key that this row of a mask leaves visible.
-static inline void ggml_nd_i_add_visible(const uint16_t * row, int64_t keys, int64_t * from, int64_t * to) {
-    int64_t first = 0, end = keys;
-    while (first < *from && row[first] == GGML_ND_I_HIDDEN) {
-        first++;
+// `rows` queries from `first` on meet the chunk of `count` keys from `start` on, which lies in the panels.
+static inline void ggml_nd_i_attend(const struct ggml_nd_i_head * h, int64_t first, int64_t rows, int64_t start, int64_t count) {
+    const struct ggml_nd_i_matrix mask = h->mask.data ? ggml_nd_i_corner(h->mask, first, start) : h->mask;
+    const struct ggml_nd_i_range seen = mask.data ? ggml_nd_i_visible(mask, rows, count) : ggml_nd_i_span(0, count);
+    const int64_t length = seen.end - seen.begin;
+    if (length <= 0) {
+        return;
     }
-    while (end > *to && row[end - 1] == GGML_ND_I_HIDDEN) {
-        end--;
+    struct ggml_nd_i_outer t = {
+        h->scores, { NULL, 0 }, { h->queries.data + first*h->queries.stride, h->queries.stride }, { NULL, 0 }, rows, 0, h->key_size, { 0, 0, 0, 0, 0 } };
+    for (int64_t key = seen.begin; key < seen.end; key += t.columns, t.y.data += t.columns) {
+        t.columns = ggml_nd_i_rest_of_panel(key, seen.end);
+        t.panel   = ggml_nd_i_panel_at(h->key_panels, count, h->key_size, key, 0);
+        GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
     }
-    *from = first;
-    *to   = end;
+    for (int64_t row = 0; row < rows; row++) {
+        if (mask.data) {
+            ggml_nd_i_widen(h->stage, GGML_TYPE_F16, mask.data + row*mask.stride + 2*seen.begin, length);
+        }
+        const float factor = GGML_ND_I_WIDEST(ggml_nd_i_weigh)(
+            h->scores.data + row*h->scores.stride, mask.data ? h->stage : NULL, length, h->scale, &h->tallies[first + row]);
+        float * sums = h->sums.data + (first + row)*h->sums.stride;
+        if (start > 0 && factor != 1) {
+            GGML_ND_I_WIDEST(ggml_nd_i_scale_row)(sums, sums, h->value_size, factor);
+        }
+    }
+    t.x     = h->scores;
+    t.depth = length;
+    for (int64_t column = 0; column < h->value_size; column += t.columns) {
+        t.columns = ggml_nd_i_rest_of_panel(column, h->value_size);
+        t.panel   = ggml_nd_i_panel_at(h->value_panels, h->value_size, count, column, seen.begin);
+        t.y = t.start = ggml_nd_i_sheet_at(h->sums.data + first*h->sums.stride + column, h->sums.stride);
+        GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
+    }
 }
 
-// Scales a row of scores and adds the mask. As in ggml, a hidden score is minus infinity whatever it was.
-GGML_ND_I_AVX2 static inline void ggml_nd_i_add_mask(float * scores, const uint16_t * row, int64_t keys, float scale) {
-    const float hidden = ggml_fp16_to_fp32(GGML_ND_I_HIDDEN);
-    int64_t i = 0;
-    for (; i + 8 <= keys; i += 8) {
-        const __m256 added = GGML_ND_I_LOAD_f16_256(row + i);
-        const __m256 sum   = _mm256_fmadd_ps(_mm256_loadu_ps(scores + i), _mm256_set1_ps(scale), added);
-        _mm256_storeu_ps(scores + i, _mm256_blendv_ps(sum, added, _mm256_cmp_ps(added, _mm256_set1_ps(hidden), _CMP_EQ_OQ)));
+static inline void ggml_nd_i_attend_head(const struct ggml_nd_i_head * h, int64_t queries, int64_t keys) {
+    const struct ggml_nd_i_tally none = { -INFINITY, 0 };
+    const int64_t chunk = ggml_nd_i_even_part(keys, GGML_ND_I_CHUNK_KEYS, 64);
+    memset(h->sums.data, 0, (size_t) (queries*h->sums.stride)*sizeof(float));
+    for (int64_t query = 0; query < queries; query++) {
+        h->tallies[query] = none;
     }
-    for (; i < keys; i++) {
-        scores[i] = row[i] == GGML_ND_I_HIDDEN ? hidden : scores[i]*scale + ggml_fp16_to_fp32(row[i]);
+    for (int64_t start = 0; start < keys; start += chunk) {
+        const int64_t count = ggml_nd_i_min(chunk, keys - start);
+        ggml_nd_i_pack_whole(h->key_panels, ggml_nd_i_corner(h->keys, start, 0), count, h->key_size, h->stage);
+        for (int64_t column = 0, columns; column < h->value_size; column += columns) {
+            const struct ggml_nd_i_sheet panel = ggml_nd_i_panel_at(h->value_panels, h->value_size, count, column, 0);
+            const struct ggml_nd_i_matrix values = ggml_nd_i_corner(h->values, start, column);
+            columns = ggml_nd_i_rest_of_panel(column, h->value_size);
+            if (columns < panel.stride) {
+                memset(panel.data, 0, (size_t) (count*panel.stride)*sizeof(float));
+            }
+            for (int64_t key = 0; key < count; key++) {
+                ggml_nd_i_widen(panel.data + key*panel.stride, values.type, values.data + key*values.stride, columns);
+            }
+        }
+        for (int64_t first = 0; first < queries; first += GGML_ND_I_QUERIES) {
+            ggml_nd_i_attend(h, first, ggml_nd_i_min(GGML_ND_I_QUERIES, queries - first), start, count);
+        }
+    }
+    for (int64_t query = 0; query < queries; query++) {  // ggml gives 0 for a query that sees no key
+        const float sum = h->tallies[query].sum;
+        GGML_ND_I_WIDEST(ggml_nd_i_scale_row)(h->y.data + query*h->y.stride, h->sums.data + query*h->sums.stride, h->value_size, sum == 0 ? 0 : 1/sum);
     }
 }
 
 GGML_ND_I_KERNEL(attention) {
     const struct ggml_tensor * q = dst->src[0], * k = dst->src[1], * v = dst->src[2], * mask = dst->src[3];
-    const int64_t queries = q->ne[1], keys = k->ne[1], total = ggml_nrows(q), end = ggml_nd_i_share(total, ith + 1, nth);
-    const int64_t block = ggml_nd_i_ceil_div(queries, ggml_nd_i_ceil_div(queries, ggml_nd_i_max(mask ? 0 : GGML_ND_I_SCORES/keys, 96)));
-    const size_t  stride = (size_t) (ggml_nd_i_ceil_div(keys, 16) | 1)*GGML_ND_I_LINE;  // odd, to use every set of the cache
-    char * memory = (char *) malloc((size_t) block*stride + GGML_ND_I_LINE);
-    GGML_ASSERT(memory && "ggml_nd: out of memory");
-    for (int64_t at = ggml_nd_i_share(total, ith, nth), count; at < end; at += count) {
+    const int64_t queries = q->ne[1], total = ggml_nrows(q), block = ggml_nd_i_even_part(queries, 768, GGML_ND_I_QUERIES);
+    const int64_t chunk = ggml_nd_i_min(GGML_ND_I_CHUNK_KEYS, ggml_nd_i_round_up(k->ne[1], 64)), width = ggml_nd_i_round_up(v->ne[0], 16);
+    struct ggml_nd_i_scratch scratch = ggml_nd_i_new_scratch(
+        chunk*(k->ne[0] + width) + block*(width + 2) + GGML_ND_I_QUERIES*(chunk + 16) + GGML_ND_I_STAGE);
+    struct ggml_nd_i_head h;
+    memset(&h, 0, sizeof(h));
+    h.key_size     = k->ne[0];
+    h.value_size   = v->ne[0];
+    h.scale        = ggml_nd_i_float_param(dst, 0);
+    h.key_panels   = ggml_nd_i_take(&scratch, chunk*k->ne[0]);
+    h.value_panels = ggml_nd_i_take(&scratch, chunk*width);
+    h.sums         = ggml_nd_i_sheet_at(ggml_nd_i_take(&scratch, block*width), width);
+    h.scores       = ggml_nd_i_sheet_at(ggml_nd_i_take(&scratch, GGML_ND_I_QUERIES*(chunk + 16)), chunk + 16);
+    h.stage        = ggml_nd_i_take(&scratch, GGML_ND_I_STAGE);
+    h.tallies      = (struct ggml_nd_i_tally *) (void *) ggml_nd_i_take(&scratch, 2*block);
+    for (int64_t at = ggml_nd_i_share(total, ith, nth), end = ggml_nd_i_share(total, ith + 1, nth), count; at < end; at += count) {
         const int64_t first = at % queries, head = at/queries % q->ne[2], i3 = at/queries/q->ne[2];
-        count = ggml_nd_i_min(block, ggml_nd_i_min(queries - first, end - at));
-        int64_t from = mask ? keys : 0, to = mask ? 0 : keys;
-        for (int64_t i = 0; mask && i < count; i++) {
-            ggml_nd_i_add_visible(ggml_nd_i_mask_row(mask, first + i, head, i3), keys, &from, &to);
-        }
-        from = ggml_nd_i_min(from, keys - GGML_ND_I_FEWEST_KEYS);
-        const int64_t seen = ggml_nd_i_max(to - from, GGML_ND_I_FEWEST_KEYS);
-
-        struct ggml_tensor some_q = ggml_nd_i_matrix(q, ggml_nd_i_at(q, first, head, i3), count, q->nb[1]);
-        struct ggml_tensor some_k = ggml_nd_i_matrix(
-            k, ggml_nd_i_at(k, from, head/(q->ne[2]/k->ne[2]), i3/(q->ne[3]/k->ne[3])), seen, k->nb[1]);
-        struct ggml_tensor turned_v = ggml_nd_i_matrix(
-            v, ggml_nd_i_at(v, from, head/(q->ne[2]/v->ne[2]), i3/(q->ne[3]/v->ne[3])), v->ne[0], v->nb[0]);
-        struct ggml_tensor scores = ggml_nd_i_matrix(dst, memory + GGML_ND_I_LINE - (uintptr_t) memory % GGML_ND_I_LINE, count, stride);
-        struct ggml_tensor result = ggml_nd_i_matrix(dst, ggml_nd_i_at(dst, head, first, i3), count, dst->nb[2]);
-        turned_v.ne[0] = scores.ne[0] = seen;
-        turned_v.nb[0] = v->nb[1];
-
-        scores.src[0] = &some_k;
-        scores.src[1] = &some_q;
-        ggml_nd_i_product(&scores, 0, 1, NULL);
-        for (int64_t i = 0; mask && i < count; i++) {
-            const uint16_t * row = ggml_nd_i_mask_row(mask, first + i, head, i3) + from;
-            ggml_nd_i_add_mask(ggml_nd_i_row(&scores, i, 0, 0), row, seen, ggml_nd_i_float_param(dst, 0));
-        }
-        const float scale = mask ? 1.0f : ggml_nd_i_float_param(dst, 0);
-        memcpy((void *) ggml_nd_i_params(&scores), &scale, sizeof(scale));
-        scores.src[0] = &scores;
-        scores.src[1] = NULL;
-        GGML_ND_I_WIDEST(ggml_nd_i_soft_max)(&scores, 0, 1, NULL);
-        result.src[0] = &turned_v;
-        result.src[1] = &scores;
-        ggml_nd_i_product(&result, 0, 1, NULL);
-        for (int64_t i = 0; mask && i < count; i++) {  // ggml gives 0 for a query that sees no key
-            const uint16_t * row = ggml_nd_i_mask_row(mask, first + i, head, i3) + from;
-            int64_t hidden = 0;
-            while (hidden < seen && row[hidden] == GGML_ND_I_HIDDEN) {
-                hidden++;
-            }
-            if (hidden == seen) {
-                memset(ggml_nd_i_row(&result, i, 0, 0), 0, (size_t) dst->ne[0]*sizeof(float));
-            }
-        }
+        count     = ggml_nd_i_min(block, ggml_nd_i_min(queries - first, end - at));
+        h.queries = ggml_nd_i_sheet_at(ggml_nd_i_row(q, first, head, i3), (int64_t) q->nb[1]/4);
+        h.y       = ggml_nd_i_sheet_at(ggml_nd_i_row(dst, head, first, i3), (int64_t) dst->nb[2]/4);
+        h.keys    = ggml_nd_i_matrix_of(k, head/(q->ne[2]/k->ne[2]), i3/(q->ne[3]/k->ne[3]));
+        h.values  = ggml_nd_i_matrix_of(v, head/(q->ne[2]/v->ne[2]), i3/(q->ne[3]/v->ne[3]));
+        h.mask    = mask ? ggml_nd_i_corner(ggml_nd_i_matrix_of(mask, head % mask->ne[2], i3 % mask->ne[3]), first, 0) : h.mask;
+        ggml_nd_i_attend_head(&h, count, k->ne[1]);
     }
-    free(memory);
+    free(scratch.memory);
     GGML_UNUSED(userdata);
 }
 
@@ -119,13 +192,12 @@ static inline ggml_custom_op_t ggml_nd_i_for_attention(const struct ggml_tensor 
     const bool has_plain_mask = !mask || (mask->type == GGML_TYPE_F16 && ggml_is_contiguous(mask) && mask->ne[0] == k->ne[1] &&
                                           mask->ne[1] >= q->ne[1]);
     const bool is_plain = has_plain_mask && !node->src[4] && params[1] == 0 && params[2] == 0 && !ggml_nd_i_has_params_from(node, 4);
-    if (!GGML_ND_I_IS_STRICT || !is_plain || !ggml_nd_i_has_f32_rows(q) || !ggml_nd_i_has_float_rows(k) || !ggml_nd_i_has_float_rows(v) ||
-        ggml_is_empty(k) || v->ne[1] != k->ne[1] || q->ne[2] % v->ne[2] != 0 || q->ne[1] < 24 || k->ne[1] < GGML_ND_I_FEWEST_KEYS ||
-        k->ne[1] > GGML_ND_I_LONGEST_SOFT_MAX) {
+    if (!GGML_ND_I_IS_STRICT || !is_plain || q->type != GGML_TYPE_F32 || !ggml_nd_i_has_float_rows(q) || !ggml_nd_i_has_float_rows(k) ||
+        !ggml_nd_i_has_float_rows(v) || ggml_is_empty(k) || v->ne[1] != k->ne[1] || q->ne[2] % v->ne[2] != 0 || q->ne[1] < 4) {
         return NULL;
     }
-#if defined(GGML_ND_I_AVX2) && defined(__OPTIMIZE__)
-    return GGML_ND_I_HAS_AVX2 ? ggml_nd_i_attention : NULL;
+#ifdef GGML_ND_I_HAS_STEPS
+    return ggml_nd_i_has_fast_products() ? ggml_nd_i_attention : NULL;
 #else
     return NULL;
 #endif

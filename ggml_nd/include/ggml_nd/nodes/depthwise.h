@@ -66,8 +66,7 @@ static inline bool ggml_nd_i_has_dense_pixels(const struct ggml_tensor * x) {
            (x->ne[3] == 1 || x->nb[3] == (size_t) x->ne[1]*line);
 }
 
-// How ggml sums the channels that fill no vector is up to its compiler, so there must be none.
-static inline bool ggml_nd_i_suits_depthwise(const struct ggml_tensor * node) {
+static inline bool ggml_nd_i_has_channels_innermost(const struct ggml_tensor * node) {
     const struct ggml_tensor * kernel = node->src[0], * x = node->src[1];
     const int32_t * params = node->op_params;
     const size_t pixel = (size_t) x->ne[2]*sizeof(float);
@@ -75,6 +74,11 @@ static inline bool ggml_nd_i_suits_depthwise(const struct ggml_tensor * node) {
                             (kernel->ne[0] == 1 || kernel->nb[0] == pixel) &&
                             (kernel->ne[1] == 1 || kernel->nb[1] == (size_t) kernel->ne[0]*pixel);
     return has_kernel && ggml_nd_i_has_dense_pixels(x) && ggml_nd_i_has_dense_pixels(node) && !ggml_is_empty(x) &&
-           x->ne[2] % 16 == 0 && node->ne[0] >= 4 && params[0] > 0 && params[1] > 0 && params[4] > 0 && params[5] > 0 &&
+           params[0] > 0 && params[1] > 0 && params[4] > 0 && params[5] > 0 &&
            !ggml_nd_i_has_params_from(node, 6);
+}
+
+// How ggml sums the channels that fill no vector is up to its compiler, so there must be none.
+static inline bool ggml_nd_i_suits_depthwise(const struct ggml_tensor * node) {
+    return ggml_nd_i_has_channels_innermost(node) && node->ne[2] % 16 == 0 && node->ne[0] >= 4;
 }

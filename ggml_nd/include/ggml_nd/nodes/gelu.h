@@ -1,28 +1,16 @@
 //
 // ggml_nd_gelu_erf
 //
-// gelu(x) = max(x, 0) - |x|*Phi(-|x|). The eighth root of 2*Phi(-a) is smooth enough for one polynomial, fitted up to
-// a = 5.7, where the second term is 3e-8 and is dropped.
-//
 
 #define GGML_ND_I_GELU_STEP 16  // counts are multiples of this
 
 #if GGML_ND_VECTOR_BYTES
 
 #define GGML_ND_I_DEFINE_GELU(TARGET, bits)                                                                  \
-    TARGET static inline void ggml_nd_i_gelu_##bits(float * y, const float * x, int64_t count) {             \
+    TARGET static inline void ggml_nd_i_gelu_run_##bits(float * y, const float * x, int64_t count) {         \
         typedef ggml_nd_i_f##bits vector;                                                                    \
-        typedef ggml_nd_i_i##bits mask;                                                                      \
-        const float terms[] = { 8.03866201e-6f, -6.49959223e-5f, 3.51352342e-5f, 1.64453295e-3f,             \
-                                -7.3676145e-4f, -3.48157221e-2f, -9.97355191e-2f, 1 };                       \
         for (int64_t i = 0; i < count; i += bits/32) {                                                       \
-            const vector v = *(const vector *) (x + i), a = (vector) ((mask) v & 0x7fffffff);                \
-            vector p = GGML_ND_I_ALL(-3.1482064e-7f);                                                        \
-            GGML_ND_I_FOR(k, 8) { p = GGML_ND_I_FMA_##bits(p, a, GGML_ND_I_ALL(terms[k])); }                 \
-            GGML_ND_I_FOR(k, 3) { p *= p; }                                                                  \
-            const vector tail = (vector) ((mask) (0.5f*a*p) & (mask) (a < 5.7f));                            \
-            const mask nan = (mask) (v < -3.4028235e38f);  /* as ggml and PyTorch give for -inf */           \
-            *(vector *) (y + i) = (vector) (((mask) v & ~(mask) (v < 0.0f)) | nan) - tail;                   \
+            *(vector *) (y + i) = ggml_nd_i_gelu_##bits(*(const vector *) (x + i));                          \
         }                                                                                                    \
     }
 
@@ -32,7 +20,7 @@ GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_GELU)
 
 static inline void ggml_nd_i_gelu_run(float * y, const float * x, int64_t count) {
 #if GGML_ND_VECTOR_BYTES
-    GGML_ND_I_WIDEST(ggml_nd_i_gelu)(y, x, count);
+    GGML_ND_I_WIDEST(ggml_nd_i_gelu_run)(y, x, count);
 #else
     for (int64_t i = 0; i < count; i++) {
         y[i] = 0.5f*x[i]*(1 + erff(0.70710678f*x[i]));

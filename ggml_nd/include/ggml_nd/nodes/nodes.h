@@ -28,10 +28,10 @@ static inline bool ggml_nd_i_has_params_from(const struct ggml_tensor * node, in
 }
 
 // The layout of a custom op's parameters is private, so they are copied from one that ggml makes.
-static inline bool ggml_nd_i_take_over(struct ggml_tensor * node, ggml_custom_op_t kernel) {
+static inline bool ggml_nd_i_take_over(struct ggml_tensor * node, ggml_custom_op_t kernel, void * userdata) {
     const struct ggml_init_params room = { ggml_tensor_overhead(), NULL, true };
     struct ggml_context * ctx = ggml_init(room);
-    struct ggml_tensor * custom = ggml_custom_4d(ctx, GGML_TYPE_F32, 1, 1, 1, 1, NULL, 0, kernel, GGML_N_TASKS_MAX, NULL);
+    struct ggml_tensor * custom = ggml_custom_4d(ctx, GGML_TYPE_F32, 1, 1, 1, 1, NULL, 0, kernel, GGML_N_TASKS_MAX, userdata);
     const bool fits = !ggml_nd_i_has_params_from(custom, GGML_ND_I_CUSTOM_PARAMS) &&
                       !ggml_nd_i_has_params_from(node, GGML_ND_I_KEPT_PARAMS);
     if (fits) {
@@ -41,6 +41,20 @@ static inline bool ggml_nd_i_take_over(struct ggml_tensor * node, ggml_custom_op
     }
     ggml_free(ctx);
     return fits;
+}
+
+// Each file that includes this one has kernels of its own, so a tag in the last parameter tells our ops from others.
+enum ggml_nd_i_tag { GGML_ND_I_CONV = 0x6e646301, GGML_ND_I_GROUP_NORM };
+
+static inline struct ggml_tensor * ggml_nd_i_own_op(struct ggml_tensor * custom, enum ggml_nd_i_tag tag, const void * params, size_t size) {
+    GGML_ASSERT(!ggml_nd_i_has_params_from(custom, GGML_ND_I_CUSTOM_PARAMS) && "ggml_nd: this ggml leaves no room for parameters");
+    memcpy(custom->op_params + GGML_ND_I_CUSTOM_PARAMS, params, size);
+    custom->op_params[GGML_ND_I_CUSTOM_PARAMS + GGML_ND_I_KEPT_PARAMS - 1] = (int32_t) tag;
+    return custom;
+}
+
+static inline bool ggml_nd_i_is_own_op(const struct ggml_tensor * node, enum ggml_nd_i_tag tag) {
+    return node->op == GGML_OP_CUSTOM && ggml_nd_i_params(node)[GGML_ND_I_KEPT_PARAMS - 1] == (int32_t) tag;
 }
 
 #define GGML_ND_I_KERNEL(name) \

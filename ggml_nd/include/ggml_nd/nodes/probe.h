@@ -69,7 +69,7 @@ static inline bool ggml_nd_i_agrees(ggml_custom_op_t kernel, const struct ggml_t
     float result[GGML_ND_I_PROBE_FLOATS];
     struct ggml_tensor ours = *computed;
     ours.data = result;
-    if (!kernel || !ggml_nd_i_take_over(&ours, kernel)) {
+    if (!kernel || !ggml_nd_i_take_over(&ours, kernel, NULL)) {
         return false;
     }
     kernel(&ours, 0, 1, NULL);

@@ -1,293 +1,215 @@
 //
-// mul_mat by outer products, which rounds differently from ggml
+// Products of rows with weights, which round differently from ggml
 //
-// A block of a's rows is transposed into panels, so that a vector holds one column of several rows. A tile multiplies
-// a panel by single numbers of a few rows of b, and no sum has to cross a vector.
+// A block of x stays in the second cache while the panels of the weights go by. For a convolution, that block is gathered
+// from the image.
 //
 
-#if defined(GGML_ND_I_AVX2) && defined(__OPTIMIZE__)
+#define GGML_ND_I_FINISHED_ROWS 24  // at a time, while they are in the first cache
 
-#define GGML_ND_I_PANEL_ROWS    64         // at most
-#define GGML_ND_I_PANEL_DEPTH   512        // so that a tile's rows of b stay in the first cache
-#define GGML_ND_I_PANEL_BLOCK   (3 << 16)  // bytes of panels, which stay in the second cache while b goes by
-#define GGML_ND_I_PANEL_COLUMNS 6          // rows of b in a tile
-
-struct ggml_nd_i_outer {
-    const float * panel, * b[GGML_ND_I_PANEL_COLUMNS];
-    float       * y[GGML_ND_I_PANEL_COLUMNS];
-    int64_t       depth, rows, columns;
-    bool          continues;  // adds to what y holds
-    // Prefetched on the way: some rows of a's next block, and the next rows of b.
-    uintptr_t     next_a;
-    int64_t       next_rows, a_stride, a_unit, next_b;
+// y = x*weights, for one matrix of a batch or one group of a convolution.
+struct ggml_nd_i_product {
+    const struct ggml_tensor        * dst;
+    const struct ggml_nd_i_fusion   * fusion;
+    const struct ggml_nd_i_windows  * windows;   // that are the rows of x, or NULL
+    const struct ggml_nd_i_integers * integers;  // or NULL
+    struct ggml_nd_i_matrix           weights, x;
+    const float                     * packed;
+    struct ggml_nd_i_sheet            y;
+    int64_t                           columns, length, group;
+    int64_t                           first_row, first_column;  // of y within the result
+    int64_t                           block_rows, depth;
+    float                           * gathered, * panel, * stage;
+    struct ggml_nd_i_rounded          rounded;
 };
 
-// The panel is `vectors` wide, and y has room for that.
-#define GGML_ND_I_OUTER_TILE(bits, vectors, columns)                                                              \
-    {                                                                                                             \
-        vector sums[columns][vectors];                                                                            \
-        const float * b[columns], * a = t->panel;                                                                 \
-        GGML_ND_I_FOR(j, columns) {                                                                               \
-            b[j] = t->b[j];                                                                                       \
-            GGML_ND_I_FOR(v, vectors) {                                                                           \
-                sums[j][v] = GGML_ND_I_ALL(0.0f);                                                                 \
-                GGML_ND_I_PREFETCH(t->y[j], v*bits/8);                                                            \
-            }                                                                                                     \
-        }                                                                                                         \
-        for (int64_t k = 0; k < t->depth; ) {                                                                     \
-            for (int64_t row = 0; row < t->next_rows; row++) {                                                    \
-                GGML_ND_I_PREFETCH(t->next_a, row*t->a_stride + k*t->a_unit);                                     \
-            }                                                                                                     \
-            if (t->next_b) {                                                                                      \
-                GGML_ND_I_FOR(j, columns) { GGML_ND_I_PREFETCH(b[j] + k, t->next_b); }                            \
-            }                                                                                                     \
-            for (const int64_t end = ggml_nd_i_min(k + 16, t->depth); k < end; k++, a += vectors*bits/32) {       \
-                vector column[vectors];                                                                           \
-                GGML_ND_I_FOR(v, vectors) {                                                                       \
-                    column[v] = ((const vector *) a)[v];                                                          \
-                    __asm__("" : "+v"(column[v]));  /* loaded once, not by each product */                        \
-                }                                                                                                 \
-                GGML_ND_I_FOR(j, columns) {                                                                       \
-                    const vector factor = _mm##bits##_set1_ps(b[j][k]);                                           \
-                    GGML_ND_I_FOR(v, vectors) { sums[j][v] = GGML_ND_I_FMA_##bits(column[v], factor, sums[j][v]); } \
-                }                                                                                                 \
-            }                                                                                                     \
-        }                                                                                                         \
-        const bool continues = t->continues;                                                                      \
-        GGML_ND_I_FOR(j, columns) {                                                                               \
-            vector * y = (vector *) t->y[j];                                                                      \
-            if (continues) {                                                                                      \
-                GGML_ND_I_FOR(v, vectors) { sums[j][v] += y[v]; }                                                 \
-            }                                                                                                     \
-            GGML_ND_I_FOR(v, vectors) { y[v] = sums[j][v]; }                                                      \
-        }                                                                                                         \
-    }
-
-// shuffles.h has kernels only as wide as the compiler was told, and under the names of the unsigned types.
-#define GGML_ND_I_DEFINE_OUTER(TARGET, bits, lanes, vectors)                                                      \
-    GGML_ND_I_DEFINE_TRANSPOSE(int32_t, lanes, 4)                                                                 \
-    TARGET static inline void ggml_nd_i_turn_##bits(const struct ggml_nd_i_tile * t) {                            \
-        if (t->unit == 4 && ggml_nd_i_min(t->n_reads, t->n_writes) >= lanes) {                                    \
-            ggml_nd_i_transpose_int32_t_##lanes(*t, false);                                                       \
-        } else {                                                                                                  \
-            ggml_nd_i_copy_tile(t);                                                                               \
-        }                                                                                                         \
-    }                                                                                                             \
-    TARGET static inline void ggml_nd_i_outer_##bits(const struct ggml_nd_i_outer * t) {                          \
-        typedef ggml_nd_i_f##bits vector;                                                                         \
-        const bool is_wide = t->rows > vectors/2*bits/32;                                                         \
-        if      (is_wide && t->columns == 6) GGML_ND_I_OUTER_TILE(bits, vectors,   6)                             \
-        else if (is_wide)                    GGML_ND_I_OUTER_TILE(bits, vectors,   5)                             \
-        else if (t->columns == 6)            GGML_ND_I_OUTER_TILE(bits, vectors/2, 6)                             \
-        else                                 GGML_ND_I_OUTER_TILE(bits, vectors/2, 5)                             \
-    }
-
-GGML_ND_I_DEFINE_OUTER(GGML_ND_I_AVX2, 256, 8, 2)
-#ifdef GGML_ND_I_AVX512
-GGML_ND_I_DEFINE_OUTER(GGML_ND_I_AVX512, 512, 16, 4)
-#endif
-
-struct ggml_nd_i_panels {
-    struct ggml_tensor * dst;
-    void              (* tile)(const struct ggml_nd_i_outer *);
-    void              (* turn)(const struct ggml_nd_i_tile *);
-    int64_t              width;  // of a whole panel; a matrix's last may have half of it
-    int64_t              unit, depth, block_rows;
-    float              * panels;
-    struct ggml_nd_i_range  columns;
-    struct ggml_nd_i_offset reads[2][GGML_ND_I_PANEL_DEPTH], writes[GGML_ND_I_PANEL_ROWS];
-    float                   spare[GGML_ND_I_PANEL_COLUMNS][GGML_ND_I_PANEL_ROWS];
-};
-
-// A part of one matrix of a.
-struct ggml_nd_i_slab {
-    int64_t batch, row, rows, start, depth;
-};
-
-static inline const char * ggml_nd_i_slab_source(const struct ggml_tensor * dst, struct ggml_nd_i_slab s) {
-    const struct ggml_tensor * a = dst->src[0];
-    const int64_t i2 = s.batch % dst->ne[2]/(dst->ne[2]/a->ne[2]), i3 = s.batch/dst->ne[2]/(dst->ne[3]/a->ne[3]);
-    return ggml_nd_i_at(a, s.row, i2, i3) + s.start*(int64_t) a->nb[0];
+// Sets the sizes of the blocks, and takes their memory, which the caller frees.
+static inline char * ggml_nd_i_prepare_product(struct ggml_nd_i_product * p, int64_t rows) {
+    p->integers = ggml_nd_i_integers_for(p->weights.type);
+    const bool    has_few_weights = p->packed && p->columns*p->length <= 1 << 13;
+    const bool    is_in_place = !p->windows && p->x.type == GGML_TYPE_F32;
+    const int64_t width = GGML_ND_I_WIDEST(ggml_nd_i_panel_width), most_rows = has_few_weights ? 48 : p->integers ? 528 : 264;
+    p->depth      = ggml_nd_i_even_part(p->length, GGML_ND_I_MOST_DEPTH, ggml_nd_i_max(16, ggml_blck_size(p->weights.type)));
+    p->block_rows = ggml_nd_i_even_part(rows, p->integers && !is_in_place ? most_rows/2 : most_rows, GGML_ND_I_TILE_ROWS);
+    const int64_t gathered = is_in_place ? 0 : p->block_rows*(p->depth + 16), blocks = p->integers ? p->depth/16 : 0;
+    struct ggml_nd_i_scratch scratch = ggml_nd_i_new_scratch(gathered + 7*p->block_rows*blocks + width*p->depth + GGML_ND_I_STAGE);
+    p->gathered       = ggml_nd_i_take(&scratch, gathered);
+    p->panel          = ggml_nd_i_take(&scratch, width*p->depth);
+    p->stage          = ggml_nd_i_take(&scratch, GGML_ND_I_STAGE);
+    p->rounded.bytes  = ggml_nd_i_sheet_at(ggml_nd_i_take(&scratch, 4*p->block_rows*blocks), 4*blocks);
+    const int64_t used = p->integers ? p->depth/ggml_nd_i_block_of(p->weights.type) : 0;
+    p->rounded.scales = ggml_nd_i_sheet_at(ggml_nd_i_take(&scratch, p->block_rows*used), used);
+    p->rounded.starts = ggml_nd_i_sheet_at(ggml_nd_i_take(&scratch, p->block_rows*used), used);
+    p->rounded.sums   = ggml_nd_i_sheet_at(ggml_nd_i_take(&scratch, p->block_rows*used), used);
+    return scratch.memory;
 }
 
-// The halves lie in the second half of the floats' memory.
-GGML_ND_I_AVX2 static inline void ggml_nd_i_widen(float * floats, int64_t count) {
-    for (int64_t i = 0; i < count; i += 8) {
-        _mm256_storeu_ps(floats + i, GGML_ND_I_LOAD_f16_256((const char *) floats + 2*(count + i)));
+static inline struct ggml_nd_i_sheet ggml_nd_i_block_of_x(const struct ggml_nd_i_product * p, struct ggml_nd_i_range rows, struct ggml_nd_i_range part) {
+    const int64_t count = rows.end - rows.begin, depth = part.end - part.begin;
+    struct ggml_nd_i_sheet x = ggml_nd_i_sheet_at(p->gathered, p->depth | 16);  // odd, to use every set of the cache
+    if (p->windows) {
+        ggml_nd_i_gather_windows(x, p->windows, p->group, rows, part);
+    } else {
+        x = ggml_nd_i_floats_of(ggml_nd_i_corner(p->x, rows.begin, part.begin), count, depth, p->gathered);
+    }
+    if (p->integers) {
+        p->integers->round(&p->rounded, x, count, depth, ggml_nd_i_block_of(p->weights.type), p->integers->offset);
+    }
+    return x;
+}
+
+static inline struct ggml_nd_i_sheet ggml_nd_i_panel_of(const struct ggml_nd_i_product * p, int64_t column, int64_t columns, struct ggml_nd_i_range part) {
+    if (p->packed) {
+        return ggml_nd_i_panel_at(p->packed, p->columns, p->length, column, part.begin);
+    }
+    const struct ggml_nd_i_sheet panel = ggml_nd_i_sheet_at(p->panel, ggml_nd_i_packed_floats(columns, 1));
+    const struct ggml_nd_i_matrix corner = ggml_nd_i_corner(p->weights, column, part.begin);
+    if (p->integers) {
+        ggml_nd_i_pack_blocks(panel, corner, columns, part.end - part.begin, p->integers->offset, p->stage);
+    } else {
+        ggml_nd_i_pack(panel, corner, columns, part.end - part.begin, p->stage);
+    }
+    return panel;
+}
+
+// The weights of the panel that starts at this column and this place in their rows.
+static inline struct ggml_nd_i_ahead ggml_nd_i_weights_ahead(const struct ggml_nd_i_product * p, int64_t column, int64_t start, int64_t rows) {
+    if (p->packed) {
+        return ggml_nd_i_panel_ahead(ggml_nd_i_panel_at(p->packed, p->columns, p->length, column, start), rows, p->depth);
+    }
+    return ggml_nd_i_ahead_of(ggml_nd_i_corner(p->weights, column, start).data, p->weights.stride, ggml_nd_i_rest_of_panel(column, p->columns),
+                              (int64_t) ggml_row_size(p->weights.type, p->depth), rows, p->depth);
+}
+
+// `row` is the first within the block.
+static inline void ggml_nd_i_multiply_integers(const struct ggml_nd_i_product * p, struct ggml_nd_i_outer * t, int64_t row) {
+    const int64_t block = ggml_nd_i_block_of(p->weights.type);
+    p->integers->outer(t, &p->rounded, row, block);
+    if (ggml_nd_i_has_minima(p->weights.type)) {
+        const struct ggml_nd_i_sheet sums = p->rounded.sums;
+        struct ggml_nd_i_outer minima = {
+            t->y, t->y, { sums.data + row*sums.stride, sums.stride },
+            { t->panel.data + (t->depth/4 + t->depth/block)*t->panel.stride, t->panel.stride },
+            t->rows, t->columns, t->depth/block, { 0, 0, 0, 0, 0 } };
+        GGML_ND_I_WIDEST(ggml_nd_i_outer)(&minima);
     }
 }
 
-// a's columns may have no gaps in place of its rows, and then need no transposing.
-static inline void ggml_nd_i_pack(const struct ggml_nd_i_panels * p, struct ggml_nd_i_slab s) {
-    const struct ggml_tensor * a = p->dst->src[0];
-    const char * source = ggml_nd_i_slab_source(p->dst, s);
-    for (int64_t row = 0; row < s.rows; row += p->width) {
-        const int64_t rows = ggml_nd_i_min(p->width, s.rows - row), width = 2*rows > p->width ? p->width : p->width/2;
-        const int64_t unit = p->unit, count = width*s.depth;
-        float * panel = p->panels + row*s.depth;
-        const struct ggml_nd_i_tile t = {
-            GGML_ND_I_TRANSPOSE, source + row*(int64_t) a->nb[1], (char *) panel + (4 - unit)*count, unit, s.depth, rows, 1,
-            p->reads[width < p->width], p->writes, p->writes, false, { 0, 0 }, true };
-        if (rows < width) {
-            memset(t.dst, 0, (size_t) (count*unit));
-        }
-        if ((int64_t) a->nb[0] == unit) {
-            p->turn(&t);
-        } else {
-            for (int64_t k = 0; k < s.depth; k++) {
-                memcpy(t.dst + k*width*unit, t.src + k*(int64_t) a->nb[0], (size_t) (rows*unit));
-            }
-        }
-        if (unit == 2) {
-            ggml_nd_i_widen(panel, count);
-        }
-    }
-}
-
-// A tile that is cut by an edge of the result goes through spare rows.
-static inline void ggml_nd_i_cut_tile(struct ggml_nd_i_panels * p, struct ggml_nd_i_outer t) {
-    float * y[GGML_ND_I_PANEL_COLUMNS];
-    for (int j = 0; j < GGML_ND_I_PANEL_COLUMNS; j++) {
-        y[j] = t.y[j];
-        t.y[j] = p->spare[j];
-        if (t.continues && j < t.columns) {
-            memcpy(t.y[j], y[j], (size_t) t.rows*sizeof(float));
-        }
-    }
-    p->tile(&t);
-    for (int j = 0; j < t.columns; j++) {
-        memcpy(y[j], t.y[j], (size_t) t.rows*sizeof(float));
-    }
-}
-
-static inline void ggml_nd_i_multiply_slab(struct ggml_nd_i_panels * p, struct ggml_nd_i_slab s, struct ggml_nd_i_slab next) {
-    const struct ggml_tensor * dst = p->dst, * a = dst->src[0], * b = dst->src[1];
-    const int64_t i2 = s.batch % dst->ne[2], i3 = s.batch/dst->ne[2];
-    const int64_t columns = p->columns.end - p->columns.begin, groups = ggml_nd_i_ceil_div(columns, GGML_ND_I_PANEL_COLUMNS);
-    const int64_t narrow = columns/groups, wide_groups = columns % groups;
-    const int64_t tiles = groups*ggml_nd_i_ceil_div(s.rows, p->width);
-    const int64_t ahead = (int64_t) a->nb[0] == p->unit ? ggml_nd_i_min(ggml_nd_i_ceil_div(next.rows, tiles), 16) : 0;
+// One block of x, which has these rows and this part of their length, times each panel.
+static inline void ggml_nd_i_multiply_block(
+        const struct ggml_nd_i_product * p, struct ggml_nd_i_range rows, struct ggml_nd_i_range columns, struct ggml_nd_i_range part) {
+    const struct ggml_nd_i_sheet x = ggml_nd_i_block_of_x(p, rows, part);
+    const float * bias = ggml_nd_i_bias_of(p->dst, p->fusion);
+    const int64_t count = rows.end - rows.begin, tiles = ggml_nd_i_ceil_div(count, GGML_ND_I_TILE_ROWS);
+    const int64_t passes = ggml_nd_i_ceil_div(count, GGML_ND_I_FINISHED_ROWS);
     struct ggml_nd_i_outer t;
-    t.depth     = s.depth;
-    t.continues = s.start > 0;
-    t.next_a    = next.rows ? (uintptr_t) ggml_nd_i_slab_source(dst, next) : 0;
-    t.a_stride  = (int64_t) a->nb[1];
-    t.a_unit    = (int64_t) a->nb[0];
-    for (int64_t group = 0, column = p->columns.begin; group < groups; group++, column += t.columns) {
-        t.columns = narrow + (group < wide_groups ? 1 : 0);
-        for (int64_t row = 0; row < s.rows; row += p->width) {
-            for (int j = 0; j < GGML_ND_I_PANEL_COLUMNS; j++) {
-                t.b[j] = ggml_nd_i_row(b, column + ggml_nd_i_min(j, t.columns - 1), i2, i3) + s.start;
-                t.y[j] = ggml_nd_i_row(dst, column + ggml_nd_i_min(j, t.columns - 1), i2, i3) + s.row + row;
+    t.depth = part.end - part.begin;
+    for (int64_t column = columns.begin; column < columns.end; column += t.columns) {
+        t.columns = ggml_nd_i_rest_of_panel(column, columns.end);
+        t.panel   = ggml_nd_i_panel_of(p, column, t.columns, part);
+        t.ahead   = column + t.columns < columns.end ? ggml_nd_i_weights_ahead(p, column + t.columns, part.begin, count)
+                                                     : ggml_nd_i_weights_ahead(p, columns.begin, part.end < p->length ? part.end : 0, count);
+        // Each pass has whole tiles, and the rows that the last tile would lack are taken from all of them in turn.
+        for (int64_t pass = 0, row = 0, lacking = tiles*GGML_ND_I_TILE_ROWS - count; pass < passes; pass++, row += t.rows) {
+            const int64_t own = ggml_nd_i_min(GGML_ND_I_FINISHED_ROWS/GGML_ND_I_TILE_ROWS, tiles - pass*(GGML_ND_I_FINISHED_ROWS/GGML_ND_I_TILE_ROWS));
+            const int64_t taken = ggml_nd_i_min(own, lacking);
+            lacking -= taken;
+            t.rows  = ggml_nd_i_min(own*GGML_ND_I_TILE_ROWS - taken, count - row);
+            t.x     = ggml_nd_i_sheet_at(x.data + row*x.stride, x.stride);
+            t.y     = ggml_nd_i_sheet_at(p->y.data + (rows.begin + row)*p->y.stride + column, p->y.stride);
+            t.start = part.begin ? t.y : ggml_nd_i_sheet_at(bias ? bias + p->first_column + column : NULL, 0);
+            p->integers ? ggml_nd_i_multiply_integers(p, &t, row) : GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
+            if (part.end == p->length) {
+                const int64_t top = p->first_row + rows.begin + row, left = p->first_column + column;
+                ggml_nd_i_finish(p->dst, p->fusion, ggml_nd_i_span(top, top + t.rows), ggml_nd_i_span(left, left + t.columns));
             }
-            t.panel     = p->panels + row*s.depth;
-            t.rows      = ggml_nd_i_min(p->width, s.rows - row);
-            t.next_b    = row == 0 ? t.columns*(int64_t) b->nb[1] : 0;
-            t.next_rows = ggml_nd_i_min(ahead, next.rows);
-            if (t.columns >= 5 && (t.rows == p->width || 2*t.rows == p->width)) {
-                p->tile(&t);
-            } else {
-                ggml_nd_i_cut_tile(p, t);
-            }
-            next.rows -= t.next_rows;
-            t.next_a  += (uintptr_t) (t.next_rows*t.a_stride);
         }
     }
 }
 
-// Into how many parts the threads cut b. Those that share rows of a each transpose them, which costs as much as some
-// columns of the product.
-static inline int ggml_nd_i_column_parts(int64_t strips, int64_t columns, int nth) {
-    const int64_t packing = 32;
-    int64_t least = INT64_MAX;
-    int     best = 1;
-    for (int parts = 1; parts <= nth; parts++) {
-        const int64_t time = ggml_nd_i_ceil_div(strips, nth/parts)*(ggml_nd_i_ceil_div(columns, parts) + packing);
-        if (time < least) {
-            least = time;
-            best = parts;
+// Calls `choose` for each of `count` matrices of which this thread has a part, to set its operands in `p`.
+static inline void ggml_nd_i_multiply_each(
+        struct ggml_nd_i_product * p, int64_t rows, int64_t count, void (* choose)(struct ggml_nd_i_product *, int64_t), int ith, int nth) {
+    const int64_t lanes = GGML_ND_I_WIDEST(ggml_nd_i_lanes), vectors = ggml_nd_i_ceil_div(p->columns, lanes);
+    // Matrices of a batch share nothing, so a cut between them is free. The groups of an image share its lines.
+    const double row_cost = count > 1 && !p->windows ? 0 : 32.0/(double) lanes;
+    const struct ggml_nd_i_part own = ggml_nd_i_own_part(rows, count*vectors, row_cost, 16, ith, nth);
+    if (own.rows.begin == own.rows.end || own.columns.begin == own.columns.end) {
+        return;
+    }
+    choose(p, 0);
+    char * memory = ggml_nd_i_prepare_product(p, own.rows.end - own.rows.begin);
+    for (int64_t row = own.rows.begin; row < own.rows.end; row += p->block_rows) {
+        for (int64_t matrix = own.columns.begin/vectors; matrix*vectors < own.columns.end; matrix++) {
+            const struct ggml_nd_i_range columns = ggml_nd_i_columns_in(
+                ggml_nd_i_span(ggml_nd_i_max(own.columns.begin - matrix*vectors, 0), own.columns.end - matrix*vectors), lanes, p->columns);
+            choose(p, matrix);
+            for (int64_t start = 0; start < p->length; start += p->depth) {
+                ggml_nd_i_multiply_block(p, ggml_nd_i_span(row, ggml_nd_i_min(row + p->block_rows, own.rows.end)), columns,
+                                         ggml_nd_i_span(start, ggml_nd_i_min(start + p->depth, p->length)));
+            }
         }
     }
-    return best;
+    free(memory);
 }
 
-// The slab that starts at `strip`, counted in half panels over all matrices. It has no rows if that is `end`.
-static inline struct ggml_nd_i_slab ggml_nd_i_slab_at(const struct ggml_nd_i_panels * p, int64_t strip, int64_t end, int64_t start) {
-    const int64_t half = p->width/2, per_matrix = ggml_nd_i_ceil_div(p->dst->ne[0], half), row = strip % per_matrix*half;
-    const struct ggml_nd_i_slab s = {
-        strip/per_matrix, row, ggml_nd_i_min(ggml_nd_i_min(p->block_rows, (end - strip)*half), p->dst->ne[0] - row),
-        start, ggml_nd_i_min(p->depth, p->dst->src[0]->ne[0] - start) };
-    return s;
+static inline struct ggml_nd_i_product ggml_nd_i_product_of(const struct ggml_tensor * dst, const void * fusion, int64_t columns) {
+    struct ggml_nd_i_product p;
+    memset(&p, 0, sizeof(p));
+    p.dst     = dst;
+    p.fusion  = (const struct ggml_nd_i_fusion *) fusion;
+    p.columns = columns;
+    p.length  = dst->src[0]->ne[0];
+    return p;
+}
+
+//
+// mul_mat
+//
+
+static inline void ggml_nd_i_choose_matrix(struct ggml_nd_i_product * p, int64_t matrix) {
+    const struct ggml_tensor * dst = p->dst, * a = dst->src[0];
+    const int64_t i2 = matrix % dst->ne[2], i3 = matrix/dst->ne[2];
+    p->weights   = ggml_nd_i_matrix_of(a, i2/(dst->ne[2]/a->ne[2]), i3/(dst->ne[3]/a->ne[3]));
+    p->x         = ggml_nd_i_matrix_of(dst->src[1], i2, i3);
+    p->y         = ggml_nd_i_sheet_at(ggml_nd_i_row(dst, 0, i2, i3), (int64_t) dst->nb[1]/4);
+    p->packed    = p->fusion ? p->fusion->packed : NULL;
+    p->first_row = matrix*dst->ne[1];
+}
+
+// Where one matrix of weights serves a dense batch, all of that is one product.
+static inline int64_t ggml_nd_i_rows_of_product(const struct ggml_tensor * node) {
+    return ggml_is_matrix(node->src[0]) && ggml_is_contiguous(node->src[1]) && ggml_is_contiguous(node) && node->ne[1] > 1 ? ggml_nrows(node) : node->ne[1];
 }
 
 GGML_ND_I_KERNEL(product) {
-    const struct ggml_tensor * a = dst->src[0];
-    struct ggml_nd_i_panels p;
-    p.tile  = ggml_nd_i_outer_256;
-    p.turn  = ggml_nd_i_turn_256;
-    p.width = 16;
-#ifdef GGML_ND_I_AVX512
-    if (GGML_ND_I_HAS_AVX512) {
-        p.tile  = ggml_nd_i_outer_512;
-        p.turn  = ggml_nd_i_turn_512;
-        p.width = 64;
-    }
-#endif
-    const int64_t length = a->ne[0], unit = (int64_t) ggml_type_size(a->type), width = p.width;
-    const int64_t strips = ggml_nd_i_ceil_div(dst->ne[0], width/2)*dst->ne[2]*dst->ne[3];
-    const int parts = ggml_nd_i_column_parts(strips, dst->ne[1], nth), teams = nth/parts;
-    p.dst           = dst;
-    p.unit          = unit;
-    p.columns.begin = ggml_nd_i_share(dst->ne[1], ith % parts, parts);
-    p.columns.end   = ggml_nd_i_share(dst->ne[1], ith % parts + 1, parts);
-    if (ith/parts >= teams || p.columns.begin == p.columns.end) {
-        return;
-    }
-    p.depth      = ggml_nd_i_ceil_div(length, 16*ggml_nd_i_ceil_div(length, GGML_ND_I_PANEL_DEPTH))*16;
-    p.block_rows = GGML_ND_I_PANEL_BLOCK/(4*p.depth*width)*width;
-    for (int64_t k = 0; k < p.depth; k++) {
-        p.reads[0][k].src = p.reads[1][k].src = k*unit;
-        p.reads[0][k].dst = k*unit*width;
-        p.reads[1][k].dst = k*unit*width/2;
-    }
-    for (int64_t row = 0; row < width; row++) {
-        p.writes[row].src = row*(int64_t) a->nb[1];
-        p.writes[row].dst = row*unit;
-    }
-    memset(p.spare, 0, sizeof(p.spare));
-
-    char * memory = (char *) malloc(GGML_ND_I_PANEL_BLOCK + GGML_ND_I_LINE);  // more than some threads' stacks hold
-    GGML_ASSERT(memory && "ggml_nd: out of memory");
-    p.panels = (float *) (void *) (memory + GGML_ND_I_LINE - (uintptr_t) memory % GGML_ND_I_LINE);
-    int64_t strip = ggml_nd_i_share(strips, ith/parts, teams);
-    const int64_t end = ggml_nd_i_share(strips, ith/parts + 1, teams);
-    for (struct ggml_nd_i_slab s = ggml_nd_i_slab_at(&p, strip, end, 0), next; s.rows > 0; s = next) {
-        const bool ends_rows = s.start + s.depth == length;
-        strip += ends_rows ? ggml_nd_i_ceil_div(s.rows, width/2) : 0;
-        next = ggml_nd_i_slab_at(&p, strip, end, ends_rows ? 0 : s.start + s.depth);
-        ggml_nd_i_pack(&p, s);
-        ggml_nd_i_multiply_slab(&p, s, next);
-    }
-    free(memory);
-    GGML_UNUSED(userdata);
+    struct ggml_nd_i_product p = ggml_nd_i_product_of(dst, userdata, dst->ne[0]);
+    const int64_t rows = ggml_nd_i_rows_of_product(dst);
+    ggml_nd_i_multiply_each(&p, rows, ggml_nrows(dst)/rows, ggml_nd_i_choose_matrix, ith, nth);
 }
-
-#endif
 
 static inline bool ggml_nd_i_has_float_rows(const struct ggml_tensor * x) {
-    return (x->type == GGML_TYPE_F32 || x->type == GGML_TYPE_F16) && ggml_nd_i_has_rows(x);
+    return (x->type == GGML_TYPE_F32 || x->type == GGML_TYPE_F16) && ggml_nd_i_has_rows(x) && x->nb[1] % x->nb[0] == 0;
 }
 
-// With few rows on either side, transposing does not pay.
+// Whether the float kernel beats ggml's, which may use wider vectors than this file was compiled for.
+static inline bool ggml_nd_i_has_fast_products(void) {
+#if !defined(__OPTIMIZE__) || !GGML_ND_VECTOR_BYTES
+    return false;
+#elif defined(__aarch64__)
+    return true;
+#else
+    return GGML_ND_I_WIDEST(ggml_nd_i_lanes) >= 8;
+#endif
+}
+
+// With few rows on either side, transposing does not pay. Quantized weights in floats pay only with AVX-512.
 static inline ggml_custom_op_t ggml_nd_i_for_product(const struct ggml_tensor * node) {
     const struct ggml_tensor * a = node->src[0], * b = node->src[1];
-    if (!ggml_nd_i_has_float_rows(a) || !ggml_nd_i_has_f32_rows(b) || !ggml_nd_i_has_f32_rows(node) ||
-        ggml_nd_i_has_params_from(node, 1) || ggml_is_empty(a) || node->ne[0] < 32 || node->ne[1] < 32) {
-        return NULL;
-    }
-#if defined(GGML_ND_I_AVX2) && defined(__OPTIMIZE__)
-    return GGML_ND_I_HAS_AVX2 ? ggml_nd_i_product : NULL;
-#else
-    return NULL;
-#endif
+    const bool is_widened = ggml_is_quantized(a->type) && !ggml_nd_i_integers_for(a->type);
+    const bool has_weights = ggml_nd_i_has_float_rows(a) || (a->type != GGML_TYPE_F32 && ggml_nd_i_has_rows(a) && ggml_nd_i_can_widen(a->type));
+    const bool pays = node->ne[0] >= 16 && ggml_nd_i_rows_of_product(node) >= (is_widened ? 64 : 12) &&
+                      (!is_widened || GGML_ND_I_WIDEST(ggml_nd_i_lanes) == 16);
+    return ggml_nd_i_has_fast_products() && has_weights && pays && ggml_nd_i_has_float_rows(b) && ggml_nd_i_has_f32_rows(node) &&
+           !ggml_nd_i_has_params_from(node, 1) && !ggml_is_empty(a) ? ggml_nd_i_product : NULL;
 }

@@ -9,38 +9,13 @@
 
 #if GGML_ND_VECTOR_BYTES && defined(__OPTIMIZE__)
 
-#define GGML_ND_I_LARGER(a, b) (vector) (((mask) (a) & (mask) ((a) > (b))) | ((mask) (b) & ~(mask) ((a) > (b))))
-
-// Folds the lanes of `v` into lanes[0], by an expression of a and b.
-#define GGML_ND_I_FOLD_LANES(bits, v, expression)                                                                 \
-    memcpy(lanes, &v, sizeof(lanes));                                                                             \
-    GGML_ND_I_FOR(k, bits/32 - 1) {                                                                               \
-        const float a = lanes[bits/32 - 1 - k], b = lanes[(bits/32 - 1 - k) & (bits/32 - 2 - k)];                 \
-        lanes[(bits/32 - 1 - k) & (bits/32 - 2 - k)] = expression;                                                \
-    }
-
 #define GGML_ND_I_DEFINE_SOFT_MAX(TARGET, bits)                                                                   \
-    /* Of x <= 0, as 2^whole * 2^rest. Adding `shift` leaves the exponent of 2^whole in a float's last bits. */   \
-    TARGET GGML_ND_I_INLINE ggml_nd_i_f##bits ggml_nd_i_exp_##bits(ggml_nd_i_f##bits x) {                         \
-        typedef ggml_nd_i_f##bits vector;                                                                         \
-        typedef ggml_nd_i_i##bits mask;                                                                           \
-        typedef uint32_t words __attribute__((vector_size(bits/8)));                                              \
-        const float terms[] = { 9.67151801e-3f, 5.55073376e-2f, 0.24022242f, 0.693146978f, 1 };                   \
-        const float shift = (3 << 22) + 127;                                                                      \
-        const mask   counts = ~(mask) (x < -80.0f);  /* what is less might end as a slow subnormal */             \
-        const vector power = (vector) ((mask) x & counts)*1.44269504f;                                            \
-        const vector whole = power + shift, rest = power - (whole - shift);                                       \
-        vector p = GGML_ND_I_ALL(1.32647426e-3f);                                                                 \
-        GGML_ND_I_FOR(k, 5) { p = GGML_ND_I_FMA_##bits(p, rest, GGML_ND_I_ALL(terms[k])); }                       \
-        return (vector) ((mask) (p*(vector) ((words) whole << 23)) & counts);                                     \
-    }                                                                                                             \
     TARGET GGML_ND_I_KERNEL(soft_max_##bits) {                                                                    \
         typedef ggml_nd_i_f##bits vector;                                                                         \
         typedef ggml_nd_i_i##bits mask;                                                                           \
         const struct ggml_tensor * bias = dst->src[1];                                                            \
         const float   scale = ggml_nd_i_float_param(dst, 0);                                                      \
         const int64_t last = dst->ne[0] - bits/32, overlap = (bits/32 - last % (bits/32)) % (bits/32);            \
-        float lanes[bits/32];                                                                                     \
         mask  is_new = (mask) GGML_ND_I_ALL(0.0f);                                                                \
         for (int k = (int) overlap; k < bits/32; k++) {                                                           \
             is_new[k] = -1;                                                                                       \
@@ -63,15 +38,13 @@
                 *(vector *) (y + i) = v;                                                                          \
                 most = GGML_ND_I_LARGER(v, most);                                                                 \
             }                                                                                                     \
-            GGML_ND_I_FOLD_LANES(bits, most, a > b ? a : b)                                                       \
-            const float top = lanes[0];                                                                           \
+            const float top = ggml_nd_i_largest_lane_##bits(most);                                                                           \
             tail = ggml_nd_i_exp_##bits(tail - top);                                                              \
             vector sums = (vector) ((mask) tail & is_new);                                                        \
             for (int64_t i = 0; i < last; i += bits/32) {                                                         \
                 sums += *(vector *) (y + i) = ggml_nd_i_exp_##bits(*(vector *) (y + i) - top);                    \
             }                                                                                                     \
-            GGML_ND_I_FOLD_LANES(bits, sums, a + b)                                                               \
-            const float share = 1/lanes[0];                                                                       \
+            const float share = 1/ggml_nd_i_sum_lanes_##bits(sums);                                                                       \
             for (int64_t i = 0; i < last; i += bits/32) {                                                         \
                 *(vector *) (y + i) *= share;                                                                     \
             }                                                                                                     \

@@ -24,7 +24,7 @@ static bool make_room_for_graph(struct ${name}_session * s, const struct ${name}
     ggml_backend_sched_free(s->scheduler);
     free_context(s->nodes);
     free(s->watches.items);
-    s->nodes = new_context(size * ggml_tensor_overhead() + ggml_graph_overhead_custom(size, false));
+    s->nodes = new_context((${NAME}_IS_NATIVE ? 5 : 1) * size * ggml_tensor_overhead() + ggml_graph_overhead_custom(size, false));
     s->watches.items = (struct runner_watch *) malloc(size * MOST_WATCHES_OF_NODE * sizeof(struct runner_watch));
     void * volatile trial = malloc(64 * size * ggml_tensor_overhead()); // the scheduler asks for so much, and aborts without it
     const bool has_room = s->nodes && s->watches.items && trial;
@@ -35,7 +35,7 @@ static bool make_room_for_graph(struct ${name}_session * s, const struct ${name}
     return has_room || fail(error, "not enough memory on CPU for inputs of these sizes");
 }
 
-static bool build_graph(struct ${name}_session * s, const struct ${name}_state * state, char * error) {
+${accelerate}static bool build_graph(struct ${name}_session * s, const struct ${name}_state * state, char * error) {
     if (!make_room_for_graph(s, state, error)) {
         return false;
     }
@@ -54,7 +54,13 @@ static bool build_graph(struct ${name}_session * s, const struct ${name}_state *
     if (s->profile && !describe_works(s->profile, s->runner->keys, graph)) {
         return fail(error, "not enough memory");
     }
-$accelerate    s->watches.count = 0;
+#if ${NAME}_IS_NATIVE
+    use_kernels(s, graph);
+#endif
+    if (s->profile) {
+        merge_works(s->profile);
+    }
+    s->watches.count = 0;
     for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
         struct ggml_tensor * node = ggml_graph_node(graph, i);
         if (ggml_is_empty(node)) {
@@ -151,6 +157,7 @@ static bool on_node(struct ggml_tensor * node, bool is_asking, void * session) {
 
 static bool compute_once(struct ${name}_session * s, bool is_retry, char * error) {
     s->has_graph = s->has_graph && s->is_retry == is_retry && memcmp(&s->built_for, &s->state, sizeof(s->state)) == 0;
+    s->reserved_length = s->is_retry == is_retry ? s->reserved_length : -1;
     s->is_retry = is_retry;
     s->overflows = false;
     s->watches.error = error;

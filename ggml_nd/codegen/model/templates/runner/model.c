@@ -2,8 +2,9 @@
 // the model
 //
 
+#define ${NAME}_IS_NATIVE $is_native // whether the kernels of ggml_nd.h take over nodes
+
 static const char * const printed_for = "$target"; // the GPU backend that its calls are right on, or "" for all
-static const bool is_native = $is_native;          // whether the kernels of ggml_nd.h take over nodes
 static const bool trusts_state = $trusts_state; // whether its calls rely on some tensor of the state to be finite
 $stand_in
 static const struct runner_entry {

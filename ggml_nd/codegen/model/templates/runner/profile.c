@@ -97,13 +97,17 @@ static struct runner_tally * tally_named(struct runner_tally tallies[], const ch
     return &tallies[i];
 }
 
+static bool is_own_conv(const struct ggml_tensor * node) {
+    return node->op == GGML_OP_CUSTOM && node->src[1]; // no other op of ggml_nd.h has two sources
+}
+
 static double flops_of(const struct ggml_tensor * node) {
     const double results = (double) ggml_nelements(node);
     const int64_t * a = node->src[0] ? node->src[0]->ne : node->ne;
     if (node->op == GGML_OP_FLASH_ATTN_EXT) {
         return 2 * results / (double) node->ne[0] * (double) node->src[1]->ne[1] * (double) (a[0] + node->ne[0]);
     }
-    const bool is_product = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
+    const bool is_product = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID || is_own_conv(node);
     return 2 * results * (double) (is_product ? a[0] : node->op == GGML_OP_CONV_2D ? a[0] * a[1] * a[2] : node->op == GGML_OP_CONV_2D_DW ? a[0] * a[1] : 0);
 }
 
@@ -116,6 +120,15 @@ static double bytes_of(const struct ggml_tensor * node) {
         bytes += (double) ggml_row_size(node->src[k]->type, ggml_nelements(node->src[k]));
     }
     return bytes;
+}
+
+static void name_op(char name[64], const struct ggml_tensor * node) {
+    const bool has_weights = node->op == GGML_OP_MUL_MAT || is_own_conv(node);
+    const char * op = ggml_op_desc(node);
+#if ${NAME}_IS_NATIVE
+    op = ggml_nd_i_name_of(node);
+#endif
+    snprintf(name, 64, "%.32s %.16s", op, has_weights ? ggml_type_name(node->src[0]->type) : "");
 }
 
 static bool describe_works(struct runner_profile * p, const struct gguf_context * keys, struct ggml_cgraph * graph) {
@@ -134,7 +147,7 @@ static bool describe_works(struct runner_profile * p, const struct gguf_context 
         const enum ggml_op op = node->op;
         if (op != GGML_OP_RESHAPE && op != GGML_OP_VIEW && op != GGML_OP_PERMUTE && op != GGML_OP_TRANSPOSE && !ggml_is_empty(node)) {
             char name[64];
-            snprintf(name, sizeof(name), "%.32s %.16s", ggml_op_desc(node), op == GGML_OP_MUL_MAT ? ggml_type_name(node->src[0]->type) : "");
+            name_op(name, node);
             const char * kind = tree.count ? gguf_get_arr_str(keys, tree.classes, (size_t) owners[i]) : "the model";
             const struct runner_work work = { node, tally_named(p->ops, name), tally_named(p->classes, kind), flops_of(node), bytes_of(node) };
             p->works[p->n_works++] = work;
@@ -142,6 +155,22 @@ static bool describe_works(struct runner_profile * p, const struct gguf_context 
     }
     free(owners);
     return has_room;
+}
+
+// A fused node counts as its first part, which is the product if it has one. A part that was dropped names it as its source.
+static void merge_works(struct runner_profile * p) {
+    int count = 0;
+    for (int i = 0; i < p->n_works; i++) {
+        struct runner_work work = p->works[i];
+        work.node = work.node->op == GGML_OP_NONE && work.node->src[0] ? work.node->src[0] : work.node;
+        int known = 0;
+        while (known < count && p->works[known].node != work.node) {
+            known++;
+        }
+        p->works[known] = known == count || work.flops > p->works[known].flops ? work : p->works[known];
+        count += known == count;
+    }
+    p->n_works = count;
 }
 
 // As the scheduler's callback: says whether the node is timed, or adds up its time.

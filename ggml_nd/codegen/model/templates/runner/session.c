@@ -29,6 +29,9 @@ struct ${name}_session {
     struct ggml_tensor * outputs[${NAME}_MAX_OUTPUTS];
     void * results[${NAME}_MAX_OUTPUTS];
 
+#if ${NAME}_IS_NATIVE
+    struct ggml_nd_packs packs;
+#endif
     struct runner_watches watches;
     int n_computed;          // the nodes before those that write state
     bool is_retry, overflows; // a result that is not finite is computed again, to find out whether f16's range is the cause
@@ -129,6 +132,9 @@ void ${name}_session_free(struct ${name}_session * s) {
     free_context(s->state_tensors);
     free_context(s->inputs);
     free_context(s->nodes);
+#if ${NAME}_IS_NATIVE
+    ggml_nd_packs_free(&s->packs);
+#endif
     free(s->watches.items);
     free(s->profile ? s->profile->works : NULL);
     free(s->profile);
@@ -159,6 +165,8 @@ bool ${name}_record(struct ${name}_session * s, const char * path, char * error)
     const char * tested = path ? path : s->record_path;
     const bool is_open = !tested || ggml_nd_i_recording_to(tested)->file;
     s->record_path = is_open ? path : NULL;
+    s->has_graph = false; // a native graph is fused only while nothing is recorded
+    s->reserved_length = -1;
     return is_open || fail(error, "the recording %s is not whole", tested);
 }
 

@@ -102,7 +102,7 @@ static bool load(struct ${name}_runner * runner, FILE * stream, const char * pat
     if (!bind_weights(runner, path, error)) {
         return false;
     }
-    const int64_t matrices = is_cpu(runner->device) && !is_native ? array_of(keys, "ggml_nd.port.matrices", GGUF_TYPE_STRING) : -1;
+    const int64_t matrices = is_cpu(runner->device) && !${NAME}_IS_NATIVE ? array_of(keys, "ggml_nd.port.matrices", GGUF_TYPE_STRING) : -1;
     for (size_t i = 0; matrices >= 0 && i < gguf_get_arr_n(keys, matrices); i++) {
         const char * name = gguf_get_arr_str(keys, matrices, i);
         struct ggml_tensor * weight = ggml_get_tensor(runner->weights, name);

@@ -1,0 +1,71 @@
+//
+// Weights that are packed once
+//
+
+#ifndef GGML_ND_PACKS_BYTES
+#    define GGML_ND_PACKS_BYTES (1 << 30)  // past this, weights are packed on each run
+#endif
+
+struct ggml_nd_i_kept {
+    struct ggml_nd_i_kept * next;
+    const void            * weights;
+    enum ggml_type          type;
+    int64_t                 length, rows, groups;  // no groups stand for Winograd's form
+};
+
+// Copies of weights in the order in which the kernels read them. It starts as zeros, and serves any number of graphs, which
+// it must outlive. Free it before the weights change or move. One thread at a time may hand it to ggml_nd_fuse.
+struct ggml_nd_packs {
+    struct ggml_nd_i_kept * first;
+    size_t                  bytes;
+};
+
+static inline void ggml_nd_packs_free(struct ggml_nd_packs * packs) {
+    for (struct ggml_nd_i_kept * next; packs->first; packs->first = next) {
+        next = packs->first->next;
+        free(packs->first);
+    }
+    packs->bytes = 0;
+}
+
+static inline float * ggml_nd_i_floats_in(struct ggml_nd_i_kept * pack) {
+    struct ggml_nd_i_scratch rest = { NULL, (char *) (pack + 1) };
+    return ggml_nd_i_take(&rest, 0);
+}
+
+static inline bool ggml_nd_i_is_weight(const struct ggml_tensor * x) {
+    const struct ggml_tensor * owner = x->view_src ? x->view_src : x;
+    return x->data && owner->op == GGML_OP_NONE && owner->buffer && ggml_is_matrix(x) && ggml_is_contiguous(x) &&
+           ggml_backend_buffer_get_usage(owner->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+}
+
+// The panels of each group in turn, or with no groups Winograd's. NULL if there is no room, or if x may change.
+static inline const float * ggml_nd_i_packed(struct ggml_nd_packs * packs, const struct ggml_tensor * x, int64_t groups) {
+    if (!packs || !ggml_nd_i_is_weight(x)) {
+        return NULL;
+    }
+    const int64_t length = x->ne[0], rows = x->ne[1];
+    for (struct ggml_nd_i_kept * old = packs->first; old; old = old->next) {
+        if (old->weights == x->data && old->type == x->type && old->length == length && old->rows == rows && old->groups == groups) {
+            return ggml_nd_i_floats_in(old);
+        }
+    }
+    const int64_t floats = groups ? ggml_nd_i_packed_floats(rows/groups, length) : ggml_nd_i_packed_floats(rows, 4*length);
+    const size_t bytes = (size_t) (floats*ggml_nd_i_max(groups, 1))*sizeof(float) + sizeof(struct ggml_nd_i_kept) + GGML_ND_I_LINE;
+    struct ggml_nd_i_kept * pack = packs->bytes + bytes <= GGML_ND_PACKS_BYTES ? (struct ggml_nd_i_kept *) malloc(bytes) : NULL;
+    if (!pack) {
+        return NULL;
+    }
+    const struct ggml_nd_i_kept made = { packs->first, x->data, x->type, length, rows, groups };
+    const struct ggml_nd_i_matrix matrix = ggml_nd_i_matrix_of(x, 0, 0);
+    float stage[GGML_ND_I_STAGE];
+    *(packs->first = pack) = made;
+    packs->bytes += bytes;
+    if (!groups) {
+        ggml_nd_i_pack_winograd(ggml_nd_i_floats_in(pack), matrix, rows, length/9);
+    }
+    for (int64_t group = 0; group < groups; group++) {
+        ggml_nd_i_pack_whole(ggml_nd_i_floats_in(pack) + group*floats, ggml_nd_i_corner(matrix, rows/groups*group, 0), rows/groups, length, stage);
+    }
+    return ggml_nd_i_floats_in(pack);
+}

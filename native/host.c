@@ -56,6 +56,14 @@ struct ggml_tensor * ggml_nd_host_group_norm(
     return x;
 }
 
+struct ggml_tensor * ggml_nd_host_attention(const struct ggml_nd_host * owner, struct ggml_context * ctx,
+        struct ggml_tensor * q, struct ggml_tensor * k, struct ggml_tensor * v, struct ggml_tensor * bias, float scale) {
+    host = owner;
+    q = ggml_nd_attention(ctx, q, k, v, bias, scale);
+    host = NULL;
+    return q;
+}
+
 static ggml_backend_buffer_t weights_buffer;
 
 static void make_weights_buffer(void) {

@@ -18,4 +18,6 @@ def multiply_adds_each(node: Node) -> Size:
             return product(kernel.ne[:3]) * channels
         case "flash_attn_ext", [_, k, v]:
             return k.ne[1] * (k.ne[0] + v.ne[0]) // v.ne[0]
+        case "nd_attention", [_, k, v, _]:
+            return k.ne[2] * (k.ne[0] + v.ne[0]) // v.ne[0]
     return 0

@@ -140,6 +140,7 @@ STEPS = [
     _applying(rope.rope_of_sums),
     _applying(rope.rope_of_parts),
     _applying(identities.known_part),
+    _rewriting("concats", identities.with_concats_extended, _optimizes),
     _applying(attention.written_attention),
     _applying(attention.called_attention),
     _applying(attention.grouped_product),

@@ -119,6 +119,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "ggml_nd_host_permute": (_P, _P, _P, _P, c_int, _P, _P),
     "ggml_nd_host_conv": (_P, _P, _P, _P, _P, *[c_int] * 8),
     "ggml_nd_host_group_norm": (_P, _P, _P, _P, c_int, c_float),
+    "ggml_nd_host_attention": (_P, *[_P] * 6, c_float),
     "ggml_nd_host_mark_weight": (None, _P),
     "ggml_nd_host_fuse": (c_int, _P, _P, _P),
     "ggml_nd_host_free_packs": (None, _P),

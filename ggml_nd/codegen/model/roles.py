@@ -8,6 +8,7 @@ from ggml_nd.calls.node import Node
 OPERAND_NAMES = {
     **dict.fromkeys(("attention", "causal_attention"), ("q", "k", "v", "mask")),
     **dict.fromkeys(("swiglu_split", "geglu_erf_split", "reglu_split"), ("gate", "up")),
+    "nd_attention": ("q", "k", "v", "bias"),
     "soft_max_ext": ("scores", "mask"),
     "rope": ("", "positions"),
     "get_rows": ("", "indices"),

@@ -39,7 +39,7 @@ _WINDOW = "stride_w stride_h padding_w padding_h dilation_w dilation_h"
 _ROLES = {
     **dict.fromkeys(("im2col", "conv_2d_direct", "conv_2d_dw_direct"), _WINDOW),
     **dict.fromkeys(("norm", "rms_norm", "l2_norm"), "eps"),
-    **dict.fromkeys(("scale", "scale_bias", "soft_max_ext"), "scale offset"),
+    **dict.fromkeys(("scale", "scale_bias", "soft_max_ext", "nd_attention"), "scale offset"),
     **dict.fromkeys(("view", "repeat", "interpolate", "reshape"), " ".join(EXTENTS)),
     "pool_2d": "kernel_w kernel_h stride_w stride_h padding_w padding_h",
     "nd_conv": f"kernel_w kernel_h {_WINDOW}",

@@ -31,7 +31,8 @@ _RESULT_NAMES = {
         "mul_mat_id": "experts",
         "summed_rows": "sum",
     },
-    **{"rope": "rotated", "attention": "attended", "causal_attention": "attended", "where": "chosen"},
+    **{"rope": "rotated", "where": "chosen"},
+    **dict.fromkeys(("attention", "causal_attention", "nd_attention"), "attended"),
 }
 _KEEPS_VALUES = ("reshape", "permute", "cont", "cast", "mark", "dup")
 # What PyTorch code calls any activation. It is `cur` here, and needs a better name only to outlive that.

@@ -70,6 +70,16 @@ def flash_attention(
         return concat(space, halves, axis)
     operands = [heads_inside(space, x) for x in (q, k, v)]
     node = call(name, [*operands, space.dense(mask)], *settings) if mask else call(name, operands, None, *settings)
+    return _attended(node, q, v)
+
+
+def biased_attention(space: Space, q: Placed, k: Placed, v: Placed, bias: Placed, scale: Number) -> Placed:
+    operands = [heads_inside(space, x) for x in (q, k, v)]
+    return _attended(call("nd_attention", [*operands, space.dense(bias)], scale), q, v)
+
+
+def _attended(node: Node, q: Placed, v: Placed) -> Placed:
+    rank = len(q.shape)
     return unordered(node, (*q.shape[:-1], v.shape[-1]), (*range(rank - 3), rank - 2, rank - 3, rank - 1))
 
 

@@ -78,7 +78,7 @@ def called_attention(value: Value, readers: Mapping[Value, int], options: Option
     how = masks.causal(scores, Diagonals(None, 0, 0.0, -math.inf), options) if settings.is_causal else None
     if options.target.has_flash_attention(q.shape[-1], v.shape[-1]):
         terms = [ops.hiding(ops.band(scores[-2:], None, 0))] if settings.is_causal else terms
-        if how := how or masks.flash_masking(terms, scores, True, options):
+        if how := how or masks.flash_masking(terms, scores, True, options) or masks.biased(terms, scores, options):
             return _flash(q, k, v, settings.scale, 0.0, how, readers)
     return settings.by_products(value.remade([q, *_without_copies(k, v), *value.inputs[3:]]))
 
@@ -92,6 +92,7 @@ class _Scores:
     scale: Number = 1.0
     softcap: float = 0.0
     terms: list[Value] = field(default_factory=list)
+    is_filled: bool = False  # whether a term stands for a fill, which it equals only where it hides the score
 
 
 def _scores_in(x: Value, readers: Mapping[Value, int], depth: int = _DEEPEST) -> _Scores | None:
@@ -126,6 +127,7 @@ def _scores_in(x: Value, readers: Mapping[Value, int], depth: int = _DEEPEST) ->
             for scores, fill in (x.inputs[1:], x.inputs[:0:-1]):
                 number = ops.hiding_fill(fill)
                 if number and (found := inner(scores)) and (not found.terms or number <= -HUGE):
+                    found.is_filled = True
                     return _with_term(found, fill_as_mask(x, scores, number), x.shape)
     return None
 
@@ -181,5 +183,8 @@ def written_attention(
         for x, whole in ((q, scores.product), (k, scores.product), (v, value))
     )
     shape = (*heads, *scores.shape[-2:])
-    how = masks.flash_masking([term.moved(Reshape(shape)) for term in scores.terms], shape, False, options)
+    terms = [term.moved(Reshape(shape)) for term in scores.terms]
+    how = masks.flash_masking(terms, shape, False, options)
+    if how is None and not scores.softcap and not scores.is_filled:
+        how = masks.biased(terms, shape, options)
     return how and _flash(q, k, v, scores.scale, scores.softcap, how, readers).moved(Reshape(value.shape))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 from ggml_nd.compiler.ir import ops
-from ggml_nd.compiler.ir.value import Moved, Value
+from ggml_nd.compiler.ir.value import Moved, Value, rewritten
 from ggml_nd.compiler.ir.views import behind_moves
 from ggml_nd.compiler.rules.matching import (
     Capture,
@@ -42,3 +43,20 @@ def known_part(value: Value) -> Value | None:
 def outer_product(a: Value, b: Value) -> Value:
     """A product over one term sums nothing. A GPU would round its operands, which are often positions, to f16."""
     return ops.binary("mul", a, b.mT)
+
+
+def with_concats_extended(outputs: Sequence[Value]) -> list[Value]:
+    """A concat whose first parts an earlier one has joined starts from that one, as in DenseNet."""
+    joined: dict[tuple[int, tuple[Value, ...]], Value] = {}
+
+    def change(_: Value, value: Value) -> Value:
+        if not isinstance(value.op, ops.Concat) or value.is_constant:
+            return value
+        axis, parts = value.op.axis, value.inputs
+        count = next((count for count in range(len(parts) - 1, 1, -1) if (axis, parts[:count]) in joined), 0)
+        start = joined.get((axis, parts[:count]))
+        is_earlier = start is not None and start.serial < value.serial
+        joined[axis, parts] = value.remade([start, *parts[count:]]) if start and is_earlier else value
+        return joined[axis, parts]
+
+    return rewritten(outputs, change)

@@ -175,3 +175,12 @@ def flash_masking(terms: Sequence[Value], scores: Shape, has_keys: bool, options
     if is_level or (has_keys and isinstance(mask.unmoved.op, ops.Hiding)):
         return Masking(_dense(mask, scores), max_bias=max_bias)
     return None if _has_number(mask, _BLURRING, HIDING) else _relative(mask, scores, max_bias)
+
+
+def biased(terms: Sequence[Value], scores: Shape, options: Options) -> Masking | None:
+    """The terms as one f32 bias, which only the native kernels take. Leading axes that repeat it stay of size 1."""
+    if not options.target.has_own_kernels or 0 in scores:
+        return None
+    bias = functools.reduce(functools.partial(ops.binary, "add"), (unexpanded(x.broadcast_to(scores)) for x in terms))
+    first = next((axis for axis, size in enumerate(bias.shape[:-3]) if size != 1), len(scores) - 3)
+    return Masking(bias.broadcast_to((*bias.shape[:first], *scores[first:-3], *bias.shape[-3:-1], scores[-1])))

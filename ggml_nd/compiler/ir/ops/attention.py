@@ -96,7 +96,10 @@ def _by_products(value: Value, scale: Number, is_causal: bool) -> Value:
 
 @dataclass(frozen=True)
 class FlashAttention(Op):
-    """The operands are those of `Attention`, but the mask is f16, and has a row for each query."""
+    """The operands are those of `Attention`, but the mask is f16, and has a row for each query.
+
+    With the native kernels it may be f32, and is then added as it is.
+    """
 
     scale: Number
     max_bias: float = 0.0  # ALiBi's: each head multiplies the mask by a slope of its own
@@ -106,6 +109,8 @@ class FlashAttention(Op):
 
     def lowered(self, site: Site) -> Placed:
         q, k, v, *mask = site.operands
+        if mask and mask[0].node.dtype == F32:
+            return attention_calls.biased_attention(site.space, q, k, v, mask[0], self.scale)
         name, settings = (
             "causal_attention" if self.is_in_pieces else "attention",
             (self.scale, self.max_bias, self.softcap),

@@ -75,7 +75,7 @@ typedef int32_t ggml_nd_i_four_bytes __attribute__((may_alias));
 // The floats wait in memory, as the integers fill the registers.
 #define GGML_ND_I_INTEGER_TILE(bits, height, vectors)                                                             \
     {                                                                                                             \
-        const float * panel = t->panel.data, * scales = panel + t->depth/4*panel_stride;                          \
+        const float * panel = t->panel.data, * scales = panel + t->depth/4*panel_stride, * x_scales = x->scales.data; \
         const ggml_nd_i_four_bytes * fours[height];                                                               \
         int64_t places[height];                                                                                   \
         GGML_ND_I_FOR(j, height) {                                                                                \
@@ -95,9 +95,15 @@ typedef int32_t ggml_nd_i_four_bytes __attribute__((may_alias));
                 }                                                                                                 \
                 GGML_ND_I_EACH_SUM(height, vectors, dots[j][v] = add_dots(dots[j][v], weights[v], fours[j][k] + none)) \
             }                                                                                                     \
+            vector of_weights[vectors];                                                                           \
+            GGML_ND_I_FOR(v, vectors) { of_weights[v] = ((const vector *) scales)[v]; }                           \
             __asm__("" : "+m"(sums));                                                                             \
-            GGML_ND_I_EACH_SUM(height, vectors, sums[j][v] = GGML_ND_I_FMA_##bits(                                \
-                GGML_ND_I_FLOATS_##bits(dots[j][v]), ((const vector *) scales)[v]*x->scales.data[places[j] + b], sums[j][v])) \
+            GGML_ND_I_FOR(j, height) {                                                                            \
+                const float of_x = x_scales[places[j] + b];                                                       \
+                GGML_ND_I_FOR(v, vectors) {                                                                       \
+                    sums[j][v] = GGML_ND_I_FMA_##bits(GGML_ND_I_FLOATS_##bits(dots[j][v]), of_weights[v]*of_x, sums[j][v]); \
+                }                                                                                                 \
+            }                                                                                                     \
             __asm__("" : "+m"(sums));                                                                             \
         }                                                                                                         \
         GGML_ND_I_STORE_SUMS(bits, height, vectors, t)                                                            \

@@ -1,12 +1,10 @@
 //
-// flash_attn_ext, which rounds differently from ggml
+// Attention: flash_attn_ext, which here rounds differently from ggml, and ggml_nd_attention
 //
 // A chunk of keys and values is put in panels, and a few queries at a time go through it: a product, a softmax against
 // the largest score so far, and a product again. Keys that a mask hides from all of those queries, at either end of the
 // chunk, are left out.
 //
-
-#ifdef GGML_ND_I_HAS_STEPS
 
 #define GGML_ND_I_CHUNK_KEYS 512
 #define GGML_ND_I_QUERIES    12
@@ -20,7 +18,7 @@ struct ggml_nd_i_tally {
 #define GGML_ND_I_DEFINE_WEIGHING(TARGET, bits)                                                                   \
     /* Turns scores into weights, and returns the factor on the earlier ones. The row has room for whole vectors. */ \
     TARGET static inline float ggml_nd_i_weigh_##bits(                                                            \
-            float * scores, const float * added, int64_t count, float scale, struct ggml_nd_i_tally * tally) {    \
+            float * scores, const float * added, bool hides, int64_t count, float scale, struct ggml_nd_i_tally * tally) { \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
         typedef ggml_nd_i_i##bits mask;                                                                           \
         const vector hidden = GGML_ND_I_ALL(-INFINITY);                                                           \
@@ -29,9 +27,10 @@ struct ggml_nd_i_tally {
         vector most = GGML_ND_I_ALL(tally->most), sum = GGML_ND_I_ALL(0.0f);                                      \
         GGML_ND_I_ALONG(count,                                                                                    \
             vector v = ggml_nd_i_load_##bits(scores + i, n)*scale;                                                \
-            if (added) {  /* as in ggml, a hidden score is minus infinity whatever it was */                      \
+            if (added) {                                                                                          \
                 const vector offset = ggml_nd_i_load_##bits(added + i, n);                                        \
-                v = GGML_ND_I_WHERE(offset == hidden, hidden, v + offset);                                        \
+                v += offset;                                                                                      \
+                if (hides) { v = GGML_ND_I_WHERE(offset == hidden, hidden, v); }                                  \
             }                                                                                                     \
             if (n < lanes) { v = GGML_ND_I_WHERE(*(const mask *) (lanes_on + lanes - n), v, hidden); }            \
             *(vector *) (scores + i) = v;                                                                         \
@@ -44,17 +43,38 @@ struct ggml_nd_i_tally {
         tally->most = now;                                                                                        \
         tally->sum  = tally->sum*factor + ggml_nd_i_sum_lanes_##bits(sum);                                        \
         return factor;                                                                                            \
-    }                                                                                                             \
+    }
+
+#if GGML_ND_VECTOR_BYTES
+GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_WEIGHING)
+#else
+static inline float ggml_nd_i_weigh_128(float * scores, const float * added, bool hides, int64_t count, float scale, struct ggml_nd_i_tally * tally) {
+    const float before = tally->most;
+    for (int64_t i = 0; i < count; i++) {
+        scores[i]   = hides && added[i] == -INFINITY ? -INFINITY : scores[i]*scale + (added ? added[i] : 0);
+        tally->most = scores[i] > tally->most ? scores[i] : tally->most;
+    }
+    const float top = tally->most == -INFINITY ? 0 : tally->most, factor = expf(before - top);
+    tally->sum *= factor;
+    for (int64_t i = 0; i < count; i++) {
+        tally->sum += scores[i] = expf(scores[i] - top);
+    }
+    return factor;
+}
+#endif
+
+#define GGML_ND_I_DEFINE_SCALING(TARGET, bits)                                                                    \
     TARGET static inline void ggml_nd_i_scale_row_##bits(float * to, const float * from, int64_t count, float factor) { \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
         GGML_ND_I_ALONG(count, ggml_nd_i_store_##bits(to + i, ggml_nd_i_load_##bits(from + i, n)*factor, n))      \
     }
 
-GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_WEIGHING)
+GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_SCALING)
 
 // Some queries of one head.
 struct ggml_nd_i_head {
     struct ggml_nd_i_matrix  keys, values, mask;  // the mask may have no data
+    bool                     hides;               // as in ggml, what an f16 mask hides never counts, not even a NaN
     struct ggml_nd_i_sheet   queries, y, sums, scores;
     int64_t                  key_size, value_size;
     float                    scale;
@@ -88,7 +108,7 @@ static inline struct ggml_nd_i_range ggml_nd_i_visible(struct ggml_nd_i_matrix m
 // `rows` queries from `first` on meet the chunk of `count` keys from `start` on, which lies in the panels.
 static inline void ggml_nd_i_attend(const struct ggml_nd_i_head * h, int64_t first, int64_t rows, int64_t start, int64_t count) {
     const struct ggml_nd_i_matrix mask = h->mask.data ? ggml_nd_i_corner(h->mask, first, start) : h->mask;
-    const struct ggml_nd_i_range seen = mask.data ? ggml_nd_i_visible(mask, rows, count) : ggml_nd_i_span(0, count);
+    const struct ggml_nd_i_range seen = h->hides ? ggml_nd_i_visible(mask, rows, count) : ggml_nd_i_span(0, count);
     const int64_t length = seen.end - seen.begin;
     if (length <= 0) {
         return;
@@ -101,11 +121,9 @@ static inline void ggml_nd_i_attend(const struct ggml_nd_i_head * h, int64_t fir
         GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
     }
     for (int64_t row = 0; row < rows; row++) {
-        if (mask.data) {
-            ggml_nd_i_widen(h->stage, GGML_TYPE_F16, mask.data + row*mask.stride + 2*seen.begin, length);
-        }
+        const float * added = mask.data ? ggml_nd_i_floats_of(ggml_nd_i_corner(mask, row, seen.begin), 1, length, h->stage).data : NULL;
         const float factor = GGML_ND_I_WIDEST(ggml_nd_i_weigh)(
-            h->scores.data + row*h->scores.stride, mask.data ? h->stage : NULL, length, h->scale, &h->tallies[first + row]);
+            h->scores.data + row*h->scores.stride, added, h->hides, length, h->scale, &h->tallies[first + row]);
         float * sums = h->sums.data + (first + row)*h->sums.stride;
         if (start > 0 && factor != 1) {
             GGML_ND_I_WIDEST(ggml_nd_i_scale_row)(sums, sums, h->value_size, factor);
@@ -146,9 +164,9 @@ static inline void ggml_nd_i_attend_head(const struct ggml_nd_i_head * h, int64_
             ggml_nd_i_attend(h, first, ggml_nd_i_min(GGML_ND_I_QUERIES, queries - first), start, count);
         }
     }
-    for (int64_t query = 0; query < queries; query++) {  // ggml gives 0 for a query that sees no key
+    for (int64_t query = 0; query < queries; query++) {  // a query that sees no key gives 0 in ggml, and NaN in a softmax
         const float sum = h->tallies[query].sum;
-        GGML_ND_I_WIDEST(ggml_nd_i_scale_row)(h->y.data + query*h->y.stride, h->sums.data + query*h->sums.stride, h->value_size, sum == 0 ? 0 : 1/sum);
+        GGML_ND_I_WIDEST(ggml_nd_i_scale_row)(h->y.data + query*h->y.stride, h->sums.data + query*h->sums.stride, h->value_size, sum == 0 && h->hides ? 0 : 1/sum);
     }
 }
 
@@ -160,6 +178,7 @@ GGML_ND_I_KERNEL(attention) {
         chunk*(k->ne[0] + width) + block*(width + 2) + GGML_ND_I_QUERIES*(chunk + 16) + GGML_ND_I_STAGE);
     struct ggml_nd_i_head h;
     memset(&h, 0, sizeof(h));
+    h.hides        = mask && mask->type == GGML_TYPE_F16;
     h.key_size     = k->ne[0];
     h.value_size   = v->ne[0];
     h.scale        = ggml_nd_i_float_param(dst, 0);
@@ -183,8 +202,6 @@ GGML_ND_I_KERNEL(attention) {
     GGML_UNUSED(userdata);
 }
 
-#endif
-
 static inline ggml_custom_op_t ggml_nd_i_for_attention(const struct ggml_tensor * node) {
     const struct ggml_tensor * q = node->src[0], * k = node->src[1], * v = node->src[2];
     const int32_t * params = node->op_params;  // scale, ALiBi, a cap on the scores, and the least precision
@@ -196,9 +213,38 @@ static inline ggml_custom_op_t ggml_nd_i_for_attention(const struct ggml_tensor 
         !ggml_nd_i_has_float_rows(v) || ggml_is_empty(k) || v->ne[1] != k->ne[1] || q->ne[2] % v->ne[2] != 0 || q->ne[1] < 4) {
         return NULL;
     }
-#ifdef GGML_ND_I_HAS_STEPS
     return ggml_nd_i_has_fast_products() ? ggml_nd_i_attention : NULL;
-#else
-    return NULL;
-#endif
+}
+
+GGML_ND_I_KERNEL(biased_attention) {
+    struct ggml_tensor node = *dst, operands[4];
+    for (int k = 0; k < 4; k++) {
+        const struct ggml_tensor * x = dst->src[k];
+        *(node.src[k] = &operands[k]) = *x;
+        for (int dim = 1; k < 3 && dim <= 2; dim++) {
+            operands[k].ne[dim] = x->ne[3 - dim];
+            operands[k].nb[dim] = x->nb[3 - dim];
+        }
+    }
+    operands[3].nb[1] = operands[3].ne[1] == 1 ? 0 : operands[3].nb[1];
+    if (!ggml_is_empty(dst)) {
+        ggml_nd_i_attention(&node, ith, nth, userdata);
+    }
+}
+
+// soft_max(q*k*scale + bias)*v without storing the scores, for a bias that f16 would round. For the CPU only.
+//
+// q, k, v and the result are [size, heads, tokens, batch]. q is f32, and k and v are f32 or f16, with any gaps between
+// rows. They may have fewer heads than q. The bias is f32 of [keys, queries or 1, heads, batch], whose last two may repeat.
+static inline struct ggml_tensor * ggml_nd_attention(
+        struct ggml_context * ctx, struct ggml_tensor * q, struct ggml_tensor * k, struct ggml_tensor * v, struct ggml_tensor * bias, float scale) {
+    GGML_ASSERT(q->type == GGML_TYPE_F32 && ggml_nd_i_has_float_rows(q) && ggml_nd_i_has_float_rows(k) && ggml_nd_i_has_float_rows(v) &&
+                bias->type == GGML_TYPE_F32 && ggml_nd_i_has_float_rows(bias) && "ggml_nd_attention: an operand has another type, or gaps in its rows");
+    GGML_ASSERT(!ggml_is_empty(k) && q->ne[0] == k->ne[0] && q->ne[1] % k->ne[1] == 0 && q->ne[3] == k->ne[3] &&
+                k->ne[1] == v->ne[1] && k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3] && "ggml_nd_attention: q, k and v do not fit each other");
+    GGML_ASSERT(!ggml_is_empty(bias) && bias->ne[0] == k->ne[2] && (bias->ne[1] == 1 || bias->ne[1] == q->ne[2]) &&
+                q->ne[1] % bias->ne[2] == 0 && q->ne[3] % bias->ne[3] == 0 && "ggml_nd_attention: the bias does not fit the scores");
+    struct ggml_tensor * sources[] = { q, k, v, bias };
+    return ggml_nd_i_own_op(ggml_custom_4d(ctx, GGML_TYPE_F32, v->ne[0], q->ne[1], q->ne[2], q->ne[3], sources, 4,
+                                           ggml_nd_i_biased_attention, GGML_N_TASKS_MAX, NULL), GGML_ND_I_ATTENTION, &scale, sizeof(scale));
 }

@@ -158,7 +158,8 @@ static inline const char * ggml_nd_i_name_of(const struct ggml_tensor * node) {
         return ggml_nd_i_is_channelwise(&w) ? "ND_CONV channelwise" : ggml_nd_i_suits_winograd(&w) ? "ND_CONV 3x3" :
                ggml_nd_i_is_pointwise(&w) ? "ND_CONV 1x1" : "ND_CONV";
     }
-    return ggml_nd_i_is_own_op(node, GGML_ND_I_GROUP_NORM) ? "ND_GROUP_NORM" : node->op == GGML_OP_CUSTOM ? "ND_PERMUTE" : ggml_op_desc(node);
+    return ggml_nd_i_is_own_op(node, GGML_ND_I_GROUP_NORM) ? "ND_GROUP_NORM" : ggml_nd_i_is_own_op(node, GGML_ND_I_ATTENTION) ? "ND_ATTENTION" :
+           node->op == GGML_OP_CUSTOM ? "ND_PERMUTE" : ggml_op_desc(node);
 }
 
 // As ggml_nd_accelerate_inexact, and it also computes each run of elementwise nodes in one pass, as a part of the product,

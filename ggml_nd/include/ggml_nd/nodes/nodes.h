@@ -44,7 +44,7 @@ static inline bool ggml_nd_i_take_over(struct ggml_tensor * node, ggml_custom_op
 }
 
 // Each file that includes this one has kernels of its own, so a tag in the last parameter tells our ops from others.
-enum ggml_nd_i_tag { GGML_ND_I_CONV = 0x6e646301, GGML_ND_I_GROUP_NORM };
+enum ggml_nd_i_tag { GGML_ND_I_CONV = 0x6e646301, GGML_ND_I_GROUP_NORM, GGML_ND_I_ATTENTION };
 
 static inline struct ggml_tensor * ggml_nd_i_own_op(struct ggml_tensor * custom, enum ggml_nd_i_tag tag, const void * params, size_t size) {
     GGML_ASSERT(!ggml_nd_i_has_params_from(custom, GGML_ND_I_CUSTOM_PARAMS) && "ggml_nd: this ggml leaves no room for parameters");

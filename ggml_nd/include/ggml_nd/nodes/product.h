@@ -132,7 +132,7 @@ static inline void ggml_nd_i_multiply_each(
         struct ggml_nd_i_product * p, int64_t rows, int64_t count, void (* choose)(struct ggml_nd_i_product *, int64_t), int ith, int nth) {
     const int64_t lanes = GGML_ND_I_WIDEST(ggml_nd_i_lanes), vectors = ggml_nd_i_ceil_div(p->columns, lanes);
     // Matrices of a batch share nothing, so a cut between them is free. The groups of an image share its lines.
-    const double row_cost = count > 1 && !p->windows ? 0 : 32.0/(double) lanes;
+    const double row_cost = count > 1 && !p->windows ? 0 : 96.0/(double) lanes;
     const struct ggml_nd_i_part own = ggml_nd_i_own_part(rows, count*vectors, row_cost, 16, ith, nth);
     if (own.rows.begin == own.rows.end || own.columns.begin == own.columns.end) {
         return;

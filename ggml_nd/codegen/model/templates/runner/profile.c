@@ -98,14 +98,14 @@ static struct runner_tally * tally_named(struct runner_tally tallies[], const ch
 }
 
 static bool is_own_conv(const struct ggml_tensor * node) {
-    return node->op == GGML_OP_CUSTOM && node->src[1]; // no other op of ggml_nd.h has two sources
+    return node->op == GGML_OP_CUSTOM && node->src[1] && !node->src[2]; // the ops of ggml_nd.h differ in their numbers of sources
 }
 
 static double flops_of(const struct ggml_tensor * node) {
     const double results = (double) ggml_nelements(node);
     const int64_t * a = node->src[0] ? node->src[0]->ne : node->ne;
-    if (node->op == GGML_OP_FLASH_ATTN_EXT) {
-        return 2 * results / (double) node->ne[0] * (double) node->src[1]->ne[1] * (double) (a[0] + node->ne[0]);
+    if (node->op == GGML_OP_FLASH_ATTN_EXT || (node->op == GGML_OP_CUSTOM && node->src[2])) {
+        return 2 * results / (double) node->ne[0] * (double) node->src[1]->ne[node->op == GGML_OP_CUSTOM ? 2 : 1] * (double) (a[0] + node->ne[0]);
     }
     const bool is_product = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID || is_own_conv(node);
     return 2 * results * (double) (is_product ? a[0] : node->op == GGML_OP_CONV_2D ? a[0] * a[1] * a[2] : node->op == GGML_OP_CONV_2D_DW ? a[0] * a[1] : 0);

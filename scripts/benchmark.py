@@ -10,7 +10,19 @@ import argparse
 import importlib
 from pathlib import Path
 
-PARTS = ("plans", "planning", "kernel", "accelerate", "threads", "tensor", "large_graphs", "models", "files")
+PARTS = (
+    "plans",
+    "planning",
+    "kernel",
+    "accelerate",
+    "threads",
+    "tensor",
+    "large_graphs",
+    "models",
+    "rivals",
+    "peak",
+    "files",
+)
 
 
 def main() -> None:

@@ -84,6 +84,7 @@
 #include "ggml_nd/nodes/statistics.h"
 #include "ggml_nd/nodes/soft_max.h"
 #include "ggml_nd/nodes/attention.h"
+#include "ggml_nd/nodes/few_queries.h"
 #include "ggml_nd/nodes/gelu.h"
 #include "ggml_nd/nodes/elementwise.h"
 #include "ggml_nd/nodes/probe.h"

@@ -36,11 +36,13 @@ def median_seconds(
     least_rounds: int = 5,
     warm: bool = False,
     clock: Callable[[], float] = time.perf_counter,
+    pause: float = 0.0,
 ) -> list[float]:
     """Runs them in turn, so that a machine's changing speed hits all alike.
 
     Each inherits the caches as another left them, so the order changes from round to round. With `warm`, each runs
-    twice and the second counts, unless it runs so long that the caches do not matter.
+    twice and the second counts, unless it runs so long that the caches do not matter. A `pause` before each turn
+    lets the threads of the last one stop spinning.
     """
     times: list[list[float]] = [[] for _ in contestants]
     firsts = [timeit.timeit(contestant, timer=clock, number=1) for contestant in contestants]
@@ -49,6 +51,8 @@ def median_seconds(
     while len(times[0]) < least_rounds or time.perf_counter() < deadline:
         shuffle(turns)
         for contestant, samples, first_seconds in turns:
+            if pause:
+                time.sleep(pause)
             if warm and first_seconds < _COLD_SECONDS:
                 contestant()
             start = clock()

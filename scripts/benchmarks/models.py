@@ -1,4 +1,4 @@
-"""Ported models beside PyTorch eager, at batch 1 with random weights: the calls that `port` prints, on its file."""
+"""Ports of stock calls beside PyTorch eager, at batch 1 with random weights: the calls that `port` prints, on its file."""
 
 from __future__ import annotations
 
@@ -11,35 +11,30 @@ from benchmarks.common import optional_torch, print_row, print_summary
 from ggml_nd.runtime.saved_port import Port
 from ggml_nd.runtime.tuning import median_seconds
 
-MODELS = ("vit_small_patch16_224", "resnet50", "convnext_tiny", "swin_tiny_patch4_window7_224")
-_PORTS = {"any": ("any", False), "cpu": ("cpu", False), "native": ("cpu", True)}
+MODELS = ("vit_small_patch16", "resnet50", "convnext_tiny", "swin_tiny_patch4_window7")
+TARGETS = ("any", "cpu")
 
 
-def ported(model: Any, image: Any, threads: int, kind: str) -> Callable[[], object]:
-    target, native = _PORTS[kind]
-    program = nd.from_torch(model, image, ctx=nd.Context(threads=threads, native=native))
-    port = Port(program._entries, "model", target, None, False)
-    runner, arrays = port.runners(is_narrowed=False)["forward"], [image.numpy()]
-    return lambda: runner(arrays, None)
+def ported(model: Any, x: Any, ctx: nd.Context, target: str, weights: str = "f32") -> Callable[[], Any]:
+    port = Port(nd.from_torch(model, x, ctx=ctx)._entries, "model", target, weights, False)
+    runner, arrays = port.runners(is_narrowed=True)["forward"], [x.numpy()]
+    return lambda: runner(arrays, None)[0]
 
 
 def run(arguments: argparse.Namespace) -> None:
     if (torch := optional_torch()) is None:
         return
-    from ggml_nd.tools.port.sources import allow_torchvision
-
-    allow_torchvision()
-    import timm
+    from benchmarks.model_set import example
 
     for threads in arguments.threads:
         torch.set_num_threads(threads)
         print(f"\nspeed over PyTorch eager, on {threads} threads")
-        print_row("", ["control", *_PORTS, "PyTorch, ms"])
+        print_row("", ["control", *TARGETS, "PyTorch, ms"])
         rows = {}
         for name in (name for name in MODELS if arguments.only in name):
-            model, image = timm.create_model(name).eval(), torch.randn(1, 3, 224, 224)
+            model, image = example(name)
             eager = torch.no_grad()(lambda model=model, image=image: model(image))
-            ours = [ported(model, image, threads, kind) for kind in _PORTS]
+            ours = [ported(model, image, nd.Context(threads=threads), target) for target in TARGETS]
             theirs, *others = median_seconds([eager, eager, *ours], max(arguments.seconds, 8))
             rows[name] = [*(theirs / seconds for seconds in others), 1e3 * theirs]
             print_row(name, rows[name])

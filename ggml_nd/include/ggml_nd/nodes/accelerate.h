@@ -119,9 +119,10 @@ static inline bool ggml_nd_i_take_exact(struct ggml_tensor * node, long version)
     return kernel && ggml_nd_i_take_over(node, kernel, NULL);
 }
 
-// A small result can come from a large source, as that of a pool does.
+// The small result of a pool or of attention can come from a large source.
 static inline bool ggml_nd_i_take_any(struct ggml_tensor * node, long version) {
-    if (ggml_is_empty(node) || !node->src[0] || ggml_nd_i_max(ggml_nelements(node), ggml_nelements(node->src[0])) < GGML_ND_I_FEWEST_ELEMENTS) {
+    const struct ggml_tensor * source = node->op == GGML_OP_FLASH_ATTN_EXT ? node->src[1] : node->op == GGML_OP_POOL_2D ? node->src[0] : node;
+    if (ggml_is_empty(node) || ggml_nd_i_max(ggml_nelements(node), ggml_nelements(source)) < GGML_ND_I_FEWEST_ELEMENTS) {
         return false;
     }
     const ggml_custom_op_t kernel = version <= GGML_ND_I_NEWEST_GGML ? ggml_nd_i_rounding_kernel(node) : NULL;

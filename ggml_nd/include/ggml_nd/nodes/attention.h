@@ -170,18 +170,29 @@ static inline void ggml_nd_i_attend_head(const struct ggml_nd_i_head * h, int64_
     }
 }
 
-GGML_ND_I_KERNEL(attention) {
+// Sets the operands for the queries from row `at` of q on.
+static inline void ggml_nd_i_choose_queries(struct ggml_nd_i_head * h, const struct ggml_tensor * dst, int64_t at) {
     const struct ggml_tensor * q = dst->src[0], * k = dst->src[1], * v = dst->src[2], * mask = dst->src[3];
+    const int64_t first = at % q->ne[1], head = at/q->ne[1] % q->ne[2], i3 = at/q->ne[1]/q->ne[2];
+    h->hides      = mask && mask->type == GGML_TYPE_F16;
+    h->key_size   = k->ne[0];
+    h->value_size = v->ne[0];
+    h->scale      = ggml_nd_i_float_param(dst, 0);
+    h->queries    = ggml_nd_i_sheet_at(ggml_nd_i_row(q, first, head, i3), (int64_t) q->nb[1]/4);
+    h->y          = ggml_nd_i_sheet_at(ggml_nd_i_row(dst, head, first, i3), (int64_t) dst->nb[2]/4);
+    h->keys       = ggml_nd_i_matrix_of(k, head/(q->ne[2]/k->ne[2]), i3/(q->ne[3]/k->ne[3]));
+    h->values     = ggml_nd_i_matrix_of(v, head/(q->ne[2]/v->ne[2]), i3/(q->ne[3]/v->ne[3]));
+    h->mask       = mask ? ggml_nd_i_corner(ggml_nd_i_matrix_of(mask, head % mask->ne[2], i3 % mask->ne[3]), first, 0) : h->mask;
+}
+
+GGML_ND_I_KERNEL(attention) {
+    const struct ggml_tensor * q = dst->src[0], * k = dst->src[1], * v = dst->src[2];
     const int64_t queries = q->ne[1], total = ggml_nrows(q), block = ggml_nd_i_even_part(queries, 768, GGML_ND_I_QUERIES);
     const int64_t chunk = ggml_nd_i_min(GGML_ND_I_CHUNK_KEYS, ggml_nd_i_round_up(k->ne[1], 64)), width = ggml_nd_i_round_up(v->ne[0], 16);
     struct ggml_nd_i_scratch scratch = ggml_nd_i_new_scratch(
         chunk*(k->ne[0] + width) + block*(width + 2) + GGML_ND_I_QUERIES*(chunk + 16) + GGML_ND_I_STAGE);
     struct ggml_nd_i_head h;
     memset(&h, 0, sizeof(h));
-    h.hides        = mask && mask->type == GGML_TYPE_F16;
-    h.key_size     = k->ne[0];
-    h.value_size   = v->ne[0];
-    h.scale        = ggml_nd_i_float_param(dst, 0);
     h.key_panels   = ggml_nd_i_take(&scratch, chunk*k->ne[0]);
     h.value_panels = ggml_nd_i_take(&scratch, chunk*width);
     h.sums         = ggml_nd_i_sheet_at(ggml_nd_i_take(&scratch, block*width), width);
@@ -189,31 +200,23 @@ GGML_ND_I_KERNEL(attention) {
     h.stage        = ggml_nd_i_take(&scratch, GGML_ND_I_STAGE);
     h.tallies      = (struct ggml_nd_i_tally *) (void *) ggml_nd_i_take(&scratch, 2*block);
     for (int64_t at = ggml_nd_i_share(total, ith, nth), end = ggml_nd_i_share(total, ith + 1, nth), count; at < end; at += count) {
-        const int64_t first = at % queries, head = at/queries % q->ne[2], i3 = at/queries/q->ne[2];
-        count     = ggml_nd_i_min(block, ggml_nd_i_min(queries - first, end - at));
-        h.queries = ggml_nd_i_sheet_at(ggml_nd_i_row(q, first, head, i3), (int64_t) q->nb[1]/4);
-        h.y       = ggml_nd_i_sheet_at(ggml_nd_i_row(dst, head, first, i3), (int64_t) dst->nb[2]/4);
-        h.keys    = ggml_nd_i_matrix_of(k, head/(q->ne[2]/k->ne[2]), i3/(q->ne[3]/k->ne[3]));
-        h.values  = ggml_nd_i_matrix_of(v, head/(q->ne[2]/v->ne[2]), i3/(q->ne[3]/v->ne[3]));
-        h.mask    = mask ? ggml_nd_i_corner(ggml_nd_i_matrix_of(mask, head % mask->ne[2], i3 % mask->ne[3]), first, 0) : h.mask;
+        count = ggml_nd_i_min(block, ggml_nd_i_min(queries - at % queries, end - at));
+        ggml_nd_i_choose_queries(&h, dst, at);
         ggml_nd_i_attend_head(&h, count, k->ne[1]);
     }
     free(scratch.memory);
     GGML_UNUSED(userdata);
 }
 
-static inline ggml_custom_op_t ggml_nd_i_for_attention(const struct ggml_tensor * node) {
+static inline bool ggml_nd_i_is_plain_attention(const struct ggml_tensor * node) {
     const struct ggml_tensor * q = node->src[0], * k = node->src[1], * v = node->src[2];
     const int32_t * params = node->op_params;  // scale, ALiBi, a cap on the scores, and the least precision
     const struct ggml_tensor * mask = node->src[3];
     const bool has_plain_mask = !mask || (mask->type == GGML_TYPE_F16 && ggml_is_contiguous(mask) && mask->ne[0] == k->ne[1] &&
                                           mask->ne[1] >= q->ne[1]);
     const bool is_plain = has_plain_mask && !node->src[4] && params[1] == 0 && params[2] == 0 && !ggml_nd_i_has_params_from(node, 4);
-    if (!GGML_ND_I_IS_STRICT || !is_plain || q->type != GGML_TYPE_F32 || !ggml_nd_i_has_float_rows(q) || !ggml_nd_i_has_float_rows(k) ||
-        !ggml_nd_i_has_float_rows(v) || ggml_is_empty(k) || v->ne[1] != k->ne[1] || q->ne[2] % v->ne[2] != 0 || q->ne[1] < 4) {
-        return NULL;
-    }
-    return ggml_nd_i_has_fast_products() ? ggml_nd_i_attention : NULL;
+    return GGML_ND_I_IS_STRICT && is_plain && q->type == GGML_TYPE_F32 && ggml_nd_i_has_float_rows(q) && ggml_nd_i_has_float_rows(k) &&
+           ggml_nd_i_has_float_rows(v) && !ggml_is_empty(k) && v->ne[1] == k->ne[1] && q->ne[2] % v->ne[2] == 0;
 }
 
 GGML_ND_I_KERNEL(biased_attention) {

@@ -10,3 +10,5 @@
 
 // Inside ggml_barrier, a variable of this name counts the barriers. The wait for a graph sees this one.
 enum { n_passed = -1 };
+
+#define pthread_create ggml_nd_start_elsewhere

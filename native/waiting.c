@@ -1,3 +1,5 @@
+#define _GNU_SOURCE
+
 #include "waiting.h"
 
 #include <sched.h>
@@ -30,4 +32,19 @@ void ggml_nd_wait_at_barrier(int barrier) {
         since_ns = ggml_nd_now_ns();
     }
     ggml_nd_wait(since_ns);
+}
+
+int ggml_nd_start_elsewhere(pthread_t * thread, const pthread_attr_t * attributes, void * (*run)(void *), void * argument) {
+    const int status = pthread_create(thread, attributes, run, argument);
+#ifdef __linux__
+    const int core = sched_getcpu();
+    cpu_set_t cores, others;
+    if (status == 0 && core >= 0 && sched_getaffinity(0, sizeof(cores), &cores) == 0 && CPU_COUNT(&cores) > 1) {
+        others = cores;
+        CPU_CLR(core, &others);
+        pthread_setaffinity_np(*thread, sizeof(others), &others);  // moves it at once
+        pthread_setaffinity_np(*thread, sizeof(cores), &cores);
+    }
+#endif
+    return status;
 }

@@ -4,16 +4,28 @@
 
 #if GGML_ND_VECTOR_BYTES
 
-// In a kernel that has named its vector of integers `mask`.
+#define GGML_ND_I_WITH_MASKS(bits) typedef ggml_nd_i_i##bits mask __attribute__((unused))
+
 #define GGML_ND_I_WHERE(test, a, b) ((vector) (((mask) (a) & (mask) (test)) | ((mask) (b) & ~(mask) (test))))
-#define GGML_ND_I_LARGER(a, b)      GGML_ND_I_WHERE((a) > (b), a, b)
-#define GGML_ND_I_SMALLER(a, b)     GGML_ND_I_WHERE((a) < (b), a, b)
 #define GGML_ND_I_ABS(x)            ((vector) ((mask) (x) & 0x7fffffff))
+
+// a > b ? a : b, and a < b ? a : b. With a NaN both give b, as x86's instructions do.
+#ifdef __SSE2__
+#    define GGML_ND_I_MAX_128(a, b) ((vector) _mm_max_ps(a, b))
+#    define GGML_ND_I_MIN_128(a, b) ((vector) _mm_min_ps(a, b))
+#else
+#    define GGML_ND_I_MAX_128(a, b) GGML_ND_I_WHERE((a) > (b), a, b)
+#    define GGML_ND_I_MIN_128(a, b) GGML_ND_I_WHERE((a) < (b), a, b)
+#endif
+#define GGML_ND_I_MAX_256(a, b) ((vector) _mm256_max_ps(a, b))
+#define GGML_ND_I_MIN_256(a, b) ((vector) _mm256_min_ps(a, b))
+#define GGML_ND_I_MAX_512(a, b) ((vector) _mm512_maskz_max_ps(0xffff, a, b))
+#define GGML_ND_I_MIN_512(a, b) ((vector) _mm512_maskz_min_ps(0xffff, a, b))
 
 #define GGML_ND_I_FUNCTION(TARGET, bits, name, ...)                                                               \
     TARGET GGML_ND_I_INLINE ggml_nd_i_f##bits ggml_nd_i_##name##_##bits(ggml_nd_i_f##bits x) {                    \
         typedef ggml_nd_i_f##bits vector;                                                                         \
-        typedef ggml_nd_i_i##bits mask;                                                                           \
+        GGML_ND_I_WITH_MASKS(bits);                                                                               \
         __VA_ARGS__                                                                                               \
     }
 
@@ -28,14 +40,13 @@
     GGML_ND_I_FUNCTION(TARGET, bits, exp,                                                                         \
         typedef uint32_t words __attribute__((vector_size(bits/8)));                                              \
         const float  shift = (3 << 22) + 127;                                                                     \
-        const mask   counts = ~(mask) (x < -87.0f);                                                               \
-        const vector power = (vector) ((mask) x & counts)*1.44269504f;                                            \
+        const vector power = GGML_ND_I_MAX_##bits(GGML_ND_I_ALL(-127.0f), x*1.44269504f);  /* which gives 0 */    \
         const vector whole = power + shift, rest = power - (whole - shift);                                       \
         GGML_ND_I_POLYNOMIAL(bits, p, rest, 1.32647426e-3f, 9.67151801e-3f, 5.55073376e-2f, 0.24022242f, 0.693146978f, 1) \
-        return (vector) ((mask) (p*(vector) ((words) whole << 23)) & counts);)                                    \
+        return p*(vector) ((words) whole << 23);)                                                                 \
     /* For a softmax, whose smaller weights would make slow subnormals in the products that follow. */            \
     GGML_ND_I_FUNCTION(TARGET, bits, weight,                                                                      \
-        return (vector) ((mask) ggml_nd_i_exp_##bits(x) & ~(mask) (x < -60.0f));)                                 \
+        return ggml_nd_i_exp_##bits(GGML_ND_I_WHERE(x < -60.0f, GGML_ND_I_ALL(-INFINITY), x));)                   \
     GGML_ND_I_FUNCTION(TARGET, bits, sigmoid,                                                                     \
         const vector e = ggml_nd_i_exp_##bits(-GGML_ND_I_ABS(x));                                                 \
         return GGML_ND_I_WHERE(x < 0.0f, e, GGML_ND_I_ALL(1.0f))/(1.0f + e);)                                     \
@@ -69,11 +80,11 @@
         return (vector) ((mask) (rest*p) ^ (mask) ((words) shifted << 31));)                                      \
     TARGET GGML_ND_I_INLINE float ggml_nd_i_largest_lane_##bits(ggml_nd_i_f##bits v) {                            \
         typedef ggml_nd_i_f128 vector;                                                                            \
-        typedef ggml_nd_i_i128 mask;                                                                              \
+        GGML_ND_I_WITH_MASKS(128);                                                                                \
         vector parts[bits/128];                                                                                   \
         memcpy(parts, &v, sizeof(v));                                                                             \
         vector most = parts[0];                                                                                   \
-        GGML_ND_I_FOR(k, bits/128 - 1) { most = GGML_ND_I_LARGER(parts[k + 1], most); }                           \
+        GGML_ND_I_FOR(k, bits/128 - 1) { most = GGML_ND_I_MAX_128(parts[k + 1], most); }                          \
         const float low = most[0] > most[1] ? most[0] : most[1], high = most[2] > most[3] ? most[2] : most[3];    \
         return low > high ? low : high;                                                                           \
     }

@@ -26,7 +26,7 @@ struct ggml_nd_i_integers {
     TARGET GGML_ND_I_INLINE void ggml_nd_i_round_blocks_##bits(                                                   \
             const struct ggml_nd_i_rounded * to, int64_t row, const float * x, int64_t first, int64_t count, int block, int offset) { \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        typedef ggml_nd_i_i##bits mask;                                                                           \
+        GGML_ND_I_WITH_MASKS(bits);                                                                               \
         vector square[lanes];                                                                                     \
         for (int b = 0; b < lanes; b++) {                                                                         \
             mask most = (mask) GGML_ND_I_ALL(0.0f);  /* compared as integers, so that a NaN wins */               \
@@ -113,7 +113,7 @@ typedef int32_t ggml_nd_i_four_bytes __attribute__((may_alias));
     TARGET static inline void ggml_nd_i_outer_##name(                                                             \
             struct ggml_nd_i_outer * t, const struct ggml_nd_i_rounded * x, int64_t first, int64_t block) {       \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        typedef ggml_nd_i_i##bits mask;                                                                           \
+        GGML_ND_I_WITH_MASKS(bits);                                                                               \
         mask (* const add_dots)(mask, mask, mask) = ggml_nd_i_add_dots_##name;                                    \
         const mask none = (mask) GGML_ND_I_ALL(0.0f);                                                             \
         const int64_t width = ggml_nd_i_ceil_div(t->columns, lanes), last = t->columns - (width - 1)*lanes;       \

@@ -34,23 +34,23 @@ struct ggml_nd_i_step {
 // The comparisons are ggml's, so that a NaN fares as it does there.
 #define GGML_ND_I_DEFINE_STEPS(TARGET, bits)                                                                      \
     GGML_ND_I_FUNCTION(TARGET, bits, hardsigmoid,                                                                 \
-        const vector line = (x + 3.0f)*(1.0f/6), above = GGML_ND_I_LARGER(line, GGML_ND_I_ALL(0.0f));             \
-        return GGML_ND_I_SMALLER(above, GGML_ND_I_ALL(1.0f));)                                                    \
+        const vector line = (x + 3.0f)*(1.0f/6), above = GGML_ND_I_MAX_##bits(line, GGML_ND_I_ALL(0.0f));         \
+        return GGML_ND_I_MIN_##bits(above, GGML_ND_I_ALL(1.0f));)                                                 \
     TARGET static inline bool ggml_nd_i_is_in_reach_##bits(struct ggml_nd_i_sheet x, int64_t rows, int64_t length) { \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        typedef ggml_nd_i_i##bits mask;                                                                           \
+        GGML_ND_I_WITH_MASKS(bits);                                                                               \
         vector most = GGML_ND_I_ALL(0.0f);                                                                        \
         for (int64_t row = 0; row < rows; row++) {                                                                \
             GGML_ND_I_ALONG(length,                                                                               \
                 const vector size = GGML_ND_I_ABS(ggml_nd_i_load_##bits(x.data + row*x.stride + i, n));           \
-                most = GGML_ND_I_LARGER(size, most))                                                              \
+                most = GGML_ND_I_MAX_##bits(size, most))                                                          \
         }                                                                                                         \
         return ggml_nd_i_largest_lane_##bits(most) <= GGML_ND_I_SINE_REACH;                                       \
     }                                                                                                             \
     TARGET static inline void ggml_nd_i_run_steps_##bits(                                                         \
             const struct ggml_nd_i_step * steps, int n_steps, const struct ggml_nd_i_sheet * sheets, int64_t rows, int64_t length) { \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        typedef ggml_nd_i_i##bits mask;                                                                           \
+        GGML_ND_I_WITH_MASKS(bits);                                                                               \
         for (const struct ggml_nd_i_step * step = steps; step < steps + n_steps; step++) {                        \
             const struct ggml_nd_i_sheet to = sheets[step->to], first = sheets[step->a], second = sheets[step->b]; \
             const vector zero = GGML_ND_I_ALL(0.0f), k0 = GGML_ND_I_ALL(step->numbers[0]), k1 = GGML_ND_I_ALL(step->numbers[1]); \
@@ -71,9 +71,9 @@ struct ggml_nd_i_step {
                 GGML_ND_I_STEP_CASE(bits, GEGLU,       ggml_nd_i_gelu_##bits(a)*b)                                \
                 GGML_ND_I_STEP_CASE(bits, REGLU,       GGML_ND_I_WHERE(a > zero, a*b, zero))                      \
                 GGML_ND_I_STEP_CASE(bits, SCALE,       a*k0 + k1)                                                 \
-                GGML_ND_I_STEP_CASE(bits, CLAMP,       GGML_ND_I_LARGER(GGML_ND_I_SMALLER(a, k1), k0))            \
-                GGML_ND_I_STEP_CASE(bits, LEAKY_RELU,  GGML_ND_I_LARGER(a, zero) + k0*GGML_ND_I_SMALLER(a, zero)) \
-                GGML_ND_I_STEP_CASE(bits, RELU,        GGML_ND_I_LARGER(a, zero))                                 \
+                GGML_ND_I_STEP_CASE(bits, CLAMP,       GGML_ND_I_MAX_##bits(GGML_ND_I_MIN_##bits(a, k1), k0))     \
+                GGML_ND_I_STEP_CASE(bits, LEAKY_RELU,  GGML_ND_I_MAX_##bits(a, zero) + k0*GGML_ND_I_MIN_##bits(a, zero)) \
+                GGML_ND_I_STEP_CASE(bits, RELU,        GGML_ND_I_MAX_##bits(a, zero))                             \
                 GGML_ND_I_STEP_CASE(bits, SQR,         a*a)                                                       \
                 GGML_ND_I_STEP_CASE(bits, HARDSIGMOID, ggml_nd_i_hardsigmoid_##bits(a))                           \
                 GGML_ND_I_STEP_CASE(bits, HARDSWISH,   a*ggml_nd_i_hardsigmoid_##bits(a))                         \

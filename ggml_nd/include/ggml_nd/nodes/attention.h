@@ -20,7 +20,7 @@ struct ggml_nd_i_tally {
     TARGET static inline float ggml_nd_i_weigh_##bits(                                                            \
             float * scores, const float * added, bool hides, int64_t count, float scale, struct ggml_nd_i_tally * tally) { \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        typedef ggml_nd_i_i##bits mask;                                                                           \
+        GGML_ND_I_WITH_MASKS(bits);                                                                               \
         const vector hidden = GGML_ND_I_ALL(-INFINITY);                                                           \
         int32_t lanes_on[2*lanes];                                                                                \
         GGML_ND_I_FOR(k, 2*lanes) { lanes_on[k] = k < lanes ? -1 : 0; }                                           \
@@ -34,7 +34,7 @@ struct ggml_nd_i_tally {
             }                                                                                                     \
             if (n < lanes) { v = GGML_ND_I_WHERE(*(const mask *) (lanes_on + lanes - n), v, hidden); }            \
             *(vector *) (scores + i) = v;                                                                         \
-            most = GGML_ND_I_LARGER(v, most))                                                                     \
+            most = GGML_ND_I_MAX_##bits(v, most))                                                                 \
         const float before = tally->most, now = ggml_nd_i_largest_lane_##bits(most), top = now == -INFINITY ? 0 : now; \
         for (int64_t i = 0; i < count; i += lanes) {                                                              \
             sum += *(vector *) (scores + i) = ggml_nd_i_weight_##bits(*(vector *) (scores + i) - top);            \

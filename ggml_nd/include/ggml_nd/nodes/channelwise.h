@@ -57,17 +57,18 @@ static inline ggml_nd_i_f128 ggml_nd_i_pick_128(ggml_nd_i_f128 v, const int32_t 
             }                                                                                                     \
         }                                                                                                         \
     }                                                                                                             \
-    /* With `taps` and `stride` constant, neighbouring windows share their loads. */                              \
-    TARGET GGML_ND_I_INLINE void ggml_nd_i_slide_##bits(const struct ggml_nd_i_band * b, int64_t taps, int64_t stride, int64_t dilation) { \
+    /* It takes `together` taps at a time. With the stride and dilation constant, those share their loads. */     \
+    TARGET GGML_ND_I_INLINE void ggml_nd_i_slide_##bits(const struct ggml_nd_i_band * b, int together, int64_t stride, int64_t dilation) { \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
         const struct ggml_nd_i_windows w = *b->windows;                                                           \
         const struct ggml_nd_i_sheet weights = b->weights;                                                        \
-        const int64_t n = b->channels, pixels = b->pixels, out_step = w.groups*w.group_out, rows = w.kernel[1];   \
+        const int64_t n = b->channels, pixels = b->pixels, out_step = w.groups*w.group_out, taps = w.kernel[0], rows = w.kernel[1]; \
         const int64_t plane = b->plane_width*b->plane_height, next_row = w.dilation[1]*b->plane_width;            \
-        const vector bias = b->bias ? ggml_nd_i_load_##bits(b->bias + b->channel, n) : ggml_nd_i_zeros_##bits();       \
-        for (int64_t line = 0; line < b->lines; line++) {                                                         \
-            float * y = b->y + ((b->image*w.out_height + b->top + line)*w.out_width + b->left)*out_step + b->channel; \
-            const vector * corner = (const vector *) b->planes + line*w.stride[1]*b->plane_width;                 \
+        const vector bias = b->bias ? ggml_nd_i_load_##bits(b->bias + b->channel, n) : ggml_nd_i_zeros_##bits();  \
+        const int64_t lines = b->lines, next_line = w.stride[1]*b->plane_width;                                   \
+        const vector * corner = (const vector *) b->planes;                                                       \
+        float * y = b->y + ((b->image*w.out_height + b->top)*w.out_width + b->left)*out_step + b->channel;        \
+        for (int64_t line = 0; line < lines; line++, corner += next_line, y += w.out_width*out_step) {            \
             for (int64_t first = 0; first < pixels; first += GGML_ND_I_BAND_PIXELS) {                             \
                 vector sums[GGML_ND_I_BAND_PIXELS];                                                               \
                 GGML_ND_I_FOR(p, GGML_ND_I_BAND_PIXELS) { sums[p] = bias; }                                       \
@@ -75,9 +76,12 @@ static inline ggml_nd_i_f128 ggml_nd_i_pick_128(ggml_nd_i_f128 v, const int32_t 
                     const float  * weight = weights.data + input*weights.stride;                                  \
                     const vector * from = corner + input*plane + first*stride;                                    \
                     for (int64_t row = 0; row < rows; row++, from += next_row) {                                  \
-                        for (int64_t tap = 0; tap < taps; tap++, weight += w.group_in*weights.stride) {           \
-                            GGML_ND_I_FOR(p, GGML_ND_I_BAND_PIXELS) {                                             \
-                                sums[p] = GGML_ND_I_FMA_##bits(*(const vector *) weight, from[tap*dilation + p*stride], sums[p]); \
+                        for (int64_t tap = 0; tap < taps; tap += together) {                                      \
+                            GGML_ND_I_FOR(k, together) {                                                          \
+                                GGML_ND_I_FOR(p, GGML_ND_I_BAND_PIXELS) {                                         \
+                                    sums[p] = GGML_ND_I_FMA_##bits(*(const vector *) weight, from[(tap + k)*dilation + p*stride], sums[p]); \
+                                }                                                                                 \
+                                weight += w.group_in*weights.stride;                                              \
                             }                                                                                     \
                         }                                                                                         \
                     }                                                                                             \
@@ -91,7 +95,11 @@ static inline ggml_nd_i_f128 ggml_nd_i_pick_128(ggml_nd_i_f128 v, const int32_t 
     TARGET static inline void ggml_nd_i_band_##bits(const struct ggml_nd_i_band * b) {                            \
         const int64_t taps = b->windows->kernel[0], stride = b->windows->stride[0], dilation = b->windows->dilation[0]; \
         ggml_nd_i_fill_planes_##bits(b);                                                                          \
-        stride == 1 ? ggml_nd_i_slide_##bits(b, taps, 1, dilation) : ggml_nd_i_slide_##bits(b, taps, stride, dilation); \
+        if      (dilation == 1 && stride == 1 && taps == 3) { ggml_nd_i_slide_##bits(b, 3, 1, 1); }               \
+        else if (dilation == 1 && stride == 1 && taps == 5) { ggml_nd_i_slide_##bits(b, 5, 1, 1); }               \
+        else if (dilation == 1 && stride == 1 && taps == 7) { ggml_nd_i_slide_##bits(b, 7, 1, 1); }               \
+        else if (dilation == 1 && stride == 2 && taps == 3) { ggml_nd_i_slide_##bits(b, 3, 2, 1); }               \
+        else                                                { ggml_nd_i_slide_##bits(b, 1, stride, dilation); }   \
     }
 
 GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_BAND)

@@ -12,7 +12,7 @@
 #define GGML_ND_I_DEFINE_SOFT_MAX(TARGET, bits)                                                                   \
     TARGET GGML_ND_I_KERNEL(soft_max_##bits) {                                                                    \
         typedef ggml_nd_i_f##bits vector;                                                                         \
-        typedef ggml_nd_i_i##bits mask;                                                                           \
+        GGML_ND_I_WITH_MASKS(bits);                                                                               \
         const struct ggml_tensor * bias = dst->src[1];                                                            \
         const float   scale = ggml_nd_i_float_param(dst, 0);                                                      \
         const int64_t last = dst->ne[0] - bits/32, overlap = (bits/32 - last % (bits/32)) % (bits/32);            \
@@ -36,15 +36,15 @@
                     v += *(const vector *) (z + i);                                                               \
                 }                                                                                                 \
                 *(vector *) (y + i) = v;                                                                          \
-                most = GGML_ND_I_LARGER(v, most);                                                                 \
+                most = GGML_ND_I_MAX_##bits(v, most);                                                             \
             }                                                                                                     \
-            const float top = ggml_nd_i_largest_lane_##bits(most);                                                                           \
+            const float top = ggml_nd_i_largest_lane_##bits(most);                                                \
             tail = ggml_nd_i_exp_##bits(tail - top);                                                              \
             vector sums = (vector) ((mask) tail & is_new);                                                        \
             for (int64_t i = 0; i < last; i += bits/32) {                                                         \
                 sums += *(vector *) (y + i) = ggml_nd_i_exp_##bits(*(vector *) (y + i) - top);                    \
             }                                                                                                     \
-            const float share = 1/ggml_nd_i_sum_lanes_##bits(sums);                                                                       \
+            const float share = 1/ggml_nd_i_sum_lanes_##bits(sums);                                               \
             for (int64_t i = 0; i < last; i += bits/32) {                                                         \
                 *(vector *) (y + i) *= share;                                                                     \
             }                                                                                                     \

@@ -19,7 +19,7 @@
             GGML_ND_I_FOR(v, 4) {                                                                                 \
                 if (v < vectors) {                                                                                \
                     const vector d = ggml_nd_i_load_##bits(x.data + row*x.stride + v*lanes, n) - centre[v];       \
-                    if (is_squared) { total[v] += d*d; } else { total[v] += d; }                                                             \
+                    if (is_squared) { total[v] += d*d; } else { total[v] += d; }                                  \
                 }                                                                                                 \
             }                                                                                                     \
         }                                                                                                         \
@@ -164,12 +164,12 @@ static inline struct ggml_tensor * ggml_nd_group_norm(struct ggml_context * ctx,
 #define GGML_ND_I_DEFINE_LARGEST(TARGET, bits)                                                                    \
     TARGET static inline void ggml_nd_i_largest_of_columns_##bits(float * y, struct ggml_nd_i_sheet x, int64_t rows, int64_t width) { \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        typedef ggml_nd_i_i##bits mask;                                                                           \
+        GGML_ND_I_WITH_MASKS(bits);                                                                               \
         GGML_ND_I_ALONG(width,                                                                                    \
             vector most = GGML_ND_I_ALL(-FLT_MAX);                                                                \
             for (int64_t row = 0; row < rows; row++) {                                                            \
                 const vector v = ggml_nd_i_load_##bits(x.data + row*x.stride + i, n);                             \
-                most = GGML_ND_I_LARGER(most, v);                                                                 \
+                most = GGML_ND_I_MAX_##bits(most, v);                                                             \
             }                                                                                                     \
             ggml_nd_i_store_##bits(y + i, most, n))                                                               \
     }                                                                                                             \

@@ -56,7 +56,7 @@
             const int64_t * size, struct ggml_nd_i_sheet from, const float * bias, int64_t channels) {            \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
         for (int64_t i = 0; i < channels; i += lanes) {                                                           \
-            const vector offset = bias ? ggml_nd_i_load_##bits(bias + i, channels - i) : ggml_nd_i_zeros_##bits();     \
+            const vector offset = bias ? ggml_nd_i_load_##bits(bias + i, channels - i) : ggml_nd_i_zeros_##bits(); \
             vector m[4][6];                                                                                       \
             for (int column = 0; column < 6; column++) {                                                          \
                 vector line[6];                                                                                   \

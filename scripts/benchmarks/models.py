@@ -1,4 +1,4 @@
-"""Ports of stock calls beside PyTorch eager, at batch 1 with random weights: the calls that `port` prints, on its file."""
+"""Ports of stock calls beside PyTorch eager: the calls that `port` prints, on its file."""
 
 from __future__ import annotations
 

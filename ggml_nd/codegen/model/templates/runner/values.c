@@ -20,7 +20,11 @@ static bool find_in_run(const struct ggml_tensor * tensor, size_t offset, int64_
     for (int64_t start = 0; start < count; start += room) {
         const int64_t n = count - start < room ? count - start : room;
         ggml_backend_tensor_get(tensor, chunk, offset + (size_t) (start * width), (size_t) (n * width));
-        for (int64_t i = 0; i < n; i++) {
+        int is_suspect = tensor->type != GGML_TYPE_F32;
+        for (int64_t i = 0; tensor->type == GGML_TYPE_F32 && i < n; i++) { // without a branch, so that it runs in vectors
+            is_suspect |= !(least <= chunk[i]) | !(chunk[i] <= most);
+        }
+        for (int64_t i = 0; is_suspect && i < n; i++) {
             const double x = tensor->type == GGML_TYPE_F32 ? chunk[i] : element(tensor->type, chunk, i);
             if (!(least <= x && x <= most)) {
                 *found = x;

@@ -10,14 +10,17 @@ extern "C" {
 
 typedef struct _iobuf FILE;
 
+#define INFINITY __builtin_inff()
 #define SEEK_SET 0
 #define stderr   (__acrt_iob_func(2))
 #define errno    (*_errno())
 
 void * malloc(size_t);
+void * calloc(size_t, size_t);
 void   free(void *);
 long   strtol(const char *, char **, int);
 void * memcpy(void *, const void *, size_t);
+void * memmove(void *, const void *, size_t);
 void * memset(void *, int, size_t);
 int    memcmp(const void *, const void *, size_t);
 int    strcmp(const char *, const char *);
@@ -37,6 +40,9 @@ FILE * __acrt_iob_func(unsigned);
 int *  _errno(void);
 float  sqrtf(float);
 float  erff(float);
+float  expf(float);
+float  sinf(float);
+double fabs(double);
 
 #ifdef __cplusplus
 }

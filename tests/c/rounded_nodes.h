@@ -11,7 +11,7 @@ static tensor * make_product(void) {
     b[1] += below(length > 100 || length < 8 ? 12 : 80);
     b[2 + below(2)] *= length > 100 ? 1 : 2;
     tensor * left = strided(type, a, 1);
-    return ggml_mul_mat(ctx, left, strided(GGML_TYPE_F32, b, 1));
+    return ggml_mul_mat(ctx, left, strided(below(2) ? GGML_TYPE_F32 : type, b, 1));
 }
 
 static tensor * make_soft_max(void) {
@@ -34,15 +34,16 @@ static tensor * make_gelu_erf(void) {
 
 static tensor * make_attention(void) {
     const bool is_long = !below(8);
-    const int size = 1 + below(is_long ? 4 : 40), shared = is_long ? 1 : 1 + below(2), images = is_long ? 1 : 1 + below(2);
-    int64_t ne[] = { size, (is_long ? 100 : 22) + below(20), shared, images };
+    const bool is_few = below(2);
+    const int size = is_few ? 16 + 16*below(5) : 1 + below(is_long ? 4 : 40), shared = is_long ? 1 : 1 + below(2), images = is_long ? 1 : 1 + below(2);
+    int64_t ne[] = { size, is_few ? 1 + below(7) : (is_long ? 100 : 4) + below(40), shared, images };
     ne[2] *= 1 + below(2);
     tensor * q = strided(GGML_TYPE_F32, ne, 1);
     const enum ggml_type type = below(3) ? GGML_TYPE_F32 : GGML_TYPE_F16;
-    ne[1] = (is_long ? 1400 : 30) + below(40);
+    ne[1] = (is_long ? 1400 : 1) + below(is_few ? 300 : 70);
     ne[2] = shared;
     tensor * k = strided(type, ne, 1);
-    ne[0] = 1 + below(is_long ? 4 : 70);
+    ne[0] = is_few ? 16 + 16*below(6) : 1 + below(is_long ? 4 : 70);
     tensor * v = strided(type, ne, 1);
     tensor * mask = ggml_new_tensor_4d(ctx, GGML_TYPE_F16, ne[1], q->ne[1] + below(2), below(2) ? 1 : q->ne[2], below(2) ? 1 : images);
     return ggml_flash_attn_ext(ctx, q, k, v, below(2) ? mask : NULL, 0.25f, 0, 0);

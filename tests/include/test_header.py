@@ -36,6 +36,9 @@ WINDOWS_BUILDS = {
     "clang-cl as C++": [*CLANG_CL, "/TP", "/O1", "/arch:AVX2"],
 }
 KINDS = {"cont", "cpy", "concat", "repeat", "upscale", "im2col", "im2col_3d", "broadcast", "pool_2d", "group_norm"}
+GRAPHS = 560
+MAKERS = {"conv", "channelwise", "3x3", "steps", "norm", "group_norm", "pool", "depthwise", "attention", "sines", "f32"}
+TYPES = {"f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_K", "q3_K", "q4_K", "q5_K", "q6_K"}
 HAS_AVX2 = "AVX2" in devices.features(library.bundled(), devices.find_device(library.bundled(), "cpu"))
 
 
@@ -71,9 +74,21 @@ def rounded_kinds(program, *options):
     return {kind for kind, taken, _ in nodes(program, "inexact", 100, *options) if taken == "1"}
 
 
+def fused_kinds(program, stock, cpu="all"):
+    """The kinds of random graphs that ran, those that lost nodes, and those with packs four times their weights."""
+    found = [(kind, int(dropped), int(packs)) for kind, dropped, packs in nodes(program, "graphs", GRAPHS, cpu, stock)]
+    ran = [row for row in found if row[0] != "left"]
+    return {row[0] for row in ran}, {row[0] for row in ran if row[1]}, {row[0] for row in ran if row[2] >= 4}
+
+
+def stock_results(program, tmp_path):
+    run([program, "graphs", GRAPHS, "stock", tmp_path / "stock.bin"])
+    return tmp_path / "stock.bin"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("command", BUILDS.values(), ids=BUILDS)
-def test_the_kernels(build, command):
+def test_the_kernels(build, tmp_path, command):
     program = build("kernel_test.c", *command, ggml=ggml_flags())
     assert "2500 copies right" in run([program, "copies", 2500])
     has_dots = HAS_AVX2 and "-O0" not in command and "-DGGML_ND_VECTOR_BYTES=0" not in command
@@ -85,11 +100,18 @@ def test_the_kernels(build, command):
         assert rounded_kinds([program], cpu) == rounded | (
             {"mul_mat", "attention"} if has_dots and cpu != "sse2" else set()
         )
+    stock, has_steps = stock_results(program, tmp_path), has_vectors and "-O0" not in command
+    for cpu in ("all", "avx512", "avx2", "sse2") if has_steps else ("all",):
+        ran, fused, transformed = fused_kinds([program], stock, cpu)
+        assert ran >= MAKERS and bool(fused) == has_steps
+        assert not has_dots or cpu == "sse2" or (fused >= MAKERS | TYPES and "3x3" in transformed)
 
 
 @pytest.mark.slow
-def test_the_kernels_on_a_second_ggml(build):
-    assert kinds_taken(build("kernel_test.c", "cc", "-std=c99", ggml=conda_flags())) == KINDS | {"pad"}
+def test_the_kernels_on_a_second_ggml(build, tmp_path):
+    program = build("kernel_test.c", "cc", "-std=c99", "-Og", ggml=conda_flags())
+    assert kinds_taken(program) >= KINDS | {"pad"}
+    assert fused_kinds([program], stock_results(program, tmp_path))[1] >= MAKERS
 
 
 @pytest.mark.slow
@@ -98,7 +120,7 @@ def test_the_kernels_with_neon(build, tmp_path):
     if not source.is_dir():
         pytest.skip("ggml's source is unpacked by `pip install .`")
     (tmp_path / "ggml-version.h").write_text(
-        '#define GGML_VERSION ""\n#define GGML_COMMIT ""\n#define GGML_VERSION_MAJOR 1\n'
+        '#define GGML_VERSION "1.0.0"\n#define GGML_COMMIT ""\n#define GGML_VERSION_MAJOR 1\n'
     )
     sources = [source / "ggml.c", source / "ggml-quants.c"]
     compiler, includes = "aarch64-linux-gnu-gcc", [*ggml_flags()[:2], "-I", tmp_path]
@@ -108,16 +130,20 @@ def test_the_kernels_with_neon(build, tmp_path):
     )
     ggml = [*includes, *tmp_path.glob("*.o"), "-Wl,--gc-sections,--unresolved-symbols=ignore-all"]
 
-    stock = nodes([build("kernel_test.c", "cc", "-DGGML_ND_VECTOR_BYTES=0", ggml=ggml_flags())], "stock", 600, "finite")
+    on_host = build("kernel_test.c", "cc", "-DGGML_ND_VECTOR_BYTES=0", ggml=ggml_flags())
+    stock, results = nodes([on_host], "stock", 600, "finite"), stock_results(on_host, tmp_path)
+    flags = ["-std=c99", "-O2", "-march=armv8.2-a+dotprod", "-static", "-DWITHOUT_BACKEND"]
     program = [
         tool("qemu-aarch64"),
-        build("kernel_test.c", compiler, "-std=c99", "-O2", "-static", "-DWITHOUT_BACKEND", ggml=ggml),
+        build("kernel_test.c", compiler, *flags, ggml=ggml),
     ]
     assert "1500 copies right, with vectors of 16 bytes" in run([*program, "copies", 1500])
     pairs = [(ours, theirs) for ours, theirs in zip(nodes(program, "ours", 600, "finite"), stock) if ours[1] == "1"]
     assert [ours[2] for ours, _ in pairs] == [theirs[2] for _, theirs in pairs]
     assert {ours[0] for ours, _ in pairs} == KINDS | {"pad", "depthwise"}
-    assert rounded_kinds(program) == {"gelu_erf", "soft_max"}
+    assert rounded_kinds(program) == {"gelu_erf", "soft_max", "mul_mat", "attention"}
+    _, fused, transformed = fused_kinds(program, results)
+    assert fused >= MAKERS | TYPES and "3x3" in transformed
 
 
 @pytest.mark.slow

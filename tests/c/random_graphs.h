@@ -106,7 +106,8 @@ static tensor * channelwise_conv(void) {
     int n[8];
     random_taps(n, 7);
     const int in = below(2) ? 1 : 1 << below(4), out = below(4) ? in : in*(2 + below(2)), groups = 2 + below(40/in), width = some_count(70);
-    return conv_of(below(4) ? GGML_TYPE_F32 : GGML_TYPE_F16, in, out, groups, n, width, some_count(width > 20 ? 6 : 40));
+    const int height = some_count(width > 20 ? 6 : 40);
+    return conv_of(below(4) ? GGML_TYPE_F32 : GGML_TYPE_F16, in, out, groups, n, width, height);
 }
 
 static tensor * three_by_three(void) {
@@ -114,7 +115,8 @@ static tensor * three_by_three(void) {
     n[4] = below(3);
     n[5] = below(3);
     const int in = 16 + below(20), out = 15 + some_count(60), width = 2 + some_count(45);
-    return conv_of(below(3) ? GGML_TYPE_F32 : GGML_TYPE_F16, in, out, 1, n, width, 2 + 130/width + some_count(below(8) ? 4 : 20));
+    const int height = 2 + 130/width + some_count(below(8) ? 4 : 20);
+    return conv_of(below(3) ? GGML_TYPE_F32 : GGML_TYPE_F16, in, out, 1, n, width, height);
 }
 
 static tensor * any_product(void) {

@@ -43,11 +43,11 @@ def assert_right(found, wanted, tolerance=1e-5):
 class Ported:
     """`is_old` builds on ggml 0.12.0, which has a Vulkan device too."""
 
-    def __init__(self, folder, module, example, open_axes=None, is_old=False, ctx=None, **options):
+    def __init__(self, folder, module, example, open_axes=None, is_old=False, ctx=None, level="-O0", **options):
         self.module, self.folder, self.weights = module, folder / "port", folder / "port" / "model.gguf"
         self.program = program_of(module, example, open_axes, ctx=ctx)
         self.program.save(self.folder, **options)
-        self.main = ports.build(self.folder, is_old=is_old)
+        self.main = ports.build(self.folder, is_old=is_old, level=level)
         self.source = (self.folder / "model.c").read_text()
 
     def assert_right(self, *inputs, device="cpu", tolerance=1e-5):

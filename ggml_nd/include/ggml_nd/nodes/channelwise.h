@@ -25,7 +25,7 @@ static inline ggml_nd_i_f128 ggml_nd_i_pick_128(ggml_nd_i_f128 v, const int32_t 
     return picked;
 }
 #else
-#    define ggml_nd_i_pick_128(v, lane) (v)
+#    define ggml_nd_i_pick_128(v, lane) ((void) (lane), (v))
 #endif
 #define ggml_nd_i_pick_256(v, lane) _mm256_permutevar8x32_ps(v, _mm256_loadu_si256((const __m256i *) (const void *) (lane)))
 #define ggml_nd_i_pick_512(v, lane) _mm512_maskz_permutexvar_ps(0xffff, _mm512_loadu_si512(lane), v)

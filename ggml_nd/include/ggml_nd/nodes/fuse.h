@@ -61,7 +61,7 @@ static inline uint8_t ggml_nd_i_sheet_for(struct ggml_nd_i_draft * d, const stru
 // Whether the step adds one number for each column to the maker's sums, which nothing else reads.
 static inline bool ggml_nd_i_is_bias(const struct ggml_nd_i_draft * d, const struct ggml_tensor * node) {
     const struct ggml_nd_i_members * m = d->members;
-    const bool has_sums = d->fusion.maker == ggml_nd_i_product || d->fusion.maker == ggml_nd_i_conv;
+    const bool has_sums = d->fusion.maker == ggml_nd_i_mul_mat || d->fusion.maker == ggml_nd_i_conv;
     return has_sums && node->op == GGML_OP_ADD && d->fusion.n_sources == 2 && !d->fusion.n_steps && d->reads_left[0] == 1 &&
            ggml_nd_i_member_behind(m, node->src[0]) == ggml_nd_i_find_member(m, m->maker) && ggml_nd_i_member_behind(m, node->src[1]) < 0 &&
            node->src[1]->ne[0] == d->fusion.ne[0] && node->ne[0] == d->fusion.ne[0] && ggml_nrows(node->src[1]) == 1;
@@ -102,7 +102,7 @@ static inline void ggml_nd_i_choose_packs(struct ggml_nd_i_fusion * f, const str
         }
         groups = ggml_nd_i_is_channelwise(&w) ? 1 : w.groups;
     }
-    if ((f->maker == ggml_nd_i_conv || f->maker == ggml_nd_i_product) && weights->type == GGML_TYPE_F32) {
+    if ((f->maker == ggml_nd_i_conv || f->maker == ggml_nd_i_mul_mat) && weights->type == GGML_TYPE_F32) {
         f->packed = ggml_nd_i_packed(packs, weights, groups);
     }
 }

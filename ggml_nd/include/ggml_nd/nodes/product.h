@@ -96,7 +96,7 @@ static inline void ggml_nd_i_multiply_integers(const struct ggml_nd_i_product * 
 }
 
 // One block of x, which has these rows and this part of their length, times each panel.
-static inline void ggml_nd_i_multiply_block(
+static inline void ggml_nd_i_multiply_part(
         const struct ggml_nd_i_product * p, struct ggml_nd_i_range rows, struct ggml_nd_i_range columns, struct ggml_nd_i_range part) {
     const struct ggml_nd_i_sheet x = ggml_nd_i_block_of_x(p, rows, part);
     const float * bias = ggml_nd_i_bias_of(p->dst, p->fusion);
@@ -127,6 +127,12 @@ static inline void ggml_nd_i_multiply_block(
     }
 }
 
+static inline void ggml_nd_i_multiply_block(const struct ggml_nd_i_product * p, struct ggml_nd_i_range rows, struct ggml_nd_i_range columns) {
+    for (int64_t start = 0; start < p->length; start += p->depth) {
+        ggml_nd_i_multiply_part(p, rows, columns, ggml_nd_i_span(start, ggml_nd_i_min(start + p->depth, p->length)));
+    }
+}
+
 // Calls `choose` for each of `count` matrices of which this thread has a part, to set its operands in `p`.
 static inline void ggml_nd_i_multiply_each(
         struct ggml_nd_i_product * p, int64_t rows, int64_t count, void (* choose)(struct ggml_nd_i_product *, int64_t), int ith, int nth) {
@@ -144,10 +150,7 @@ static inline void ggml_nd_i_multiply_each(
             const struct ggml_nd_i_range columns = ggml_nd_i_columns_in(
                 ggml_nd_i_span(ggml_nd_i_max(own.columns.begin - matrix*vectors, 0), own.columns.end - matrix*vectors), lanes, p->columns);
             choose(p, matrix);
-            for (int64_t start = 0; start < p->length; start += p->depth) {
-                ggml_nd_i_multiply_block(p, ggml_nd_i_span(row, ggml_nd_i_min(row + p->block_rows, own.rows.end)), columns,
-                                         ggml_nd_i_span(start, ggml_nd_i_min(start + p->depth, p->length)));
-            }
+            ggml_nd_i_multiply_block(p, ggml_nd_i_span(row, ggml_nd_i_min(row + p->block_rows, own.rows.end)), columns);
         }
     }
     free(memory);
@@ -182,7 +185,7 @@ static inline int64_t ggml_nd_i_rows_of_product(const struct ggml_tensor * node)
     return ggml_is_matrix(node->src[0]) && ggml_is_contiguous(node->src[1]) && ggml_is_contiguous(node) && node->ne[1] > 1 ? ggml_nrows(node) : node->ne[1];
 }
 
-GGML_ND_I_KERNEL(product) {
+GGML_ND_I_KERNEL(mul_mat) {
     struct ggml_nd_i_product p = ggml_nd_i_product_of(dst, userdata, dst->ne[0]);
     const int64_t rows = ggml_nd_i_rows_of_product(dst);
     ggml_nd_i_multiply_each(&p, rows, ggml_nrows(dst)/rows, ggml_nd_i_choose_matrix, ith, nth);
@@ -211,5 +214,5 @@ static inline ggml_custom_op_t ggml_nd_i_for_product(const struct ggml_tensor * 
     const bool pays = node->ne[0] >= 16 && ggml_nd_i_rows_of_product(node) >= (is_widened ? 64 : 12) &&
                       (!is_widened || GGML_ND_I_WIDEST(ggml_nd_i_lanes) == 16);
     return ggml_nd_i_has_fast_products() && has_weights && pays && ggml_nd_i_has_float_rows(b) && ggml_nd_i_has_f32_rows(node) &&
-           !ggml_nd_i_has_params_from(node, 1) && !ggml_is_empty(a) ? ggml_nd_i_product : NULL;
+           !ggml_nd_i_has_params_from(node, 1) && !ggml_is_empty(a) ? ggml_nd_i_mul_mat : NULL;
 }

@@ -51,10 +51,11 @@
             }                                                                                                     \
         }                                                                                                         \
     }                                                                                                             \
-    /* `y` is the tile's first pixel, and `size` what lies within the image of it, across and down. */            \
-    TARGET static inline void ggml_nd_i_restore_tile_##bits(struct ggml_nd_i_sheet y, int64_t line_stride,        \
+    /* `y` is the tile's first pixel, and `size` its part within the image. It returns whether all is finite. */  \
+    TARGET static inline bool ggml_nd_i_restore_tile_##bits(struct ggml_nd_i_sheet y, int64_t line_stride,        \
             const int64_t * size, struct ggml_nd_i_sheet from, const float * bias, int64_t channels) {            \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
+        vector total = GGML_ND_I_ALL(0.0f);                                                                       \
         for (int64_t i = 0; i < channels; i += lanes) {                                                           \
             const vector offset = bias ? ggml_nd_i_load_##bits(bias + i, channels - i) : ggml_nd_i_zeros_##bits(); \
             vector m[4][6];                                                                                       \
@@ -66,11 +67,13 @@
             }                                                                                                     \
             for (int row = 0; row < size[1]; row++) {                                                             \
                 ggml_nd_i_from_points_##bits(m[row], 1);                                                          \
+                total += m[row][0] + m[row][3];  /* which together depend on every point */                       \
                 GGML_ND_I_FOR(k, 4) {                                                                             \
                     if (k < size[0]) { ggml_nd_i_store_##bits(y.data + row*line_stride + k*y.stride + i, m[row][k] + offset, channels - i); } \
                 }                                                                                                 \
             }                                                                                                     \
         }                                                                                                         \
+        return ggml_nd_i_sum_lanes_##bits(total)*0 == 0;                                                          \
     }                                                                                                             \
     /* Of `count` floats for each of the nine taps. */                                                            \
     TARGET static inline void ggml_nd_i_transform_taps_##bits(float * to, const float * taps, int64_t count) {    \
@@ -139,14 +142,15 @@ static inline void ggml_nd_i_transform_tiles(
     }
 }
 
-static inline void ggml_nd_i_restore_tiles(const struct ggml_tensor * dst, const struct ggml_nd_i_fusion * fusion,
+static inline bool ggml_nd_i_restore_tiles(const struct ggml_tensor * dst, const struct ggml_nd_i_fusion * fusion,
         const struct ggml_nd_i_windows * w, struct ggml_nd_i_sheet points, int64_t stride, struct ggml_nd_i_range tiles, struct ggml_nd_i_range columns) {
     const float * bias = ggml_nd_i_bias_of(dst, fusion);
+    bool is_finite = true;
     for (int64_t tile = tiles.begin, waiting = 0; tile < tiles.end; tile++, points.data += stride) {
         const struct ggml_nd_i_corner_of_tile at = ggml_nd_i_find_tile(w, tile);
         const int64_t size[] = { ggml_nd_i_min(4, w->out_width - at.left), ggml_nd_i_min(4, w->out_height - at.top) };
         const int64_t pixel = (at.image*w->out_height + at.top)*w->out_width + at.left;
-        GGML_ND_I_WIDEST(ggml_nd_i_restore_tile)(ggml_nd_i_sheet_at((float *) dst->data + pixel*w->group_out + columns.begin, w->group_out),
+        is_finite &= GGML_ND_I_WIDEST(ggml_nd_i_restore_tile)(ggml_nd_i_sheet_at((float *) dst->data + pixel*w->group_out + columns.begin, w->group_out),
             w->out_width*w->group_out, size, points, bias ? bias + columns.begin : NULL, columns.end - columns.begin);
         waiting += size[0];
         if (waiting >= 16 || tile + 1 == tiles.end || at.left + size[0] == w->out_width) {
@@ -156,6 +160,26 @@ static inline void ggml_nd_i_restore_tiles(const struct ggml_tensor * dst, const
             waiting = 0;
         }
     }
+    return is_finite;
+}
+
+// Computes tiles again by plain sums. The transforms spread a NaN or an infinity over pixels whose windows do not hold it.
+static inline void ggml_nd_i_redo_tiles(const struct ggml_tensor * dst, struct ggml_nd_i_fusion fusion,
+        const struct ggml_nd_i_windows * w, struct ggml_nd_i_range tiles, struct ggml_nd_i_range columns) {
+    struct ggml_nd_i_product p = ggml_nd_i_product_of(dst, &fusion, w->group_out);
+    fusion.packed = NULL;
+    p.windows     = w;
+    ggml_nd_i_choose_group(&p, 0);
+    char * memory = ggml_nd_i_prepare_product(&p, 4*(tiles.end - tiles.begin));
+    for (int64_t tile = tiles.begin, count; tile < tiles.end; tile += ggml_nd_i_ceil_div(count, 4)) {
+        const struct ggml_nd_i_corner_of_tile at = ggml_nd_i_find_tile(w, tile);
+        count = ggml_nd_i_min(w->out_width - at.left, 4*ggml_nd_i_min(tiles.end - tile, p.block_rows/4));
+        for (int64_t line = at.top; line < ggml_nd_i_min(at.top + 4, w->out_height); line++) {
+            const int64_t pixel = (at.image*w->out_height + line)*w->out_width + at.left;
+            ggml_nd_i_multiply_block(&p, ggml_nd_i_span(pixel, pixel + count), columns);
+        }
+    }
+    free(memory);
 }
 
 // Only for a fused node, whose weights are packed.
@@ -179,6 +203,7 @@ GGML_ND_I_KERNEL(winograd) {
     const float * zeros = (const float *) memset(ggml_nd_i_take(&scratch, stride), 0, (size_t) stride*sizeof(float));
     for (int64_t first = own.rows.begin; first < own.rows.end; first += block) {
         const struct ggml_nd_i_range tiles = ggml_nd_i_span(first, ggml_nd_i_min(first + block, own.rows.end));
+        bool is_finite = true;
         ggml_nd_i_transform_tiles(in, stride, &w, tiles, zeros);
         for (int64_t column = columns.begin, count; column < columns.end; column += count) {
             count = ggml_nd_i_rest_of_panel(column, columns.end);
@@ -190,7 +215,10 @@ GGML_ND_I_KERNEL(winograd) {
                 t.ahead.next += (uintptr_t) (4*w.channels*panel.stride);
                 GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
             }
-            ggml_nd_i_restore_tiles(dst, fusion, &w, out, width, tiles, ggml_nd_i_span(column, column + count));
+            is_finite &= ggml_nd_i_restore_tiles(dst, fusion, &w, out, width, tiles, ggml_nd_i_span(column, column + count));
+        }
+        if (!is_finite) {
+            ggml_nd_i_redo_tiles(dst, *fusion, &w, tiles, columns);
         }
     }
     free(scratch.memory);

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,7 @@ class _Built(NamedTuple):
     graph: Graph
     inputs: list[Array | DeviceTensor]
     outputs: list[Node]
+    shapes: list[tuple[int, ...]]  # of the outputs
 
 
 def calls_of(model: Model, inputs: Sequence[Node], shapes: Sequence[Shape]) -> CallList:
@@ -73,6 +74,8 @@ class Runner:
         self.model = model or lowered(self._leaves, values, space.options)
         sources = [port.node for port in self.model.root.routine.inputs[: len(inputs)]]
         self.calls = calls_of(self.model, sources, [x.shape for x in inputs])
+        calls = self.calls
+        self._sizes_for = lru_cache(_GRAPHS_KEPT)(lambda shapes, given: calls.sizes_for(shapes, dict(given)))
         self.built: dict[tuple[tuple[str, int], ...], _Built] = {}
         self.room = -1  # the bytes up to which it keeps more graphs than the last few
         self._lock = threading.Lock()
@@ -109,7 +112,8 @@ class Runner:
         if writes:  # they come last, and what only shows a leaf is copied before they can change it
             outputs, kept = ([_owning(x) for x in own] for own in (outputs, (x.sources[0] for x in writes)))
             writes = [*kept, *(call("cpy", [x, write.sources[1]]) for x, write in zip(kept, writes))]
-        return _Built(self._space.graph([*outputs, *writes], places, watched, self._packs), inputs, outputs)
+        shapes = [numbers(substitute(size, values) for size in x.value.shape) for x in self._outputs]
+        return _Built(self._space.graph([*outputs, *writes], places, watched, self._packs), inputs, outputs, shapes)
 
     def observe(
         self,
@@ -131,8 +135,8 @@ class Runner:
         observers: Mapping[Node, Callable[[Array], None]] | None = None,
     ) -> list[Array]:
         arrays = [as_stored(array, node.dtype) for array, node in zip(arrays, self.calls.inputs)]
-        shapes = [node.dtype.element_shape(array) for node, array in zip(self.calls.inputs, arrays)]
-        values = self.calls.sizes_for(shapes, sizes)
+        shapes = tuple(node.dtype.element_shape(array) for node, array in zip(self.calls.inputs, arrays))
+        values = self._sizes_for(shapes, tuple((sizes or {}).items()))
         key = tuple(sorted(values.items()))
         with self._lock:
             built = self.built.pop(key, None) or self._build(values, observers or {})
@@ -148,7 +152,7 @@ class Runner:
                     else:
                         np.copyto(place.view(array.dtype).reshape(array.shape), array)
                 built.graph.compute()
-                return [_read(built.graph, *pair, values) for pair in zip(built.outputs, self._outputs)]
+                return [_read(built.graph, *own) for own in zip(built.outputs, self._outputs, built.shapes)]
             finally:
                 if built.graph.borrows:  # memory for a caller's nodes, which another graph may need next
                     self.release()
@@ -162,8 +166,7 @@ def _owning(node: Node) -> Node:
     return call("cont", [node]) if node.owner.is_leaf and node.count != 0 else node
 
 
-def _read(graph: Graph, node: Node, output: Output, values: Mapping[str, int]) -> Array:
-    shape = numbers(substitute(size, values) for size in output.value.shape)
+def _read(graph: Graph, node: Node, output: Output, shape: tuple[int, ...]) -> Array:
     is_own = not node.dtype.numpy or node.dtype == dtype_of(output.carrier)
     array = graph.read(
         node, allocate(node.dtype.carrier_shape(shape), output.carrier if is_own else node.dtype.carrier)

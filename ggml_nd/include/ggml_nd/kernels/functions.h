@@ -36,20 +36,21 @@
     GGML_ND_I_FOR(k, (int) (sizeof(terms)/sizeof(float)) - 1) { p = GGML_ND_I_FMA_##bits(p, x, GGML_ND_I_ALL(terms[k + 1])); }
 
 #define GGML_ND_I_DEFINE_FUNCTIONS(TARGET, bits)                                                                  \
-    /* Of x <= 0, as 2^whole * 2^rest. Adding `shift` leaves the exponent of 2^whole in a float's last bits. */   \
-    GGML_ND_I_FUNCTION(TARGET, bits, exp,                                                                         \
+    /* Of x up to 128, as 2^whole * 2^rest. Adding `shift` leaves the exponent of 2^whole in a float's last bits. */ \
+    GGML_ND_I_FUNCTION(TARGET, bits, exp2,                                                                        \
         typedef uint32_t words __attribute__((vector_size(bits/8)));                                              \
         const float  shift = (3 << 22) + 127;                                                                     \
-        const vector power = GGML_ND_I_MAX_##bits(GGML_ND_I_ALL(-127.0f), x*1.44269504f);  /* which gives 0 */    \
+        const vector power = GGML_ND_I_MAX_##bits(GGML_ND_I_ALL(-127.0f), x);  /* which gives 0 */                \
         const vector whole = power + shift, rest = power - (whole - shift);                                       \
         GGML_ND_I_POLYNOMIAL(bits, p, rest, 1.32647426e-3f, 9.67151801e-3f, 5.55073376e-2f, 0.24022242f, 0.693146978f, 1) \
         return p*(vector) ((words) whole << 23);)                                                                 \
+    /* Of x <= 0. */                                                                                              \
+    GGML_ND_I_FUNCTION(TARGET, bits, exp, return ggml_nd_i_exp2_##bits(x*GGML_ND_I_ALL(1.44269504f));)            \
     /* For a softmax, whose smaller weights would make slow subnormals in the products that follow. */            \
     GGML_ND_I_FUNCTION(TARGET, bits, weight,                                                                      \
         return ggml_nd_i_exp_##bits(GGML_ND_I_WHERE(x < -60.0f, GGML_ND_I_ALL(-INFINITY), x));)                   \
-    GGML_ND_I_FUNCTION(TARGET, bits, sigmoid,                                                                     \
-        const vector e = ggml_nd_i_exp_##bits(-GGML_ND_I_ABS(x));                                                 \
-        return GGML_ND_I_WHERE(x < 0.0f, e, GGML_ND_I_ALL(1.0f))/(1.0f + e);)                                     \
+    GGML_ND_I_FUNCTION(TARGET, bits, over_sigmoid,                                                                \
+        return 1.0f + ggml_nd_i_exp2_##bits(GGML_ND_I_MIN_##bits(GGML_ND_I_ALL(128.0f), x*-1.44269504f));)        \
     GGML_ND_I_FUNCTION(TARGET, bits, tanh,                                                                        \
         const vector size = GGML_ND_I_ABS(x), e = ggml_nd_i_exp_##bits(-2.0f*size), square = x*x;                 \
         GGML_ND_I_POLYNOMIAL(bits, p, square, 62.0f/2835, -17.0f/315, 2.0f/15, -1.0f/3, 1)                        \

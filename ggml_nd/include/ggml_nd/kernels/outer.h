@@ -22,11 +22,18 @@ struct ggml_nd_i_ahead {
     int64_t   stride, step, rows_per_tile, rows;  // `step` is the bytes of a row that go with 16 of the depth
 };
 
+// Rows that lie in runs of `length` floats. Run r of row j starts `shift` floats after starts[r*stride + j].
+struct ggml_nd_i_scattered {
+    const float * const * starts;
+    int64_t               stride, length, shift;
+};
+
 // y = start + x*panel. The start is zeros if it has no data, a bias if it has no stride, or y itself.
 struct ggml_nd_i_outer {
     struct ggml_nd_i_sheet y, start, x, panel;
     int64_t                rows, columns, depth;
     struct ggml_nd_i_ahead ahead;
+    const struct ggml_nd_i_scattered * scattered;  // in place of x, or NULL
 };
 
 // Cuts `rows` into tiles of at most `most`, as evenly as can be, and runs a statement for each `row` and its `count`.
@@ -79,20 +86,23 @@ GGML_ND_I_INLINE void ggml_nd_i_move_ahead(struct ggml_nd_i_ahead * ahead) {
 
 #define GGML_ND_I_OUTER_TILE(bits, height, vectors)                                                               \
     {                                                                                                             \
-        const float * x[height], * panel = t->panel.data;                                                         \
-        GGML_ND_I_FOR(j, height) { x[j] = t->x.data + (row + ggml_nd_i_min(j, count - 1))*t->x.stride; }          \
+        const float * panel = t->panel.data;                                                                      \
         GGML_ND_I_START_SUMS(bits, height, vectors, t)                                                            \
-        for (int64_t k = 0; k < depth; ) {                                                                        \
-            ggml_nd_i_fetch_ahead(&t->ahead, k >> 4);                                                             \
-            for (const int64_t end = ggml_nd_i_min(k + 16, depth); k < end; k++, panel += panel_stride) {         \
-                vector weights[vectors];                                                                          \
-                GGML_ND_I_FOR(v, vectors) {                                                                       \
-                    weights[v] = ((const vector *) panel)[v];                                                     \
-                    GGML_ND_I_IN_REGISTER(weights[v]);                                                            \
-                }                                                                                                 \
-                GGML_ND_I_FOR(j, height) {                                                                        \
-                    const vector factor = GGML_ND_I_ALL(x[j][k]);                                                 \
-                    GGML_ND_I_FOR(v, vectors) { sums[j][v] = GGML_ND_I_FMA_##bits(weights[v], factor, sums[j][v]); } \
+        for (int64_t done = 0; done < depth; done += length, starts += runs.stride) {                             \
+            const float * x[height];                                                                              \
+            GGML_ND_I_FOR(j, height) { x[j] = starts[ggml_nd_i_min(j, count - 1)] + runs.shift; }                 \
+            for (int64_t k = 0; k < length; ) {                                                                   \
+                ggml_nd_i_fetch_ahead(&t->ahead, (done + k) >> 4);                                                \
+                for (const int64_t end = ggml_nd_i_min(k + 16, length); k < end; k++, panel += panel_stride) {    \
+                    vector weights[vectors];                                                                      \
+                    GGML_ND_I_FOR(v, vectors) {                                                                   \
+                        weights[v] = ((const vector *) panel)[v];                                                 \
+                        GGML_ND_I_IN_REGISTER(weights[v]);                                                        \
+                    }                                                                                             \
+                    GGML_ND_I_FOR(j, height) {                                                                    \
+                        const vector factor = GGML_ND_I_ALL(x[j][k]);                                             \
+                        GGML_ND_I_FOR(v, vectors) { sums[j][v] = GGML_ND_I_FMA_##bits(weights[v], factor, sums[j][v]); } \
+                    }                                                                                             \
                 }                                                                                                 \
             }                                                                                                     \
         }                                                                                                         \
@@ -110,8 +120,11 @@ GGML_ND_I_INLINE void ggml_nd_i_move_ahead(struct ggml_nd_i_ahead * ahead) {
     TARGET static inline void ggml_nd_i_outer_##bits(struct ggml_nd_i_outer * t) {                                \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
         const int64_t width = ggml_nd_i_ceil_div(t->columns, lanes), last = t->columns - (width - 1)*lanes;       \
-        const int64_t rows = t->rows, depth = t->depth, panel_stride = t->panel.stride;                           \
+        const struct ggml_nd_i_scattered whole_rows = { NULL, 0, t->depth, 0 }, runs = t->scattered ? *t->scattered : whole_rows; \
+        const int64_t rows = t->rows, depth = t->depth, length = runs.length, panel_stride = t->panel.stride;     \
         GGML_ND_I_EACH_TILE(rows, GGML_ND_I_TILE_ROWS,                                                            \
+            const float * own[GGML_ND_I_TILE_ROWS], * const * starts = runs.starts ? runs.starts + row : own;     \
+            GGML_ND_I_FOR(j, GGML_ND_I_TILE_ROWS) { own[j] = t->x.data + (row + ggml_nd_i_min(j, count - 1))*t->x.stride; } \
             if      (count == 6) { GGML_ND_I_BY_VECTORS(GGML_ND_I_OUTER_TILE, bits, 6) }                          \
             else if (count > 2)  { GGML_ND_I_BY_VECTORS(GGML_ND_I_OUTER_TILE, bits, 5) }                          \
             else                 { GGML_ND_I_BY_VECTORS(GGML_ND_I_OUTER_TILE, bits, 2) }                          \

@@ -76,11 +76,17 @@ static inline int64_t ggml_nd_i_packed_floats(int64_t rows, int64_t length) {
     return ggml_nd_i_round_up(rows, GGML_ND_I_WIDEST(ggml_nd_i_lanes))*length;
 }
 
-// The panel that holds `row`, from that row and from `start` on.
+// The panel that holds `row`, from that row on. `whole` is the width of a full panel.
+GGML_ND_I_INLINE struct ggml_nd_i_sheet ggml_nd_i_panel_in(const float * packed, int64_t rows, int64_t length, int64_t row, int64_t lanes, int64_t whole) {
+    const int64_t first = row & -whole;
+    return ggml_nd_i_sheet_at(packed + first*length + (row - first), ggml_nd_i_min(whole, (rows - first + lanes - 1) & -lanes));
+}
+
+// The same, from `start` on within the rows.
 static inline struct ggml_nd_i_sheet ggml_nd_i_panel_at(const float * packed, int64_t rows, int64_t length, int64_t row, int64_t start) {
-    const int64_t whole = GGML_ND_I_WIDEST(ggml_nd_i_panel_width), first = row & -whole;
-    const int64_t width = ggml_nd_i_min(whole, ggml_nd_i_packed_floats(rows - first, 1));
-    return ggml_nd_i_sheet_at(packed + first*length + start*width + (row - first), width);
+    const struct ggml_nd_i_sheet panel = ggml_nd_i_panel_in(
+        packed, rows, length, row, GGML_ND_I_WIDEST(ggml_nd_i_lanes), GGML_ND_I_WIDEST(ggml_nd_i_panel_width));
+    return ggml_nd_i_sheet_at(panel.data + start*panel.stride, panel.stride);
 }
 
 // How many of the rows from `row` to `end` share its panel.

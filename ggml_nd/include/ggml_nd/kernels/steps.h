@@ -67,7 +67,7 @@ struct ggml_nd_i_step {
                 GGML_ND_I_STEP_CASE(bits, SUB,         a - b)                                                     \
                 GGML_ND_I_STEP_CASE(bits, MUL,         a*b)                                                       \
                 GGML_ND_I_STEP_CASE(bits, DIV,         a/b)                                                       \
-                GGML_ND_I_STEP_CASE(bits, SWIGLU,      a*ggml_nd_i_sigmoid_##bits(a)*b)                           \
+                GGML_ND_I_STEP_CASE(bits, SWIGLU,      a/ggml_nd_i_over_sigmoid_##bits(a)*b)                      \
                 GGML_ND_I_STEP_CASE(bits, GEGLU,       ggml_nd_i_gelu_##bits(a)*b)                                \
                 GGML_ND_I_STEP_CASE(bits, REGLU,       GGML_ND_I_WHERE(a > zero, a*b, zero))                      \
                 GGML_ND_I_STEP_CASE(bits, SCALE,       a*k0 + k1)                                                 \
@@ -77,8 +77,8 @@ struct ggml_nd_i_step {
                 GGML_ND_I_STEP_CASE(bits, SQR,         a*a)                                                       \
                 GGML_ND_I_STEP_CASE(bits, HARDSIGMOID, ggml_nd_i_hardsigmoid_##bits(a))                           \
                 GGML_ND_I_STEP_CASE(bits, HARDSWISH,   a*ggml_nd_i_hardsigmoid_##bits(a))                         \
-                GGML_ND_I_STEP_CASE(bits, SIGMOID,     ggml_nd_i_sigmoid_##bits(a))                               \
-                GGML_ND_I_STEP_CASE(bits, SILU,        a*ggml_nd_i_sigmoid_##bits(a))                             \
+                GGML_ND_I_STEP_CASE(bits, SIGMOID,     1.0f/ggml_nd_i_over_sigmoid_##bits(a))                     \
+                GGML_ND_I_STEP_CASE(bits, SILU,        a/ggml_nd_i_over_sigmoid_##bits(a))                        \
                 GGML_ND_I_STEP_CASE(bits, TANH,        ggml_nd_i_tanh_##bits(a))                                  \
                 GGML_ND_I_STEP_CASE(bits, ELU,         ggml_nd_i_elu_##bits(a))                                   \
                 GGML_ND_I_STEP_CASE(bits, GELU,        ggml_nd_i_gelu_##bits(a))                                  \

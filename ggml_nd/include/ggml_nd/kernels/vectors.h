@@ -104,14 +104,14 @@ static inline struct ggml_nd_i_sheet ggml_nd_i_sheet_at(const void * data, int64
         memcpy(last, parts, sizeof(parts[0]));                                                                    \
         return (last[0] + last[2]) + (last[1] + last[3]);                                                         \
     }                                                                                                             \
-    /* Without a source, it writes zeros. */                                                                      \
+    /* It fills each row up to whole vectors with zeros. Without a source, all are zeros. */                      \
     TARGET static inline void ggml_nd_i_copy_rows_##bits(                                                         \
             struct ggml_nd_i_sheet to, struct ggml_nd_i_sheet from, int64_t rows, int64_t length) {               \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
         for (int64_t row = 0; row < rows; row++) {                                                                \
             float * y = to.data + row*to.stride;                                                                  \
             const float * x = from.data ? from.data + row*from.stride : NULL;                                     \
-            GGML_ND_I_ALONG(length, ggml_nd_i_store_##bits(y + i, x ? ggml_nd_i_load_##bits(x + i, n) : ggml_nd_i_zeros_##bits(), n)) \
+            GGML_ND_I_ALONG(length, *(vector *) (y + i) = x ? ggml_nd_i_load_##bits(x + i, n) : ggml_nd_i_zeros_##bits()) \
         }                                                                                                         \
     }                                                                                                             \
     /* The source's rows become columns, which zeros fill up to whole vectors. */                                 \
@@ -184,4 +184,8 @@ static inline float * ggml_nd_i_take(struct ggml_nd_i_scratch * scratch, int64_t
     char * part = scratch->next + (0 - (uintptr_t) scratch->next) % GGML_ND_I_LINE;
     scratch->next = part + (size_t) floats*sizeof(float);
     return (float *) (void *) part;
+}
+
+static inline const float * ggml_nd_i_take_zeros(struct ggml_nd_i_scratch * scratch, int64_t floats) {
+    return (const float *) memset(ggml_nd_i_take(scratch, floats), 0, (size_t) floats*sizeof(float));
 }

@@ -1,22 +1,21 @@
 //
 // Convolutions whose groups are narrower than a vector, depthwise ones above all
 //
-// For one vector of channels, a band of the image is copied into a plane with zeros around it, which stays in the first
-// cache. With several inputs to a group there is a plane for each, in which every lane has that input of its own group.
+// A strip is a few pixels of one line of the result, and is computed for one vector of channels after another. With
+// several inputs to a group it takes a pass for each, in which every lane picks that input of its own group.
 //
 
-#define GGML_ND_I_BAND_PIXELS 7    // of a line, in one tile
-#define GGML_ND_I_BAND_WIDTH  28
-#define GGML_ND_I_BAND_ROOM   448  // vectors in the planes, unless a few lines need more
+#define GGML_ND_I_STRIP_PIXELS 8
 
-struct ggml_nd_i_band {
+// The taps of a row of the kernel are taken `together` at a time, and those share their loads.
+struct ggml_nd_i_strip {
     const struct ggml_nd_i_windows * windows;
-    int64_t                image, top, left, lines, pixels;  // of the result
-    int64_t                plane_width, plane_height;
-    int64_t                channel, channels;
-    float                * planes, * y;
-    const float          * bias;
-    struct ggml_nd_i_sheet weights;  // a row for each tap and each input of a group
+    const float  * zeros, * weights, * bias;  // the weights are packed
+    const float ** pixels;                    // for each such batch of taps, the pixels that it reads
+    int64_t        together, shift;           // the shift is added to each pixel's address
+    float        * y;
+    int64_t        count;
+    struct ggml_nd_i_range batches, columns;  // batches above or below the image are left out
 };
 
 #if GGML_ND_VECTOR_BYTES
@@ -30,136 +29,156 @@ static inline ggml_nd_i_f128 ggml_nd_i_pick_128(ggml_nd_i_f128 v, const int32_t 
 #define ggml_nd_i_pick_256(v, lane) _mm256_permutevar8x32_ps(v, _mm256_loadu_si256((const __m256i *) (const void *) (lane)))
 #define ggml_nd_i_pick_512(v, lane) _mm512_maskz_permutexvar_ps(0xffff, _mm512_loadu_si512(lane), v)
 
-#define GGML_ND_I_DEFINE_BAND(TARGET, bits)                                                                       \
-    TARGET GGML_ND_I_INLINE void ggml_nd_i_fill_planes_##bits(const struct ggml_nd_i_band * b) {                  \
+#define GGML_ND_I_DEFINE_STRIP(TARGET, bits)                                                                      \
+    /* Taps that are taken together read whole vectors, also past the last channel. */                            \
+    TARGET GGML_ND_I_INLINE void ggml_nd_i_slide_##bits(const struct ggml_nd_i_strip * s, int together, int stride, bool picks) { \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        const struct ggml_nd_i_windows * w = b->windows;                                                          \
-        const bool    is_depthwise = w->group_in == 1 && w->group_out == 1;                                       \
-        const int64_t top = b->top*w->stride[1] - w->pad[1], left = b->left*w->stride[0] - w->pad[0];             \
-        const int64_t width = b->plane_width, step = w->channels, first = b->channel/w->group_out*w->group_in;    \
-        const int64_t n = ggml_nd_i_min(lanes, w->channels - first);                                              \
-        const struct ggml_nd_i_range inside = ggml_nd_i_inside(left, 1, width, w->width);                         \
-        vector * to = (vector *) b->planes;                                                                       \
-        for (int64_t input = 0; input < w->group_in; input++) {                                                   \
-            int32_t lane[lanes];                                                                                  \
-            for (int k = 0; !is_depthwise && k < lanes; k++) {                                                    \
-                lane[k] = (int32_t) ((b->channel + k)/w->group_out*w->group_in + input - first);                  \
-            }                                                                                                     \
-            for (int64_t y = top; y < top + b->plane_height; y++, to += width) {                                  \
-                int64_t i = 0;                                                                                    \
-                if (y >= 0 && y < w->height && inside.begin < inside.end) {                                       \
-                    const float * from = w->x + ((b->image*w->height + y)*w->width + left + inside.begin)*step + first; \
-                    for (; i < inside.begin; i++) { to[i] = GGML_ND_I_ALL(0.0f); }                                \
-                    for (; is_depthwise && i < inside.end; i++, from += step) { to[i] = ggml_nd_i_load_##bits(from, n); } \
-                    for (; i < inside.end; i++, from += step) { to[i] = ggml_nd_i_pick_##bits(ggml_nd_i_load_##bits(from, n), lane); } \
-                }                                                                                                 \
-                for (; i < width; i++) { to[i] = GGML_ND_I_ALL(0.0f); }                                           \
-            }                                                                                                     \
-        }                                                                                                         \
-    }                                                                                                             \
-    /* It takes `together` taps at a time. With the stride and dilation constant, those share their loads. */     \
-    TARGET GGML_ND_I_INLINE void ggml_nd_i_slide_##bits(const struct ggml_nd_i_band * b, int together, int64_t stride, int64_t dilation) { \
-        GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        const struct ggml_nd_i_windows w = *b->windows;                                                           \
-        const struct ggml_nd_i_sheet weights = b->weights;                                                        \
-        const int64_t n = b->channels, pixels = b->pixels, out_step = w.groups*w.group_out, taps = w.kernel[0], rows = w.kernel[1]; \
-        const int64_t plane = b->plane_width*b->plane_height, next_row = w.dilation[1]*b->plane_width;            \
-        const vector bias = b->bias ? ggml_nd_i_load_##bits(b->bias + b->channel, n) : ggml_nd_i_zeros_##bits();  \
-        const int64_t lines = b->lines, next_line = w.stride[1]*b->plane_width;                                   \
-        const vector * corner = (const vector *) b->planes;                                                       \
-        float * y = b->y + ((b->image*w.out_height + b->top)*w.out_width + b->left)*out_step + b->channel;        \
-        for (int64_t line = 0; line < lines; line++, corner += next_line, y += w.out_width*out_step) {            \
-            for (int64_t first = 0; first < pixels; first += GGML_ND_I_BAND_PIXELS) {                             \
-                vector sums[GGML_ND_I_BAND_PIXELS];                                                               \
-                GGML_ND_I_FOR(p, GGML_ND_I_BAND_PIXELS) { sums[p] = bias; }                                       \
-                for (int64_t input = 0; input < w.group_in; input++) {                                            \
-                    const float  * weight = weights.data + input*weights.stride;                                  \
-                    const vector * from = corner + input*plane + first*stride;                                    \
-                    for (int64_t row = 0; row < rows; row++, from += next_row) {                                  \
-                        for (int64_t tap = 0; tap < taps; tap += together) {                                      \
-                            GGML_ND_I_FOR(k, together) {                                                          \
-                                GGML_ND_I_FOR(p, GGML_ND_I_BAND_PIXELS) {                                         \
-                                    sums[p] = GGML_ND_I_FMA_##bits(*(const vector *) weight, from[(tap + k)*dilation + p*stride], sums[p]); \
-                                }                                                                                 \
-                                weight += w.group_in*weights.stride;                                              \
-                            }                                                                                     \
+        const struct ggml_nd_i_windows * w = s->windows;                                                          \
+        const int     span = (GGML_ND_I_STRIP_PIXELS - 1)*stride + together, group_in = picks ? (int) w->group_in : 1; \
+        const int64_t channels = w->groups*w->group_out, length = w->group_in*w->kernel[0]*w->kernel[1], count = s->count; \
+        int32_t lane[lanes];                                                                                      \
+        for (int64_t column = s->columns.begin, first = column, end = s->columns.end; column < end; first = column += lanes) { \
+            const struct ggml_nd_i_sheet panel = ggml_nd_i_panel_in(s->weights, channels, length, column, lanes, ggml_nd_i_panel_width_##bits); \
+            if (picks) { first = ggml_nd_i_lanes_of_groups(lane, lanes, w, column); }                             \
+            const int64_t at = s->shift + first, n = together > 1 ? (int64_t) lanes : w->channels - first;        \
+            vector sums[GGML_ND_I_STRIP_PIXELS];                                                                  \
+            const vector bias = s->bias ? ggml_nd_i_load_##bits(s->bias + column, end - column) : ggml_nd_i_zeros_##bits(); \
+            GGML_ND_I_FOR(p, GGML_ND_I_STRIP_PIXELS) { sums[p] = bias; }                                          \
+            for (int input = 0; input < group_in; input++) {                                                      \
+                const float * weight = panel.data + (s->batches.begin*together*group_in + input)*panel.stride;    \
+                const float * const * pixels = s->pixels;                                                         \
+                for (int64_t batch = s->batches.begin; batch < s->batches.end; batch++, pixels += span) {         \
+                    vector taps[7];                                                                               \
+                    GGML_ND_I_FOR(k, together) { taps[k] = *(const vector *) weight; weight += group_in*panel.stride; } \
+                    GGML_ND_I_FOR(j, span) {                                                                      \
+                        vector v = ggml_nd_i_load_##bits(pixels[j] + at, n);                                      \
+                        if (picks) { v = ggml_nd_i_pick_##bits(v, lane); }                                        \
+                        GGML_ND_I_IN_REGISTER(v);                                                                 \
+                        GGML_ND_I_FOR(k, together) {                                                              \
+                            const int p = (j - k)/stride;                                                         \
+                            if (j >= k && p*stride == j - k && p < GGML_ND_I_STRIP_PIXELS) { sums[p] = GGML_ND_I_FMA_##bits(taps[k], v, sums[p]); } \
                         }                                                                                         \
                     }                                                                                             \
                 }                                                                                                 \
-                GGML_ND_I_FOR(p, GGML_ND_I_BAND_PIXELS) {                                                         \
-                    if (first + p < pixels) { ggml_nd_i_store_##bits(y + (first + p)*out_step, sums[p], n); }     \
-                }                                                                                                 \
+                for (int k = 0; picks && k < lanes; k++) { lane[k]++; }                                           \
             }                                                                                                     \
+            float * y = s->y + column;                                                                            \
+            GGML_ND_I_FOR(p, GGML_ND_I_STRIP_PIXELS) { if (p < count) { ggml_nd_i_store_##bits(y + p*channels, sums[p], end - column); } } \
         }                                                                                                         \
     }                                                                                                             \
-    TARGET static inline void ggml_nd_i_band_##bits(const struct ggml_nd_i_band * b) {                            \
-        const int64_t taps = b->windows->kernel[0], stride = b->windows->stride[0], dilation = b->windows->dilation[0]; \
-        ggml_nd_i_fill_planes_##bits(b);                                                                          \
-        if      (dilation == 1 && stride == 1 && taps == 3) { ggml_nd_i_slide_##bits(b, 3, 1, 1); }               \
-        else if (dilation == 1 && stride == 1 && taps == 5) { ggml_nd_i_slide_##bits(b, 5, 1, 1); }               \
-        else if (dilation == 1 && stride == 1 && taps == 7) { ggml_nd_i_slide_##bits(b, 7, 1, 1); }               \
-        else if (dilation == 1 && stride == 2 && taps == 3) { ggml_nd_i_slide_##bits(b, 3, 2, 1); }               \
-        else                                                { ggml_nd_i_slide_##bits(b, 1, stride, dilation); }   \
+    TARGET static inline void ggml_nd_i_strip_##bits(const struct ggml_nd_i_strip * s) {                          \
+        const bool is_strided = s->windows->stride[0] > 1;                                                        \
+        if (s->windows->group_out > 1) {                                                                          \
+            s->together == 3 ? ggml_nd_i_slide_##bits(s, 3, 1, true) : ggml_nd_i_slide_##bits(s, 1, 1, true);     \
+        } else if (s->together == 3) {                                                                            \
+            is_strided ? ggml_nd_i_slide_##bits(s, 3, 2, false) : ggml_nd_i_slide_##bits(s, 3, 1, false);         \
+        } else {                                                                                                  \
+            s->together == 5 ? ggml_nd_i_slide_##bits(s, 5, 1, false) :                                           \
+            s->together == 7 ? ggml_nd_i_slide_##bits(s, 7, 1, false) : ggml_nd_i_slide_##bits(s, 1, 1, false);   \
+        }                                                                                                         \
     }
 
-GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_BAND)
-
-// The length of a plane, across or down, for this many results.
-static inline int64_t ggml_nd_i_reach(const struct ggml_nd_i_windows * w, int axis, int64_t count) {
-    return (count - 1)*w->stride[axis] + (int64_t) (w->kernel[axis] - 1)*w->dilation[axis] + 1;
+// For a vector of results from `column` on: returns the first channel that it reads, and sets each lane to where its group starts.
+GGML_ND_I_INLINE int64_t ggml_nd_i_lanes_of_groups(int32_t * lane, int lanes, const struct ggml_nd_i_windows * w, int64_t column) {
+    int64_t place = column % w->group_out;
+    for (int32_t k = 0, start = 0; k < lanes; k++, place++) {
+        start  += place == w->group_out ? (int32_t) w->group_in : 0;
+        place   = place == w->group_out ? 0 : place;
+        lane[k] = start;
+    }
+    return column/w->group_out*w->group_in;
 }
 
-// The inputs of a vector of results must lie within one vector, and the planes must be small.
+GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_STRIP)
+
+// How many taps the kernel above can take together.
+static inline int64_t ggml_nd_i_taps_together(const struct ggml_nd_i_windows * w) {
+    const int32_t taps = w->kernel[0], stride = w->stride[0];
+    const bool is_known = (taps == 3 && stride == 1) || (w->group_out == 1 && (stride == 1 ? taps == 5 || taps == 7 : stride == 2 && taps == 3));
+    return is_known && w->dilation[0] == 1 ? taps : 1;
+}
+
+// The inputs of a vector of results must lie within one vector.
 static inline bool ggml_nd_i_is_channelwise(const struct ggml_nd_i_windows * w) {
     const int64_t lanes = GGML_ND_I_WIDEST(ggml_nd_i_lanes);
-    const bool fits = w->group_in == 1 || (w->group_in <= w->group_out && w->group_out < lanes && lanes % w->group_out == 0);
-    return w->groups > 1 && fits && (double) ggml_nd_i_reach(w, 0, GGML_ND_I_BAND_WIDTH)*(double) ggml_nd_i_reach(w, 1, 4) <= 1 << 13;
+    return w->groups > 1 && (w->group_in == 1 || (w->group_in <= w->group_out && w->group_out < lanes && lanes % w->group_out == 0));
+}
+
+// Lists the pixels for the strip that starts at `left` in this line. Returns whether none lies left of the image.
+static inline bool ggml_nd_i_aim_strip(struct ggml_nd_i_strip * s, int64_t line, int64_t left, int64_t together) {
+    const struct ggml_nd_i_windows * w = s->windows;
+    const int64_t top = line % w->out_height*w->stride[1] - w->pad[1], start = left*w->stride[0] - w->pad[0], across = w->kernel[0]/together;
+    const int64_t step = together > 1 ? 1 : w->stride[0], span = (GGML_ND_I_STRIP_PIXELS - 1)*w->stride[0]/step + together;
+    const struct ggml_nd_i_range rows = ggml_nd_i_inside(top, w->dilation[1], w->kernel[1], w->height);
+    const float ** to = s->pixels;
+    for (int64_t row = rows.begin, first = line/w->out_height*w->height + top; row < rows.end; row++) {
+        for (int64_t tap = 0; tap < across; tap++, to += span) {
+            ggml_nd_i_list_pixels(to, w, first + row*w->dilation[1], start + tap*w->dilation[0], step, span, s->zeros);
+        }
+    }
+    s->together = together;
+    s->shift    = 0;
+    s->batches  = ggml_nd_i_span(rows.begin*across, rows.end*across);
+    return start >= 0;
+}
+
+// Of a thread's strips, which lie line after line.
+static inline void ggml_nd_i_run_strips(
+        const struct ggml_tensor * dst, const struct ggml_nd_i_fusion * fusion, struct ggml_nd_i_strip * s, struct ggml_nd_i_range strips) {
+    const struct ggml_nd_i_windows * w = s->windows;
+    const int64_t across = ggml_nd_i_ceil_div(w->out_width, GGML_ND_I_STRIP_PIXELS), together = ggml_nd_i_taps_together(w);
+    const int64_t reach = (GGML_ND_I_STRIP_PIXELS - 1)*(int64_t) w->stride[0] + (int64_t) (w->kernel[0] - 1)*w->dilation[0] - w->pad[0];
+    // The pixels that start within a vector of the tensor's end, which a whole vector could overrun.
+    const bool    has_whole_vectors = w->group_in == w->group_out && w->channels % GGML_ND_I_WIDEST(ggml_nd_i_lanes) == 0;
+    const int64_t last_pixels = has_whole_vectors ? 0 : ggml_nd_i_ceil_div(GGML_ND_I_MOST_LANES, w->channels);
+    int64_t line = strips.begin/across, left = strips.begin % across*GGML_ND_I_STRIP_PIXELS, pixel = line*w->out_width + left;
+    bool can_shift = false;
+    for (int64_t strip = strips.begin, finished = pixel; strip < strips.end; strip++) {
+        const int64_t right = left*w->stride[0] + reach;
+        if (can_shift && right < w->width - last_pixels) {
+            s->shift += GGML_ND_I_STRIP_PIXELS*w->stride[0]*w->channels;
+        } else {
+            const int64_t bottom = line % w->out_height*w->stride[1] - w->pad[1] + (int64_t) (w->kernel[1] - 1)*w->dilation[1];
+            const int64_t last = (line/w->out_height*w->height + ggml_nd_i_min(bottom, w->height - 1))*w->width + ggml_nd_i_min(right, w->width - 1);
+            can_shift = ggml_nd_i_aim_strip(s, line, left, last < w->images*w->height*w->width - last_pixels ? together : 1);
+        }
+        s->y     = (float *) dst->data + pixel*w->groups*w->group_out;
+        s->count = ggml_nd_i_min(GGML_ND_I_STRIP_PIXELS, w->out_width - left);
+        GGML_ND_I_WIDEST(ggml_nd_i_strip)(s);
+        pixel += s->count;
+        if ((left += s->count) == w->out_width) {
+            can_shift = false;
+            left = 0;
+            line++;
+        }
+        if ((pixel - finished)*(s->columns.end - s->columns.begin) >= GGML_ND_I_PIECE || strip + 1 == strips.end) {
+            ggml_nd_i_finish(dst, fusion, ggml_nd_i_span(finished, pixel), s->columns);
+            finished = pixel;
+        }
+    }
 }
 
 // The weights are packed, or are rows of `matrix`, or with `is_turned` its columns.
 static inline void ggml_nd_i_channelwise(const struct ggml_tensor * dst, const struct ggml_nd_i_fusion * fusion,
         const struct ggml_nd_i_windows * w, struct ggml_nd_i_matrix matrix, bool is_turned, int ith, int nth) {
-    const int64_t lanes = GGML_ND_I_WIDEST(ggml_nd_i_lanes), channels = w->groups*w->group_out, length = w->group_in*w->kernel[0]*w->kernel[1];
-    const int64_t width = ggml_nd_i_even_part(w->out_width, GGML_ND_I_BAND_WIDTH, GGML_ND_I_BAND_PIXELS);
-    const int64_t strips = ggml_nd_i_ceil_div(w->out_width, width), plane_width = ggml_nd_i_reach(w, 0, width);
-    const int64_t fitting = (GGML_ND_I_BAND_ROOM*16/lanes/plane_width/w->group_in - ggml_nd_i_reach(w, 1, 0))/w->stride[1];
-    const struct ggml_nd_i_part own = ggml_nd_i_own_part(w->images*w->out_height*strips, ggml_nd_i_ceil_div(channels, lanes), 2, 0.25, ith, nth);
-    const struct ggml_nd_i_range columns = ggml_nd_i_columns_in(own.columns, lanes, channels);
-    const int64_t most_lines = ggml_nd_i_min(ggml_nd_i_max(fitting, 4), w->out_height);
-    const int64_t room = w->group_in*plane_width*ggml_nd_i_reach(w, 1, most_lines)*lanes;
-    struct ggml_nd_i_scratch scratch = ggml_nd_i_new_scratch(room + length*lanes + GGML_ND_I_STAGE);
-    const struct ggml_nd_i_sheet panel = ggml_nd_i_sheet_at(ggml_nd_i_take(&scratch, length*lanes), lanes);
-    float * stage = ggml_nd_i_take(&scratch, GGML_ND_I_STAGE);
-    struct ggml_nd_i_band b = {
-        w, 0, 0, 0, 0, 0, plane_width, 0, 0, 0, ggml_nd_i_take(&scratch, room), (float *) dst->data, ggml_nd_i_bias_of(dst, fusion), panel };
-    // A thread's rows are strips of lines. It takes whole lines where it can, so that a band reads whole pixels of the image.
-    for (int64_t at = own.rows.begin, taken; at < own.rows.end; at += taken) {
-        const int64_t line = at/strips, whole_lines = at % strips ? 0 : (own.rows.end - at)/strips;
-        b.image = line/w->out_height;
-        b.top   = line % w->out_height;
-        b.lines = whole_lines ? ggml_nd_i_even_part(ggml_nd_i_min(whole_lines, w->out_height - b.top), most_lines, 1) : 1;
-        taken   = whole_lines ? b.lines*strips : 1;
-        b.plane_height = ggml_nd_i_reach(w, 1, b.lines);
-        for (int64_t strip = at % strips; strip < (whole_lines ? strips : at % strips + 1); strip++) {
-            b.left   = strip*width;
-            b.pixels = ggml_nd_i_min(width, w->out_width - b.left);
-            for (b.channel = columns.begin; b.channel < columns.end; b.channel += lanes) {
-                b.channels = ggml_nd_i_min(lanes, columns.end - b.channel);
-                if (fusion && fusion->packed) {
-                    b.weights = ggml_nd_i_panel_at(fusion->packed, channels, length, b.channel, 0);
-                } else if (is_turned) {
-                    memset(panel.data, 0, (size_t) (length*lanes)*sizeof(float));
-                    GGML_ND_I_WIDEST(ggml_nd_i_copy_rows)(panel, ggml_nd_i_sheet_at(matrix.data + 4*b.channel, channels), length, b.channels);
-                } else {
-                    ggml_nd_i_pack(panel, ggml_nd_i_corner(matrix, b.channel, 0), b.channels, length, stage);
-                }
-                GGML_ND_I_WIDEST(ggml_nd_i_band)(&b);
-            }
-            for (int64_t k = 0, first = line*w->out_width + b.left; k < b.lines; k++, first += w->out_width) {
-                ggml_nd_i_finish(dst, fusion, ggml_nd_i_span(first, first + b.pixels), columns);
-            }
-        }
+    const int64_t lanes = GGML_ND_I_WIDEST(ggml_nd_i_lanes), channels = w->groups*w->group_out, taps = (int64_t) w->kernel[0]*w->kernel[1];
+    const int64_t length = w->group_in*taps, strips = w->images*w->out_height*ggml_nd_i_ceil_div(w->out_width, GGML_ND_I_STRIP_PIXELS);
+    const struct ggml_nd_i_part own = ggml_nd_i_own_part(strips, ggml_nd_i_ceil_div(channels, lanes), 4, 0.25, ith, nth);
+    const bool    is_packed = fusion && fusion->packed;
+    const int64_t room = is_packed ? 0 : ggml_nd_i_packed_floats(channels, length), table = 2*GGML_ND_I_STRIP_PIXELS*taps;
+    struct ggml_nd_i_scratch scratch = ggml_nd_i_new_scratch(room + table + w->channels + lanes + GGML_ND_I_STAGE);
+    float * weights = ggml_nd_i_take(&scratch, room), * stage = ggml_nd_i_take(&scratch, GGML_ND_I_STAGE);
+    const float * zeros = ggml_nd_i_take_zeros(&scratch, w->channels + lanes);
+    struct ggml_nd_i_strip s = {
+        w, zeros, is_packed ? fusion->packed : weights, ggml_nd_i_bias_of(dst, fusion), (const float **) (void *) ggml_nd_i_take(&scratch, table),
+        0, 0, NULL, 0, { 0, 0 }, ggml_nd_i_columns_in(own.columns, lanes, channels) };
+    for (int64_t column = s.columns.begin, count; !is_packed && column < s.columns.end; column += count) {
+        const struct ggml_nd_i_sheet panel = ggml_nd_i_panel_at(weights, channels, length, column, 0);
+        count = ggml_nd_i_rest_of_panel(column, s.columns.end);
+        is_turned ? GGML_ND_I_WIDEST(ggml_nd_i_copy_rows)(panel, ggml_nd_i_sheet_at(matrix.data + 4*column, channels), length, count)
+                  : ggml_nd_i_pack(panel, ggml_nd_i_corner(matrix, column, 0), count, length, stage);
     }
+    ggml_nd_i_run_strips(dst, fusion, &s, own.rows);
     free(scratch.memory);
 }
 
@@ -177,15 +196,15 @@ static inline struct ggml_nd_i_windows ggml_nd_i_depthwise_windows(const struct 
     return w;
 }
 
-GGML_ND_I_KERNEL(depthwise_in_bands) {
+GGML_ND_I_KERNEL(depthwise_in_strips) {
     int32_t kernel[2];
     const struct ggml_nd_i_windows w = ggml_nd_i_depthwise_windows(dst, ggml_nd_i_params(dst), kernel);
     ggml_nd_i_channelwise(dst, NULL, &w, ggml_nd_i_matrix_of(dst->src[0], 0, 0), true, ith, nth);
     GGML_UNUSED(userdata);
 }
 
-static inline ggml_custom_op_t ggml_nd_i_for_depthwise_in_bands(const struct ggml_tensor * node) {
+static inline ggml_custom_op_t ggml_nd_i_for_depthwise_in_strips(const struct ggml_tensor * node) {
     int32_t kernel[2];
     const struct ggml_nd_i_windows w = ggml_nd_i_depthwise_windows(node, node->op_params, kernel);
-    return ggml_nd_i_has_fast_products() && ggml_nd_i_has_channels_innermost(node) && ggml_nd_i_is_channelwise(&w) ? ggml_nd_i_depthwise_in_bands : NULL;
+    return ggml_nd_i_has_fast_products() && ggml_nd_i_has_channels_innermost(node) && ggml_nd_i_is_channelwise(&w) ? ggml_nd_i_depthwise_in_strips : NULL;
 }

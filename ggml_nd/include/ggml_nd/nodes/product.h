@@ -1,8 +1,8 @@
 //
 // Products of rows with weights, which round differently from ggml
 //
-// A block of x stays in the second cache while the panels of the weights go by. For a convolution, that block is gathered
-// from the image.
+// A block of x stays in the second cache while the panels of the weights go by. A convolution reads its windows where they
+// lie, or gathers them if its groups have very few channels or very many.
 //
 
 #define GGML_ND_I_FINISHED_ROWS 24  // at a time, while they are in the first cache
@@ -18,21 +18,30 @@ struct ggml_nd_i_product {
     struct ggml_nd_i_sheet            y;
     int64_t                           columns, length, group;
     int64_t                           first_row, first_column;  // of y within the result
-    int64_t                           block_rows, depth;
+    int64_t                           block_rows, depth, first_own_row;
+    bool                              is_small;  // its packed weights stay in the cache, and its blocks are a few whole rows of y
     float                           * gathered, * panel, * stage;
+    const float                    ** listed;    // the windows of a block, or NULL
+    const float                     * zeros;
     struct ggml_nd_i_rounded          rounded;
 };
 
 // Sets the sizes of the blocks, and takes their memory, which the caller frees.
 static inline char * ggml_nd_i_prepare_product(struct ggml_nd_i_product * p, int64_t rows) {
     p->integers = ggml_nd_i_integers_for(p->weights.type);
-    const bool    has_few_weights = p->packed && p->columns*p->length <= 1 << 13;
-    const bool    is_in_place = !p->windows && p->x.type == GGML_TYPE_F32;
-    const int64_t width = GGML_ND_I_WIDEST(ggml_nd_i_panel_width), most_rows = has_few_weights ? 48 : p->integers ? 528 : 264;
-    p->depth      = ggml_nd_i_even_part(p->length, GGML_ND_I_MOST_DEPTH, ggml_nd_i_max(16, ggml_blck_size(p->weights.type)));
-    p->block_rows = ggml_nd_i_even_part(rows, p->integers && !is_in_place ? most_rows/2 : most_rows, GGML_ND_I_TILE_ROWS);
-    const int64_t gathered = is_in_place ? 0 : p->block_rows*(p->depth + 16), blocks = p->integers ? p->depth/16 : 0;
-    struct ggml_nd_i_scratch scratch = ggml_nd_i_new_scratch(gathered + 7*p->block_rows*blocks + width*p->depth + GGML_ND_I_STAGE);
+    p->is_small = p->packed && p->columns*p->length <= 1 << 15;
+    const int64_t block = ggml_blck_size(p->weights.type), run = p->windows ? p->windows->group_in : 0;
+    const bool    is_listed = run >= 8 && run <= GGML_ND_I_MOST_DEPTH && run % block == 0 && !p->integers;
+    const bool    is_in_place = is_listed || (!p->windows && p->x.type == GGML_TYPE_F32);
+    const int64_t width = GGML_ND_I_WIDEST(ggml_nd_i_panel_width), few_rows = ggml_nd_i_max(12, ggml_nd_i_min(96, 4*GGML_ND_I_PIECE/p->columns));
+    p->depth      = is_listed ? run*ggml_nd_i_even_part(p->length/run, GGML_ND_I_MOST_DEPTH/run, 1)
+                              : ggml_nd_i_even_part(p->length, GGML_ND_I_MOST_DEPTH, ggml_nd_i_max(16, block));
+    p->block_rows = ggml_nd_i_even_part(rows, p->is_small ? few_rows : p->integers && is_in_place ? 528 : 264, GGML_ND_I_TILE_ROWS);
+    const int64_t gathered = is_in_place ? 0 : p->block_rows*(p->depth + 32), blocks = p->integers ? p->depth/16 : 0;
+    const int64_t table = is_listed ? 2*p->block_rows*(p->length/run) : 0, zeros = is_listed ? p->windows->channels : 0;
+    struct ggml_nd_i_scratch scratch = ggml_nd_i_new_scratch(gathered + table + zeros + 7*p->block_rows*blocks + width*p->depth + GGML_ND_I_STAGE);
+    p->listed         = is_listed ? (const float **) (void *) ggml_nd_i_take(&scratch, table) : NULL;
+    p->zeros          = ggml_nd_i_take_zeros(&scratch, zeros);
     p->gathered       = ggml_nd_i_take(&scratch, gathered);
     p->panel          = ggml_nd_i_take(&scratch, width*p->depth);
     p->stage          = ggml_nd_i_take(&scratch, GGML_ND_I_STAGE);
@@ -46,8 +55,10 @@ static inline char * ggml_nd_i_prepare_product(struct ggml_nd_i_product * p, int
 
 static inline struct ggml_nd_i_sheet ggml_nd_i_block_of_x(const struct ggml_nd_i_product * p, struct ggml_nd_i_range rows, struct ggml_nd_i_range part) {
     const int64_t count = rows.end - rows.begin, depth = part.end - part.begin;
-    struct ggml_nd_i_sheet x = ggml_nd_i_sheet_at(p->gathered, p->depth | 16);  // odd, to use every set of the cache
-    if (p->windows) {
+    struct ggml_nd_i_sheet x = ggml_nd_i_sheet_at(p->gathered, (p->depth + 16) | 16);  // an odd number of lines, to use every set of the cache
+    if (p->listed) {
+        x.stride = 0;
+    } else if (p->windows) {
         ggml_nd_i_gather_windows(x, p->windows, p->group, rows, part);
     } else {
         x = ggml_nd_i_floats_of(ggml_nd_i_corner(p->x, rows.begin, part.begin), count, depth, p->gathered);
@@ -90,7 +101,7 @@ static inline void ggml_nd_i_multiply_integers(const struct ggml_nd_i_product * 
         struct ggml_nd_i_outer minima = {
             t->y, t->y, { sums.data + row*sums.stride, sums.stride },
             { t->panel.data + (t->depth/4 + t->depth/block)*t->panel.stride, t->panel.stride },
-            t->rows, t->columns, t->depth/block, { 0, 0, 0, 0, 0 } };
+            t->rows, t->columns, t->depth/block, { 0, 0, 0, 0, 0 }, NULL };
         GGML_ND_I_WIDEST(ggml_nd_i_outer)(&minima);
     }
 }
@@ -101,29 +112,46 @@ static inline void ggml_nd_i_multiply_part(
     const struct ggml_nd_i_sheet x = ggml_nd_i_block_of_x(p, rows, part);
     const float * bias = ggml_nd_i_bias_of(p->dst, p->fusion);
     const int64_t count = rows.end - rows.begin, tiles = ggml_nd_i_ceil_div(count, GGML_ND_I_TILE_ROWS);
-    const int64_t passes = ggml_nd_i_ceil_div(count, GGML_ND_I_FINISHED_ROWS);
+    const int64_t most_tiles = p->is_small ? tiles : GGML_ND_I_FINISHED_ROWS/GGML_ND_I_TILE_ROWS, run = p->listed ? p->windows->group_in : 1;
+    const int64_t top = p->first_row + rows.begin, listed = part.begin/run*p->block_rows;
+    struct ggml_nd_i_scattered windows = { NULL, p->block_rows, run, p->group*run };
     struct ggml_nd_i_outer t;
-    t.depth = part.end - part.begin;
+    memset(&t, 0, sizeof(t));
+    t.depth     = part.end - part.begin;
+    t.scattered = p->listed ? &windows : NULL;
     for (int64_t column = columns.begin; column < columns.end; column += t.columns) {
         t.columns = ggml_nd_i_rest_of_panel(column, columns.end);
         t.panel   = ggml_nd_i_panel_of(p, column, t.columns, part);
-        t.ahead   = column + t.columns < columns.end ? ggml_nd_i_weights_ahead(p, column + t.columns, part.begin, count)
-                                                     : ggml_nd_i_weights_ahead(p, columns.begin, part.end < p->length ? part.end : 0, count);
+        if (!p->is_small || rows.begin == p->first_own_row) {
+            t.ahead = column + t.columns < columns.end ? ggml_nd_i_weights_ahead(p, column + t.columns, part.begin, count)
+                                                       : ggml_nd_i_weights_ahead(p, columns.begin, part.end < p->length ? part.end : 0, count);
+        }
         // Each pass has whole tiles, and the rows that the last tile would lack are taken from all of them in turn.
-        for (int64_t pass = 0, row = 0, lacking = tiles*GGML_ND_I_TILE_ROWS - count; pass < passes; pass++, row += t.rows) {
-            const int64_t own = ggml_nd_i_min(GGML_ND_I_FINISHED_ROWS/GGML_ND_I_TILE_ROWS, tiles - pass*(GGML_ND_I_FINISHED_ROWS/GGML_ND_I_TILE_ROWS));
+        for (int64_t tile = 0, row = 0, lacking = tiles*GGML_ND_I_TILE_ROWS - count; tile < tiles; tile += most_tiles, row += t.rows) {
+            const int64_t own = ggml_nd_i_min(most_tiles, tiles - tile);
             const int64_t taken = ggml_nd_i_min(own, lacking);
             lacking -= taken;
             t.rows  = ggml_nd_i_min(own*GGML_ND_I_TILE_ROWS - taken, count - row);
             t.x     = ggml_nd_i_sheet_at(x.data + row*x.stride, x.stride);
             t.y     = ggml_nd_i_sheet_at(p->y.data + (rows.begin + row)*p->y.stride + column, p->y.stride);
             t.start = part.begin ? t.y : ggml_nd_i_sheet_at(bias ? bias + p->first_column + column : NULL, 0);
+            windows.starts = p->listed ? p->listed + listed + row : NULL;
+            const struct ggml_nd_i_range down = ggml_nd_i_span(top + row, top + row + t.rows);
+            const struct ggml_nd_i_range across = ggml_nd_i_span(p->first_column + column, p->first_column + column + t.columns);
             p->integers ? ggml_nd_i_multiply_integers(p, &t, row) : GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
-            if (part.end == p->length) {
-                const int64_t top = p->first_row + rows.begin + row, left = p->first_column + column;
-                ggml_nd_i_finish(p->dst, p->fusion, ggml_nd_i_span(top, top + t.rows), ggml_nd_i_span(left, left + t.columns));
+            if (part.end == p->length && !p->is_small) {
+                ggml_nd_i_finish(p->dst, p->fusion, down, across);
             }
         }
+    }
+    if (part.end == p->length && p->is_small) {
+        ggml_nd_i_finish(p->dst, p->fusion, ggml_nd_i_span(top, top + count), ggml_nd_i_span(p->first_column + columns.begin, p->first_column + columns.end));
+    }
+}
+
+static inline void ggml_nd_i_start_block(const struct ggml_nd_i_product * p, struct ggml_nd_i_range rows) {
+    if (p->listed) {
+        ggml_nd_i_list_windows(p->listed, p->block_rows, p->windows, rows, p->zeros);
     }
 }
 
@@ -144,13 +172,16 @@ static inline void ggml_nd_i_multiply_each(
         return;
     }
     choose(p, 0);
+    p->first_own_row = own.rows.begin;
     char * memory = ggml_nd_i_prepare_product(p, own.rows.end - own.rows.begin);
     for (int64_t row = own.rows.begin; row < own.rows.end; row += p->block_rows) {
+        const struct ggml_nd_i_range block = ggml_nd_i_span(row, ggml_nd_i_min(row + p->block_rows, own.rows.end));
+        ggml_nd_i_start_block(p, block);
         for (int64_t matrix = own.columns.begin/vectors; matrix*vectors < own.columns.end; matrix++) {
             const struct ggml_nd_i_range columns = ggml_nd_i_columns_in(
                 ggml_nd_i_span(ggml_nd_i_max(own.columns.begin - matrix*vectors, 0), own.columns.end - matrix*vectors), lanes, p->columns);
             choose(p, matrix);
-            ggml_nd_i_multiply_block(p, ggml_nd_i_span(row, ggml_nd_i_min(row + p->block_rows, own.rows.end)), columns);
+            ggml_nd_i_multiply_block(p, block, columns);
         }
     }
     free(memory);

@@ -24,6 +24,36 @@ static inline bool ggml_nd_i_is_pointwise(const struct ggml_nd_i_windows * w) {
     return w->kernel[0] == 1 && w->kernel[1] == 1 && w->stride[0] == 1 && w->stride[1] == 1 && !w->pad[0] && !w->pad[1];
 }
 
+// A line's number among those of all images, or -1 if it lies outside its own.
+static inline int64_t ggml_nd_i_line_of(const struct ggml_nd_i_windows * w, int64_t image, int64_t y) {
+    return y >= 0 && y < w->height ? image*w->height + y : -1;
+}
+
+// The addresses of `count` pixels of a line, which lie `step` apart from x on. Those of the padding are `zeros`.
+static inline void ggml_nd_i_list_pixels(
+        const float ** to, const struct ggml_nd_i_windows * w, int64_t line, int64_t x, int64_t step, int64_t count, const float * zeros) {
+    const int64_t width = line < 0 ? 0 : w->width, channels = w->channels;
+    const float * first = w->x + line*width*channels;
+    for (int64_t i = 0; i < count; i++, x += step) {
+        to[i] = (uint64_t) x < (uint64_t) width ? first + x*channels : zeros;
+    }
+}
+
+// For each tap a row of `stride` addresses, which are those that the windows of these pixels read.
+static inline void ggml_nd_i_list_windows(
+        const float ** to, int64_t stride, const struct ggml_nd_i_windows * w, struct ggml_nd_i_range pixels, const float * zeros) {
+    for (int64_t pixel = pixels.begin, count; pixel < pixels.end; pixel += count, to += count) {
+        const int64_t left = pixel % w->out_width, top = pixel/w->out_width % w->out_height, image = pixel/w->out_width/w->out_height;
+        count = ggml_nd_i_min(w->out_width - left, pixels.end - pixel);
+        for (int64_t row = 0, tap = 0; row < w->kernel[1]; row++) {
+            const int64_t line = ggml_nd_i_line_of(w, image, top*w->stride[1] - w->pad[1] + row*w->dilation[1]);
+            for (int64_t column = 0; column < w->kernel[0]; column++, tap++) {
+                ggml_nd_i_list_pixels(to + tap*stride, w, line, left*w->stride[0] - w->pad[0] + column*w->dilation[0], w->stride[0], count, zeros);
+            }
+        }
+    }
+}
+
 // Copies `count` runs of `length` floats, which lie `step` apart from `start` on, in a line of `size` with zeros around it.
 static inline void ggml_nd_i_copy_runs(
         struct ggml_nd_i_sheet to, const float * line, int64_t size, int64_t start, int64_t step, int64_t count, int64_t length) {
@@ -48,6 +78,7 @@ static inline void ggml_nd_i_copy_runs(
 }
 
 // Of the windows of some pixels, the elements in `part`. They are ordered by the kernel's row, its column, and the channel.
+// Each row of `to` needs room for one more vector.
 static inline void ggml_nd_i_gather_windows(
         struct ggml_nd_i_sheet to, const struct ggml_nd_i_windows * w, int64_t group, struct ggml_nd_i_range pixels, struct ggml_nd_i_range part) {
     const bool    joins_taps = w->groups == 1 && w->dilation[0] == 1;

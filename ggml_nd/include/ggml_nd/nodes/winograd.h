@@ -132,11 +132,8 @@ static inline void ggml_nd_i_transform_tiles(
     for (int64_t tile = tiles.begin; tile < tiles.end; tile++, points.data += stride) {
         const struct ggml_nd_i_corner_of_tile at = ggml_nd_i_find_tile(w, tile);
         const float * pixels[GGML_ND_I_POINTS];
-        for (int64_t k = 0, y = at.top - w->pad[1]; k < GGML_ND_I_POINTS; y++) {
-            for (int64_t x = at.left - w->pad[0], end = k + 6; k < end; k++, x++) {
-                const bool is_inside = y >= 0 && y < w->height && x >= 0 && x < w->width;
-                pixels[k] = is_inside ? w->x + ((at.image*w->height + y)*w->width + x)*w->channels : zeros;
-            }
+        for (int64_t row = 0; row < 6; row++) {
+            ggml_nd_i_list_pixels(pixels + 6*row, w, ggml_nd_i_line_of(w, at.image, at.top - w->pad[1] + row), at.left - w->pad[0], 1, 6, zeros);
         }
         GGML_ND_I_WIDEST(ggml_nd_i_transform_tile)(points, pixels, w->channels);
     }
@@ -176,6 +173,7 @@ static inline void ggml_nd_i_redo_tiles(const struct ggml_tensor * dst, struct g
         count = ggml_nd_i_min(w->out_width - at.left, 4*ggml_nd_i_min(tiles.end - tile, p.block_rows/4));
         for (int64_t line = at.top; line < ggml_nd_i_min(at.top + 4, w->out_height); line++) {
             const int64_t pixel = (at.image*w->out_height + line)*w->out_width + at.left;
+            ggml_nd_i_start_block(&p, ggml_nd_i_span(pixel, pixel + count));
             ggml_nd_i_multiply_block(&p, ggml_nd_i_span(pixel, pixel + count), columns);
         }
     }
@@ -200,7 +198,7 @@ GGML_ND_I_KERNEL(winograd) {
     struct ggml_nd_i_scratch scratch = ggml_nd_i_new_scratch(GGML_ND_I_POINTS*(in_size + out_size) + stride);
     const struct ggml_nd_i_sheet in  = ggml_nd_i_sheet_at(ggml_nd_i_take(&scratch, GGML_ND_I_POINTS*in_size), in_size);
     const struct ggml_nd_i_sheet out = ggml_nd_i_sheet_at(ggml_nd_i_take(&scratch, GGML_ND_I_POINTS*out_size), out_size);
-    const float * zeros = (const float *) memset(ggml_nd_i_take(&scratch, stride), 0, (size_t) stride*sizeof(float));
+    const float * zeros = ggml_nd_i_take_zeros(&scratch, stride);
     for (int64_t first = own.rows.begin; first < own.rows.end; first += block) {
         const struct ggml_nd_i_range tiles = ggml_nd_i_span(first, ggml_nd_i_min(first + block, own.rows.end));
         bool is_finite = true;
@@ -211,7 +209,7 @@ GGML_ND_I_KERNEL(winograd) {
                 const struct ggml_nd_i_sheet panel = ggml_nd_i_panel_at(fusion->packed, w.group_out, length, column, point*w.channels);
                 struct ggml_nd_i_outer t = {
                     { out.data + point*out_size, width }, { NULL, 0 }, { in.data + point*in_size, stride }, panel,
-                    tiles.end - first, count, w.channels, ggml_nd_i_panel_ahead(panel, tiles.end - first, w.channels) };
+                    tiles.end - first, count, w.channels, ggml_nd_i_panel_ahead(panel, tiles.end - first, w.channels), NULL };
                 t.ahead.next += (uintptr_t) (4*w.channels*panel.stride);
                 GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
             }

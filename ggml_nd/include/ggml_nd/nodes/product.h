@@ -125,6 +125,8 @@ static inline void ggml_nd_i_multiply_part(
         if (!p->is_small || rows.begin == p->first_own_row) {
             t.ahead = column + t.columns < columns.end ? ggml_nd_i_weights_ahead(p, column + t.columns, part.begin, count)
                                                        : ggml_nd_i_weights_ahead(p, columns.begin, part.end < p->length ? part.end : 0, count);
+        } else if (!p->windows && column == columns.begin) {  // the weights are near by now, and the next block of x is not
+            t.ahead = ggml_nd_i_ahead_of(ggml_nd_i_corner(p->x, rows.end - 1, part.begin).data, p->x.stride, count, 4*t.depth, count, t.depth);
         }
         // Each pass has whole tiles, and the rows that the last tile would lack are taken from all of them in turn.
         for (int64_t tile = 0, row = 0, lacking = tiles*GGML_ND_I_TILE_ROWS - count; tile < tiles; tile += most_tiles, row += t.rows) {

@@ -22,7 +22,7 @@ set_property(SOURCE "${ggml_folder}/ggml-cpu/ggml-cpu.c" TARGET_DIRECTORY ggml-c
              APPEND PROPERTY COMPILE_OPTIONS -include "${PROJECT_SOURCE_DIR}/native/ggml_barrier.h")
 
 # One library with a name of its own, whose symbols bind locally: other copies of ggml may share the process.
-add_library(ggml_nd_native SHARED native/host.c native/pool.c native/waiting.c)
+add_library(ggml_nd_native SHARED native/gather.c native/host.c native/pool.c native/trials.c native/waiting.c)
 target_include_directories(ggml_nd_native PRIVATE ggml_nd/include)
 foreach (archive ggml ggml-base ggml-cpu)
     # By their objects, since a linker drops the parts of an archive that only Python calls.

@@ -1,7 +1,6 @@
 // What Python needs of ggml_nd.h, whose functions are static.
 
 #include "ggml.h"
-#include "pool.h"
 
 #include <pthread.h>
 
@@ -132,54 +131,4 @@ int ggml_nd_host_threads(const struct ggml_nd_host * owner, struct ggml_cgraph *
         }
     }
     return work/cost >= most ? most : work < cost ? 1 : (int) (work/cost);
-}
-
-// A NumPy array after its Python object's head. NumPy's C interface fixes this layout.
-struct array {
-    char     * data;
-    int        rank;
-    intptr_t * shape, * strides;
-    void     * base, * dtype;
-    int        flags;
-};
-
-static bool can_hold(const struct array * out, const struct array * x) {
-    const int needed = 0x1 | 0x400;  // C-contiguous and writeable
-    bool is_alike = out->dtype == x->dtype && out->rank == x->rank;
-    for (int k = 0; is_alike && k < x->rank; k++) {
-        is_alike = out->shape[k] == x->shape[k];
-    }
-    return is_alike && (out->flags & needed) == needed;
-}
-
-struct gather {
-    struct ggml_nd_i_tiling tiling;
-    char                  * dst;
-    const char            * src;
-};
-
-static void gather_part(void * job, int part, int parts) {
-    const struct gather * g = job;
-    ggml_nd_i_run(&g->tiling, g->dst, g->src, part, parts);
-}
-
-// Copies an array with any strides into a contiguous one. Unless the caller has checked them, it refuses arrays that do
-// not plainly match, or whose ranges of addresses meet.
-bool ggml_nd_gather_array(const struct array * out, const struct array * x, int64_t unit, int threads, bool is_checked) {
-    const int64_t part_bytes = 1 << 16;
-    struct gather g;
-    intptr_t low = (intptr_t) x->data, high = low + unit;
-    g.dst = out->data;
-    g.src = x->data;
-    ggml_nd_i_start(&g.tiling, unit);
-    for (int k = x->rank - 1; k >= 0; k--) {
-        ggml_nd_i_add_axis(&g.tiling, x->shape[k], x->strides[k], g.tiling.bytes);
-        *(x->strides[k] < 0 ? &low : &high) += (x->shape[k] - 1)*x->strides[k];
-    }
-    if (!is_checked && (!can_hold(out, x) || (low < (intptr_t) g.dst + g.tiling.bytes && (intptr_t) g.dst < high))) {
-        return false;
-    }
-    ggml_nd_i_plan(&g.tiling, threads);
-    ggml_nd_pool_run(gather_part, &g, (int) ggml_nd_i_min(g.tiling.bytes/part_bytes + 1, 1 << 24), threads);
-    return true;
 }

@@ -1,4 +1,4 @@
-"""Times random single copies on this machine and prints the weights for planner/cpu_model.py or concat_model.py.
+"""Times random single copies on this machine and prints its column for planner/weights.py.
 
 The copies are drawn at random, so the model is fitted to ggml's kernel and not to any model's shapes.
 """
@@ -19,6 +19,7 @@ from ggml_nd.calls.builders import call
 from ggml_nd.calls.concat_copies import BY_CONCAT, real_calls
 from ggml_nd.calls.node import leaf
 from ggml_nd.planner import concat_model, cpu_model
+from ggml_nd.planner.weights import ASSUMED
 from ggml_nd.runtime import library
 from ggml_nd.runtime.devices import Backend
 from ggml_nd.runtime.graph import Graph
@@ -29,10 +30,9 @@ from ggml_nd.shapes.size import numbers
 
 MOST_ELEMENTS = 1 << 25
 SWEEPS = 5
-APART = ("thread starts", "elements beside another thread")
 FACTORS = (2, 2, 2, 2, 2, 2, 2, 2, 3, 3, 4, 5, 7, 11, 13)
-# ne, nb, bytes per element, threads, whether by ggml_concat, and nanoseconds
-Sample = tuple[tuple[int, ...], tuple[int, ...], int, int, bool, float]
+# ne, nb, bytes per element, whether by ggml_concat, and nanoseconds
+Sample = tuple[tuple[int, ...], tuple[int, ...], int, bool, float]
 
 
 def random_copy(rng: random.Random) -> tuple[list[int], tuple[int, ...]]:
@@ -48,10 +48,10 @@ def random_copy(rng: random.Random) -> tuple[list[int], tuple[int, ...]]:
     return shape, rng.choice(rows if rows and rng.random() < 0.35 else orders)
 
 
-def measure(count: int, with_concat: bool) -> list[Sample]:
+def measure(count: int) -> list[Sample]:
     """The least time of several sweeps, which lie minutes apart, since a busy neighbour only ever adds time."""
     rng = random.Random(0)
-    backends = [Backend(library.default(), "cpu", threads) for threads in (1, 2)]
+    backend = Backend(library.default(), "cpu", 1)
     buffers = [allocate((MOST_ELEMENTS * 2,), np.dtype(np.float32)) for _ in range(2)]
     for buffer in buffers:
         buffer.fill(1)
@@ -60,23 +60,21 @@ def measure(count: int, with_concat: bool) -> list[Sample]:
         (shape, axes), dtype = random_copy(rng), rng.choice((F32, F32, F32, F16))
         source = leaf(dtype, stored_ne(shape))
         view = call("permute", [source], permute_arguments(axes))
-        for backend, by in itertools.product(backends, [(), (BY_CONCAT,)] if with_concat else [()]):
+        for by in ((), (BY_CONCAT,)):
             copy = call("cont", [view], *by)
             result = real_calls([copy])[copy]
             graph = Graph(backend, [result], {}, {source: buffers[0], result: buffers[1]})
-            graphs.append(((numbers(view.ne), numbers(view.nb), dtype.block_bytes, backend.threads, bool(by)), graph))
+            graphs.append(((numbers(view.ne), numbers(view.nb), dtype.block_bytes, bool(by)), graph))
     sweeps = [[min(timeit.repeat(graph.compute, number=1, repeat=2)) for _, graph in graphs] for _ in range(SWEEPS)]
     return [(*copy, 1e9 * min(seconds)) for (copy, _), seconds in zip(graphs, zip(*sweeps))]
 
 
 def fit(samples: list[Sample]) -> None:
     rows = []
-    for ne, nb, element, threads, by_concat, nanoseconds in samples:
+    for ne, nb, element, by_concat, nanoseconds in samples:
         model = concat_model if by_concat else cpu_model
-        counts = model.counts(np.array(ne, float)[:, None], np.array(nb, float)[:, None], element, threads)
-        row = {name: count[0] for name, count in counts.items() if name not in cpu_model.ASSUMED_WEIGHTS}
-        # Threads start once for a graph and slow each other down whatever the plan, so that is fitted apart.
-        row |= dict(zip(APART, [threads - 1.0, (threads - 1.0) * row["elements"]]))
+        counts = model.counts(np.array(ne, float)[:, None], np.array(nb, float)[:, None], element, 1)
+        row = {name: count[0] for name, count in counts.items() if name not in ASSUMED}
         rows.append({name: count / nanoseconds for name, count in row.items()})
     names = list(dict.fromkeys(name for row in rows for name, count in row.items() if count))
     relative = np.array([[row.get(name, 0) for name in names] for row in rows])
@@ -86,8 +84,7 @@ def fit(samples: list[Sample]) -> None:
         predicted = relative @ weights
         weights *= np.sqrt((relative.T @ predicted**-2) / (relative.T @ predicted**-1))
     for name, weight in zip(names, weights):
-        if name not in APART:
-            print(f'    "{name}": {round(weight, 5):.3g},')
+        print(f'    "{name}": {round(weight, 5):.3g},')
     error = np.abs(np.log(relative @ weights))
     print(f"median error {np.expm1(np.median(error)):.0%}, 90th percentile {np.expm1(np.quantile(error, 0.9)):.0%}")
 
@@ -95,13 +92,12 @@ def fit(samples: list[Sample]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--copies", type=int, default=900)
-    parser.add_argument("--ggml", choices=["1.0"], help="time ggml_concat too, for concat_model.py")
     parser.add_argument("--samples", type=Path, help="a file that keeps the timings, to try another model on them")
     arguments = parser.parse_args()
     if arguments.samples and arguments.samples.exists():
         samples = json.loads(arguments.samples.read_text())
     else:
-        samples = measure(arguments.copies, arguments.ggml is not None)
+        samples = measure(arguments.copies)
         if arguments.samples:
             arguments.samples.write_text(json.dumps(samples))
     fit(samples)

@@ -9,40 +9,11 @@ from __future__ import annotations
 import numpy as np
 
 from ggml_nd.planner import cpu_model
-from ggml_nd.planner.cpu_model import L1, L2, L3, SHARED_MEMORY, TLB_PAGES
+from ggml_nd.planner.cpu_model import L1, L2, L3, TLB_PAGES
 from ggml_nd.planner.walks import LINE, PAGE, Floats, Walk
+from ggml_nd.planner.weights import SHARED_MEMORY
 
 TILE_ROWS = 32
-# From scripts/fit_cpu_model.py --ggml 1.0. ggml_cont is fitted again beside ggml_concat, so that the two compare.
-WEIGHTS = cpu_model.WEIGHTS | {
-    SHARED_MEMORY: 0.0859,
-    "tiled elements": 0.725,
-    "loops across tiles": 0.743,
-    "tiled bytes beyond L2": 0.131,
-    "tiled page misses": 3.33,
-    "tiled page hops": 1.14,
-    "tiled jumps to new lines": 22,
-    "jumps of writes": 15.3,
-    "tiles": 52.7,
-    "elements": 4.54,
-    "element loops": 3.59,
-    "outer loops": 2.56,
-    "element bytes beyond L3": 0.127,
-    "page hops beyond L2": 2.11,
-    "jumps beyond L3": 0,
-    "jumps to new lines": 10.8,
-    "jumps that stall": 88.3,
-    "page misses": 5.58,
-    "tiled L2 misses": 1.72,
-    "rows": 3.78,
-    "row bytes": 0.0567,
-    "row bytes beyond L2": 0.11,
-    "row starts beyond L3": 25.1,
-    "L1 misses of writes": 1.8,
-    "L3 misses": 4.83,
-    "tiled L3 misses": 5.53,
-    "L3 misses far apart": 8.51,
-}
 
 
 def _tile_counts(ne: Floats, nb: Floats, element: float) -> dict[str, Floats]:
@@ -83,4 +54,4 @@ def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Fl
 
 
 def nanoseconds(ne: Floats, nb: Floats, element: float, threads: int, by_concat: bool) -> Floats:
-    return cpu_model.weighted((counts if by_concat else cpu_model.counts)(ne, nb, element, threads), WEIGHTS)
+    return cpu_model.weighted((counts if by_concat else cpu_model.counts)(ne, nb, element, threads))

@@ -14,6 +14,7 @@ from ggml_nd.planner import concat_model, cpu_model, gpu_model
 from ggml_nd.planner.block_moves import Ints
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.walks import Floats
+from ggml_nd.planner.weights import WEIGHTS
 from ggml_nd.shapes.typical import typical
 
 # A split must earn its stranger code, and so must ggml_concat.
@@ -89,8 +90,7 @@ class Costs:
         """The least that moving the innermost axis can cost."""
         if self.target not in ("any", "cpu"):
             return 0.0
-        weight = concat_model.WEIGHTS["tiled elements"] if self.may_concat else cpu_model.WEIGHTS["elements"]
-        return weight * elements / self.threads
+        return WEIGHTS["tiled elements" if self.may_concat else "elements"] * elements / self.threads
 
 
 def _split(ne: Floats, nb: Floats, dim: int, parts: Ints) -> tuple[Floats, Floats]:

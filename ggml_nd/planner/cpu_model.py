@@ -10,36 +10,12 @@ from __future__ import annotations
 import numpy as np
 
 from ggml_nd.planner.walks import LINE, PAGE, Floats, Walk
+from ggml_nd.planner.weights import SHARED_MEMORY, WEIGHTS
 
 L1, L2, L3 = 32 << 10, 1 << 20, 8 << 20
 TLB_PAGES = 2048
 # How far a core runs ahead. Waits for memory overlap within that, and add up beyond it.
 _AHEAD_ELEMENTS, _AHEAD_BYTES = 64, 1024
-
-SHARED_MEMORY = "all threads' bytes beyond L3"  # the one count that more threads do not divide
-# Nanoseconds for each thing counted. A fit on two cores cannot show these: two cost more with many cores, and L1 misses
-# hide behind page hops.
-ASSUMED_WEIGHTS = {"copies": 1000.0, "shared lines": 3.0, "L1 misses": 0.08}
-# From scripts/fit_cpu_model.py.
-WEIGHTS = ASSUMED_WEIGHTS | {
-    "elements": 2.17,
-    "rows": 1.98,
-    "element loops": 0.785,
-    "outer loops": 1.54,
-    "row bytes": 0.0343,
-    "row bytes beyond L2": 0.00944,
-    "row starts beyond L3": 20.2,
-    SHARED_MEMORY: 0.0201,
-    "element bytes beyond L3": 0.0612,
-    "L3 misses": 1.74,
-    "L3 misses far apart": 4.17,
-    "page hops beyond L2": 0.474,
-    "jumps beyond L3": 0.835,
-    "jumps to new lines": 4.73,
-    "jumps that stall": 27.3,
-    "page misses": 0.51,
-    "thread chunks": 130,
-}
 
 
 def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Floats]:
@@ -52,7 +28,7 @@ def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Fl
     misses = Walk(ne, nb, element).misses
     beyond_l2, beyond_l3 = (np.clip(total_bytes / cache - 0.5, 0, 1) for cache in (L2, L3))
     l1_lines, _ = misses(L1, LINE, 8, PAGE)
-    l3_lines, l3_jumps = misses(L3, LINE, 16, 4 * PAGE)
+    l3_lines, l3_jumps = misses(max(L3 / threads, L2), LINE, 16, 4 * PAGE)  # the threads share it
     pages, _ = misses(TLB_PAGES * PAGE, PAGE, 1, PAGE)
     # Prefetchers follow a few dozen streams; a run that starts elsewhere waits for memory.
     _, unforeseen = misses(32 * PAGE, PAGE, 1, PAGE)
@@ -83,12 +59,12 @@ def counts(ne: Floats, nb: Floats, element: float, threads: int) -> dict[str, Fl
     }
 
 
-def weighted(found: dict[str, Floats], weights: dict[str, float]) -> Floats:
+def weighted(found: dict[str, Floats]) -> Floats:
     total = np.zeros_like(found["copies"])
     for name, count in found.items():
-        total += weights[name] * count
+        total += WEIGHTS[name] * count
     return total
 
 
 def nanoseconds(ne: Floats, nb: Floats, element: float, threads: int) -> Floats:
-    return weighted(counts(ne, nb, element, threads), WEIGHTS)
+    return weighted(counts(ne, nb, element, threads))

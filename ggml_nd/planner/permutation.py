@@ -9,6 +9,7 @@ from functools import lru_cache
 
 from ggml_nd.calls.concat_copies import BY_CONCAT
 from ggml_nd.planner.costs import Costs
+from ggml_nd.planner.cpu_model import L3
 from ggml_nd.planner.options import Options
 from ggml_nd.planner.search import EXACT_RANK, BlockCopy, cheapest_routes, fewest_copies, greedy_copy, least_copies
 from ggml_nd.shapes.collapse import neighbour_runs
@@ -23,6 +24,7 @@ _CACHE_BLOCK = 64
 _MOST_COPIES_TO_SPLIT = 2  # longer plans have enough variety, and take long to search
 # Below this gain, the plan with fewer copies is the safer bet.
 _EXTRA_COPY_PENALTY = 1.04
+_FAR_BYTES, _FEW_THREADS = 2 * L3, 4
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def plan_copies(shape: Shape, axes: tuple[int, ...], dtype: DType, options: Opti
 
     fewest, count = fewest_copies(axes, dtype.quantized), options.choice + 1
     found = [(route.cost, route, shape) for route in cheapest_routes(sizes, axes, fewest, costs, count)]
-    if options.copy_target.name != "any":
+    if options.copy_target.name != "any" or (may_split and _waits_for_memory(math.prod(sizes) * element, options)):
         splits = _with_split_axes(shape, axes, costs) if fewest <= _MOST_COPIES_TO_SPLIT else [(shape, axes)]
         for split_shape, split_axes in splits:
             routes = cheapest_routes(_typical_sizes(split_shape), split_axes, fewest + 1, costs, count, _BEAM)
@@ -61,6 +63,11 @@ def plan_copies(shape: Shape, axes: tuple[int, ...], dtype: DType, options: Opti
     found.sort(key=lambda entry: entry[0])
     _, route, chosen_shape = found[min(options.choice, len(found) - 1)]
     return tuple(_as_copy(copy, chosen_shape) for copy in route.copies)
+
+
+def _waits_for_memory(size: float, options: Options) -> bool:
+    """Whether one scattered copy may take longer than two orderly ones. Many threads overlap their waits."""
+    return size > _FAR_BYTES and options.threads <= _FEW_THREADS and not options.has_portable_copies
 
 
 def _typical_sizes(shape: Shape) -> list[float]:

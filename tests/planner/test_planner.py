@@ -170,3 +170,9 @@ def test_tuning_takes_the_winner_and_needs_sizes(monkeypatch):
     assert_same_bytes(nd.plan(x.shape, (0, 2, 4, 1, 3), tune=True).run(x), x.transpose(0, 2, 4, 1, 3))
     with pytest.raises(nd.GgmlNdError, match="open: a, b"):
         nd.plan_pattern("a b -> b a", tune=True)
+
+
+def test_few_threads_get_two_orderly_copies_of_a_large_tensor():
+    large, small, axes = (4352, 24, 64, 2), (77, 24, 64, 2), (3, 1, 0, 2)
+    assert [nd.plan(large, axes, threads=threads).copies for threads in (1, 2, 8)] == [2, 2, 1]
+    assert nd.plan(small, axes, threads=1).copies == 1

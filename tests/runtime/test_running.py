@@ -209,3 +209,12 @@ def test_one_pass_above_2_to_the_31_elements():
     x = np.resize(np.arange(251, dtype=np.int8), (2**30 + 77, 2))
     y = nd.plan(x.shape, (1, 0), dtype="i8", native=True).run(x)
     assert all(np.array_equal(y[row], x[:, row]) for row in range(2))
+
+
+@pytest.mark.parametrize("row", [1, 7, 64, 700])
+def test_a_large_permute_is_right_in_each_way_that_it_tries(row):
+    x = numbered((30_000 // row, 5, 4, row), "i4")
+    out, wanted = np.empty((4, 5, len(x), row), "i4"), x.transpose(2, 1, 0, 3)
+    for _ in range(9):
+        out.fill(-1)
+        assert_same_bytes(nd.permute(x, (2, 1, 0, 3), out=out, threads=2), wanted)

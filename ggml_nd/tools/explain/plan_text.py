@@ -50,7 +50,8 @@ class _Explainer:
             return f"{copies}, the fewest possible"
         if len(rewrite.collapsed[1]) > EXACT_RANK or rewrite.options.view:
             return f"{copies}; at least {rewrite.lower_bound} are needed"
-        return f"{copies}: {rewrite.lower_bound} would do, but take longer on {rewrite.options.target.name}"
+        where = "a CPU" if rewrite.options.target.name == "any" else rewrite.options.target.name
+        return f"{copies}: {rewrite.lower_bound} would do, but take longer on {where}"
 
     def merging(self) -> str:
         pieces, layouts = pieces_of(self.request), request_layouts(self.request)

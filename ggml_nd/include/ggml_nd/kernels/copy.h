@@ -44,9 +44,9 @@ static inline int64_t ggml_nd_i_count(
     return left >= p->extent[g->last_axis] ? g->count : g->count/p->extent[g->last_axis]*left;
 }
 
-static inline void ggml_nd_i_copy_row(char * dst, const char * src, int64_t length, int64_t total, struct ggml_nd_i_offset next) {
+static inline void ggml_nd_i_copy_row(char * dst, const char * src, int64_t length, enum ggml_nd_i_pace pace, struct ggml_nd_i_offset next) {
 #ifdef GGML_ND_I_CAN_STREAM
-    if (total >= GGML_ND_I_HUGE_BYTES) {
+    if (pace == GGML_ND_I_HUGE) {
         ggml_nd_i_stream(dst, src, length, next.src);
         return;
     }
@@ -54,7 +54,7 @@ static inline void ggml_nd_i_copy_row(char * dst, const char * src, int64_t leng
     // Wide vectors take long rows too: on AMD, the string move in memcpy is several times slower at some distances.
     if (!GGML_ND_VECTOR_BYTES || length < GGML_ND_I_LINE || (GGML_ND_VECTOR_BYTES < 32 && length > GGML_ND_I_TILE_BYTES)) {
         memcpy(dst, src, (size_t) length);
-    } else if (total >= GGML_ND_I_FAR_BYTES) {
+    } else if (pace != GGML_ND_I_NEAR) {
         ggml_nd_i_move(dst, src, length, GGML_ND_I_LINE, true, next);
     } else {
         ggml_nd_i_move(dst, src, length, GGML_ND_I_LINE, false, next);
@@ -72,7 +72,7 @@ static inline void ggml_nd_i_copy_rows(const struct ggml_nd_i_tiling * p, char *
         ggml_nd_i_advance(p, &w);
         const bool is_long = length > GGML_ND_I_TILE_BYTES;  // the next row would leave the cache before its turn
         const struct ggml_nd_i_offset next = { is_long ? 4096 : w.at.src - from, is_long ? 4096 : w.at.dst - to };
-        ggml_nd_i_copy_row(dst + to, src + from, length, p->bytes, next);
+        ggml_nd_i_copy_row(dst + to, src + from, length, p->pace, next);
         done += length;
     }
 #ifdef GGML_ND_I_CAN_STREAM
@@ -87,7 +87,7 @@ static inline void ggml_nd_i_copy_tiles(const struct ggml_nd_i_tiling * p, char 
     }
     struct ggml_nd_i_tile t;
     t.form   = p->form;
-    t.is_far = p->bytes >= GGML_ND_I_FAR_BYTES;
+    t.is_far = p->pace != GGML_ND_I_NEAR;
     t.unit   = p->unit;
     t.reads  = p->reads.at;
     t.writes = p->writes.at;
@@ -161,9 +161,14 @@ static inline bool ggml_nd_i_is_tiled(const struct ggml_nd_i_tiling * p) {
     return p->bytes > 0 && p->rank > 0 && p->unit < GGML_ND_I_LONG_ROW;
 }
 
-static inline void ggml_nd_i_plan(struct ggml_nd_i_tiling * p, int threads) {
+static inline enum ggml_nd_i_pace ggml_nd_i_usual_pace(int64_t bytes) {
+    return bytes >= GGML_ND_I_HUGE_BYTES ? GGML_ND_I_HUGE : bytes >= GGML_ND_I_FAR_BYTES ? GGML_ND_I_FAR : GGML_ND_I_NEAR;
+}
+
+static inline void ggml_nd_i_plan_at(struct ggml_nd_i_tiling * p, int threads, enum ggml_nd_i_pace pace) {
+    p->pace = pace;
 #ifdef GGML_ND_I_CAN_STREAM
-    if (ggml_nd_i_is_tiled(p) && p->bytes >= GGML_ND_I_HUGE_BYTES && ggml_nd_i_choose_staged_tile(p)) {
+    if (ggml_nd_i_is_tiled(p) && pace == GGML_ND_I_HUGE && ggml_nd_i_choose_staged_tile(p)) {
         return;
     }
 #endif
@@ -172,6 +177,10 @@ static inline void ggml_nd_i_plan(struct ggml_nd_i_tiling * p, int threads) {
     if (ggml_nd_i_is_tiled(p)) {
         ggml_nd_i_choose_tile(p, threads == 1 ? GGML_ND_I_TILE_BYTES : ggml_nd_i_min(GGML_ND_I_TILE_BYTES, even_share), false);
     }
+}
+
+static inline void ggml_nd_i_plan(struct ggml_nd_i_tiling * p, int threads) {
+    ggml_nd_i_plan_at(p, threads, ggml_nd_i_usual_pace(p->bytes));
 }
 
 static inline void ggml_nd_i_run(const struct ggml_nd_i_tiling * p, char * dst, const char * src, int ith, int nth) {

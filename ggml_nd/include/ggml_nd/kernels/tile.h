@@ -11,10 +11,15 @@
 #define GGML_ND_I_LONG_ROW   1024   // from here on, a unit needs no tiling
 #define GGML_ND_I_GROUP_MAX  256
 
-// From FAR on, a tensor is likely to come from memory, and prefetching pays. From HUGE on, it will not stay in the cache
-// either. A Xeon's last cache is nearly as slow as memory, and a core of it writes past the cache more slowly than through.
+enum ggml_nd_i_pace {
+    GGML_ND_I_NEAR,
+    GGML_ND_I_FAR,   // the tensor is likely to come from memory, and prefetching pays
+    GGML_ND_I_HUGE,  // it will not stay in the cache either, and is written past it
+};
+
+// Where those begin. A Xeon's last cache is nearly as slow as memory, and a core of it writes past the cache more slowly than through.
 #ifndef GGML_ND_I_FAR_BYTES
-#    define GGML_ND_I_FAR_BYTES  (GGML_ND_I_IS_XEON ? 2 << 20 : 8 << 20)
+#    define GGML_ND_I_FAR_BYTES  (GGML_ND_I_IS_XEON ? 2 << 20 : 6 << 20)
 #    define GGML_ND_I_HUGE_BYTES (GGML_ND_I_IS_XEON ? INT64_MAX : 12 << 20)
 #endif
 

@@ -5,6 +5,7 @@
 struct ggml_nd_i_tiling {
     int     rank;
     int64_t unit, bytes;
+    enum ggml_nd_i_pace pace;
     int64_t slot;                      // for each run in the stage, or 0 if tiles go straight to the result
     int64_t size[GGML_ND_MAX_DIMS];    // in the result's order, innermost first
     int64_t extent[GGML_ND_MAX_DIMS];  // of a tile; 0 for an axis in no group

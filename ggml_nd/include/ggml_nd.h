@@ -8,7 +8,8 @@
 //
 //     ggml_nd_accelerate(graph);
 //
-// ggml_nd_accelerate_inexact(graph) takes more nodes, and changes their last bits.
+// ggml_nd_accelerate_inexact(graph) takes more nodes, and changes their last bits. ggml_nd_fuse(ctx, graph, &packs) also
+// fuses elementwise nodes and packs weights. ggml_nd_conv, ggml_nd_group_norm and ggml_nd_attention are ops that ggml lacks.
 //
 // Any N-d permutation takes one pass:
 //
@@ -81,6 +82,7 @@
 #include "ggml_nd/nodes/channelwise.h"
 #include "ggml_nd/nodes/conv.h"
 #include "ggml_nd/nodes/winograd.h"
+#include "ggml_nd/nodes/planes.h"
 #include "ggml_nd/nodes/statistics.h"
 #include "ggml_nd/nodes/soft_max.h"
 #include "ggml_nd/nodes/attention.h"

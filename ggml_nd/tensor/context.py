@@ -31,7 +31,7 @@ from ggml_nd.tensor.tensor import Tensor
 class Context:
     """A device, and the tensors on it.
 
-    `native` moves data with the one-pass CPU operator. `lib` is a ggml of the caller's: ggml-python's module, a ctypes
+    `native` computes with the CPU kernels of ggml_nd.h. `lib` is a ggml of the caller's: ggml-python's module, a ctypes
     library or a folder. With `target`, the CPU runs the calls that would be printed for that one. `passes=False` leaves
     out every rewrite that only saves time.
 

@@ -189,7 +189,8 @@ static void compare(const tensor * x, FILE * file, bool is_computed) {
 static bool has_rounded_product(void) {
     bool is_found = false;
     for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
-        is_found |= ggml_graph_node(graph, i)->op == GGML_OP_MUL_MAT && ggml_graph_node(graph, i)->src[0]->type != GGML_TYPE_F32;
+        const tensor * x = ggml_graph_node(graph, i);
+        is_found |= (x->op == GGML_OP_MUL_MAT || x->op == GGML_OP_CONV_2D) && x->src[0]->type != GGML_TYPE_F32;
     }
     return is_found;
 }

@@ -119,6 +119,15 @@ static tensor * three_by_three(void) {
     return conv_of(below(3) ? GGML_TYPE_F32 : GGML_TYPE_F16, in, out, 1, n, width, height);
 }
 
+static tensor * planar_conv(void) {
+    int n[8];
+    random_taps(n, 4);
+    const int in = some_count(80), out = 64 + some_count(in < 8 ? 250 : 10), width = 4*n[2] + some_count(40), height = 2*n[3] + some_count(6);
+    tensor * kernel = ggml_reshape_4d(ctx, weights(below(2) ? GGML_TYPE_F32 : GGML_TYPE_F16, in*n[0]*n[1], out), n[0], n[1], in, out);
+    tensor * x = noise(width + n[6]*(n[0] - 1), height + n[7]*(n[1] - 1), in, 1 + !below(3), 1, 0);
+    return ggml_conv_2d_direct(ctx, kernel, x, n[2], n[3], n[4], n[5], n[6], n[7]);
+}
+
 static tensor * any_product(void) {
     const enum ggml_type type = weight_type();
     const int64_t block = ggml_blck_size(type), length = block*some_count(below(4) ? (int) (255/block + 1) : (int) (1100/block));
@@ -240,4 +249,4 @@ static const struct kind makers[] = {
     { "product", any_product, false },  { "steps", any_input, false },              { "norm", row_norm, false },
     { "product", any_product, false },  { "group_norm", group_norm, false },        { "pool", pooled_rows, false },
     { "steps", any_input, false },      { "depthwise", depthwise_node, false },     { "attention", biased_attention, false },
-    { "product", any_product, false },  { "sines", far_sines, false } };
+    { "product", any_product, false },  { "sines", far_sines, false },               { "planar", planar_conv, false } };

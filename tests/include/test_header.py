@@ -36,8 +36,9 @@ WINDOWS_BUILDS = {
     "clang-cl as C++": [*CLANG_CL, "/TP", "/O1", "/arch:AVX2"],
 }
 KINDS = {"cont", "cpy", "concat", "repeat", "upscale", "im2col", "im2col_3d", "broadcast", "pool_2d", "group_norm"}
-GRAPHS = 560
+GRAPHS = 900
 MAKERS = {"conv", "channelwise", "3x3", "steps", "norm", "group_norm", "pool", "depthwise", "attention", "sines", "f32"}
+MAKERS |= {"planar"}
 TYPES = {"f16", "bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "q2_K", "q3_K", "q4_K", "q5_K", "q6_K"}
 HAS_AVX2 = "AVX2" in devices.features(library.bundled(), devices.find_device(library.bundled(), "cpu"))
 

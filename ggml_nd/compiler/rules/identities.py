@@ -1,4 +1,4 @@
-"""Rules that drop an op, or a part of one, that changes nothing."""
+"""Rules that drop an op, or a part of one, that changes nothing or has been done already."""
 
 from __future__ import annotations
 

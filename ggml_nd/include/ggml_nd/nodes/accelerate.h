@@ -62,6 +62,7 @@ static inline ggml_custom_op_t ggml_nd_i_rounding_kernel(const struct ggml_tenso
     if (op == GGML_OP_FLASH_ATTN_EXT) { return ggml_nd_i_for_attention(node); }
     if (op == GGML_OP_NORM)           { return ggml_nd_i_for_row_norm(node); }
     if (op == GGML_OP_POOL_2D)        { return ggml_nd_i_for_pool_rows(node); }
+    if (op == GGML_OP_CONV_2D)        { return ggml_nd_i_for_planar_conv(node); }
     if (op == GGML_OP_CONV_2D_DW)     { return ggml_nd_i_for_depthwise_in_strips(node); }
     return op == GGML_OP_UNARY && ggml_get_unary_op(node) == GGML_UNARY_OP_GELU_ERF ? ggml_nd_i_for_gelu_erf(node) : NULL;
 }

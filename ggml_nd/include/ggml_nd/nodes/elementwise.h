@@ -2,10 +2,6 @@
 // Elementwise nodes as steps
 //
 
-static inline bool ggml_nd_i_is_dense(const struct ggml_tensor * x) {
-    return ggml_nd_i_has_f32_rows(x) && ggml_is_contiguous(x);
-}
-
 static inline enum ggml_nd_i_step_op ggml_nd_i_activation_of(const struct ggml_tensor * node) {
     if (node->op == GGML_OP_GLU) {
         const enum ggml_glu_op op = ggml_get_glu_op(node);

@@ -32,6 +32,10 @@ static inline struct ggml_nd_i_range ggml_nd_i_span(int64_t begin, int64_t end) 
     return range;
 }
 
+static inline bool ggml_nd_i_is_dense(const struct ggml_tensor * x) {
+    return ggml_nd_i_has_f32_rows(x) && ggml_is_contiguous(x);
+}
+
 static inline const float * ggml_nd_i_bias_of(const struct ggml_tensor * dst, const struct ggml_nd_i_fusion * f) {
     return f && f->bias ? (const float *) dst->src[f->bias]->data : NULL;
 }

@@ -24,6 +24,9 @@ struct ggml_nd_i_product {
     const float                    ** listed;    // the windows of a block, or NULL
     const float                     * zeros;
     struct ggml_nd_i_rounded          rounded;
+    // Makes the panel of some columns and of a part that is a multiple of `taps`, or is NULL.
+    void (* gather_panel)(const struct ggml_nd_i_product *, struct ggml_nd_i_sheet, struct ggml_nd_i_range, struct ggml_nd_i_range);
+    int64_t taps;
 };
 
 // Sets the sizes of the blocks, and takes their memory, which the caller frees.
@@ -34,16 +37,17 @@ static inline char * ggml_nd_i_prepare_product(struct ggml_nd_i_product * p, int
     const bool    is_listed = run >= 8 && run <= GGML_ND_I_MOST_DEPTH && run % block == 0 && !p->integers;
     const bool    is_in_place = is_listed || (!p->windows && p->x.type == GGML_TYPE_F32);
     const int64_t width = GGML_ND_I_WIDEST(ggml_nd_i_panel_width), few_rows = ggml_nd_i_max(12, ggml_nd_i_min(96, 4*GGML_ND_I_PIECE/p->columns));
-    p->depth      = is_listed ? run*ggml_nd_i_even_part(p->length/run, GGML_ND_I_MOST_DEPTH/run, 1)
-                              : ggml_nd_i_even_part(p->length, GGML_ND_I_MOST_DEPTH, ggml_nd_i_max(16, block));
+    const int64_t unit = is_listed ? run : p->taps, panel = (width + GGML_ND_I_MOST_LANES)*GGML_ND_I_MOST_DEPTH;
+    p->depth      = unit ? unit*ggml_nd_i_even_part(p->length/unit, GGML_ND_I_MOST_DEPTH/unit, 1)
+                         : ggml_nd_i_even_part(p->length, GGML_ND_I_MOST_DEPTH, ggml_nd_i_max(16, block));
     p->block_rows = ggml_nd_i_even_part(rows, p->is_small ? few_rows : p->integers && is_in_place ? 528 : 264, GGML_ND_I_TILE_ROWS);
     const int64_t gathered = is_in_place ? 0 : p->block_rows*(p->depth + 32), blocks = p->integers ? p->depth/16 : 0;
     const int64_t table = is_listed ? 2*p->block_rows*(p->length/run) : 0, zeros = is_listed ? p->windows->channels : 0;
-    struct ggml_nd_i_scratch scratch = ggml_nd_i_new_scratch(gathered + table + zeros + 7*p->block_rows*blocks + width*p->depth + GGML_ND_I_STAGE);
+    struct ggml_nd_i_scratch scratch = ggml_nd_i_new_scratch(gathered + table + zeros + 7*p->block_rows*blocks + panel + GGML_ND_I_STAGE);
     p->listed         = is_listed ? (const float **) (void *) ggml_nd_i_take(&scratch, table) : NULL;
     p->zeros          = ggml_nd_i_take_zeros(&scratch, zeros);
     p->gathered       = ggml_nd_i_take(&scratch, gathered);
-    p->panel          = ggml_nd_i_take(&scratch, width*p->depth);
+    p->panel          = ggml_nd_i_take(&scratch, panel);
     p->stage          = ggml_nd_i_take(&scratch, GGML_ND_I_STAGE);
     p->rounded.bytes  = ggml_nd_i_sheet_at(ggml_nd_i_take(&scratch, 4*p->block_rows*blocks), 4*blocks);
     const int64_t used = p->integers ? p->depth/ggml_nd_i_block_of(p->weights.type) : 0;
@@ -73,7 +77,12 @@ static inline struct ggml_nd_i_sheet ggml_nd_i_panel_of(const struct ggml_nd_i_p
     if (p->packed) {
         return ggml_nd_i_panel_at(p->packed, p->columns, p->length, column, part.begin);
     }
-    const struct ggml_nd_i_sheet panel = ggml_nd_i_sheet_at(p->panel, ggml_nd_i_packed_floats(columns, 1));
+    // Gathering writes whole vectors, and so needs room after each row.
+    const struct ggml_nd_i_sheet panel = ggml_nd_i_sheet_at(p->panel, ggml_nd_i_packed_floats(columns, 1) + (p->gather_panel ? GGML_ND_I_WIDEST(ggml_nd_i_lanes) : 0));
+    if (p->gather_panel) {
+        p->gather_panel(p, panel, ggml_nd_i_span(column, column + columns), part);
+        return panel;
+    }
     const struct ggml_nd_i_matrix corner = ggml_nd_i_corner(p->weights, column, part.begin);
     if (p->integers) {
         ggml_nd_i_pack_blocks(panel, corner, columns, part.end - part.begin, p->integers->offset, p->stage);
@@ -122,10 +131,10 @@ static inline void ggml_nd_i_multiply_part(
     for (int64_t column = columns.begin; column < columns.end; column += t.columns) {
         t.columns = ggml_nd_i_rest_of_panel(column, columns.end);
         t.panel   = ggml_nd_i_panel_of(p, column, t.columns, part);
-        if (!p->is_small || rows.begin == p->first_own_row) {
+        if (p->is_small ? rows.begin == p->first_own_row : !p->gather_panel) {
             t.ahead = column + t.columns < columns.end ? ggml_nd_i_weights_ahead(p, column + t.columns, part.begin, count)
                                                        : ggml_nd_i_weights_ahead(p, columns.begin, part.end < p->length ? part.end : 0, count);
-        } else if (!p->windows && column == columns.begin) {  // the weights are near by now, and the next block of x is not
+        } else if (p->is_small && !p->windows && column == columns.begin) {  // the weights are near by now, and the next block of x is not
             t.ahead = ggml_nd_i_ahead_of(ggml_nd_i_corner(p->x, rows.end - 1, part.begin).data, p->x.stride, count, 4*t.depth, count, t.depth);
         }
         // Each pass has whole tiles, and the rows that the last tile would lack are taken from all of them in turn.

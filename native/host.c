@@ -77,6 +77,8 @@ void ggml_nd_host_mark_weight(struct ggml_tensor * x) {
     x->buffer = weights_buffer;
 }
 
+_Static_assert(sizeof(struct ggml_nd_packs) == 2*sizeof(void *), "runtime/packs.py allocates this much");
+
 void ggml_nd_host_free_packs(struct ggml_nd_packs * packs) {
     ggml_nd_packs_free(packs);
 }

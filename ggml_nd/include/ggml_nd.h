@@ -8,7 +8,7 @@
 //
 //     ggml_nd_accelerate(graph);
 //
-// ggml_nd_accelerate_inexact(graph) takes more nodes, and changes their last bits. ggml_nd_fuse(ctx, graph, &packs) also
+// ggml_nd_accelerate_inexact(graph) takes more nodes, and rounds differently. ggml_nd_fuse(ctx, graph, &packs) also
 // fuses elementwise nodes and packs weights. ggml_nd_conv, ggml_nd_group_norm and ggml_nd_attention are ops that ggml lacks.
 //
 // Any N-d permutation takes one pass:
@@ -76,14 +76,16 @@
 #include "ggml_nd/kernels/blocks.h"
 #include "ggml_nd/kernels/integers.h"
 #include "ggml_nd/kernels/panels.h"
-#include "ggml_nd/nodes/fusion.h"
+#include "ggml_nd/nodes/fused_node.h"
 #include "ggml_nd/nodes/windows.h"
 #include "ggml_nd/nodes/product.h"
 #include "ggml_nd/nodes/channelwise.h"
 #include "ggml_nd/nodes/conv.h"
 #include "ggml_nd/nodes/winograd.h"
 #include "ggml_nd/nodes/planes.h"
-#include "ggml_nd/nodes/statistics.h"
+#include "ggml_nd/nodes/row_norms.h"
+#include "ggml_nd/nodes/pixel_groups.h"
+#include "ggml_nd/nodes/pools.h"
 #include "ggml_nd/nodes/soft_max.h"
 #include "ggml_nd/nodes/attention.h"
 #include "ggml_nd/nodes/few_queries.h"
@@ -94,6 +96,7 @@
 #include "ggml_nd/nodes/packs.h"
 #include "ggml_nd/nodes/members.h"
 #include "ggml_nd/nodes/fuse.h"
+#include "ggml_nd/nodes/names.h"
 #include "ggml_nd/record.h"
 
 #if GGML_ND_VECTOR_BYTES && defined(__OPTIMIZE__) && defined(__clang__)

@@ -180,7 +180,8 @@ static void compare(const tensor * x, FILE * file, bool is_computed) {
         largest = fmaxf(largest, fabsf(expected[i]));
     }
     for (int64_t i = 0; is_computed && i < count; i++) {
-        GGML_ASSERT(fabsf(((const float *) x->data)[i] - expected[i]) <= 5e-5f*largest);
+        const float found = ((const float *) x->data)[i];
+        GGML_ASSERT(ggml_nd_i_is_finite(found) && fabsf(found - expected[i]) <= 5e-5f*largest);
     }
     free(expected);
 }

@@ -105,6 +105,7 @@ static tensor * any_conv(void) {
 static tensor * channelwise_conv(void) {
     int n[8];
     random_taps(n, 7);
+    n[2] = below(30) ? n[2] : 1 << 30;
     const int in = below(2) ? 1 : 1 << below(4), out = below(4) ? in : in*(2 + below(2)), groups = 2 + below(40/in), width = some_count(70);
     const int height = some_count(width > 20 ? 6 : 40);
     return conv_of(below(4) ? GGML_TYPE_F32 : GGML_TYPE_F16, in, out, groups, n, width, height);
@@ -135,6 +136,9 @@ static tensor * any_product(void) {
     tensor * weight = weights(type, length, columns);
     const int batch = 1 + !below(3), rows = 64/batch + some_count(length*columns < 3000 ? 600 : 10);
     label = ggml_type_name(type);
+    if (type == GGML_TYPE_F32 && !below(4)) {  // a weight that the graph changes first
+        weight = ggml_scale_inplace(ctx, weight, 0.5f);
+    }
     return ggml_mul_mat(ctx, weight, noise(length, rows, batch, 1, 1, 0));
 }
 

@@ -227,6 +227,13 @@ static void add_extremes(const tensor * node) {
             ((ggml_fp16_t *) mask->data)[i] = ggml_fp32_to_fp16(-INFINITY);
         }
     }
+    const tensor * v = mask && below(2) ? node->src[2] : NULL;
+    for (int64_t key = 3; v && key < v->ne[1]; key += 29) {  // keys that no query sees, whose values are NaN
+        for (int64_t row = 0; row < ggml_nrows(mask); row++) {
+            ((ggml_fp16_t *) mask->data)[row*mask->ne[0] + key] = ggml_fp32_to_fp16(-INFINITY);
+        }
+        memset((char *) v->data + (size_t) key*v->nb[1], 0xff, v->nb[0]);
+    }
     const tensor * x = node->op == GGML_OP_NORM ? node->src[0] : node->op == GGML_OP_SOFT_MAX ? node->src[1] : NULL;
     for (int64_t i = 0; x && i < x->ne[1]; i += 2) {
         float * row = (float *) (void *) ((char *) x->data + (size_t) i*x->nb[1]);

@@ -35,7 +35,7 @@ def calls_for(target, make, *shapes, dtype="f32"):
 
 
 def test_every_op_has_the_signature_that_ggml_h_declares():
-    ours = {"nd_permute", "foreign", "choose", "mark", *HELPERS}
+    ours = {"nd_permute", "nd_conv", "nd_group_norm", "nd_attention", "foreign", "choose", "mark", *HELPERS}
     assert {name: signatures().get(op.function) for name, op in OPS.items() if name not in ours} == {
         name: op.parameters for name, op in OPS.items() if name not in ours
     }
@@ -167,7 +167,7 @@ def test_a_rule_is_met_and_changes_no_value(rule, names, breaks, make, shapes):
     np.testing.assert_allclose(result("any"), result("cpu"), atol=1e-5)
 
 
-TUNINGS = ("product_tile", "has_slow_erf")  # which only save time, and are tested in test_stock_speed.py
+TUNINGS = ("product_tile", "has_slow_erf", "has_own_kernels")  # tested in test_stock_speed.py and test_native.py
 
 
 def test_every_rule_has_a_test():

@@ -109,6 +109,12 @@ def test_the_kernels(build, tmp_path, command):
 
 
 @pytest.mark.slow
+def test_fast_math_changes_no_result(build, tmp_path):
+    program = build("kernel_test.c", "cc", "-std=c99", "-O1", "-ffast-math", ggml=ggml_flags())
+    assert fused_kinds([program], stock_results(program, tmp_path))[0] >= MAKERS
+
+
+@pytest.mark.slow
 def test_the_kernels_on_a_second_ggml(build, tmp_path):
     program = build("kernel_test.c", "cc", "-std=c99", "-Og", ggml=conda_flags())
     assert kinds_taken(program) >= KINDS | {"pad"}

@@ -13,6 +13,11 @@ static inline uint32_t ggml_nd_i_bits(float value) {
     return bits;
 }
 
+// By its bits, which -ffast-math leaves alone.
+static inline bool ggml_nd_i_is_finite(float value) {
+    return (ggml_nd_i_bits(value) & 0x7f800000) != 0x7f800000;
+}
+
 // Without branches, so that compilers can vectorize a loop of it.
 static inline uint16_t ggml_nd_i_to_half(uint32_t bits, uint32_t payload_mask) {
     const uint32_t size = bits & 0x7fffffff;

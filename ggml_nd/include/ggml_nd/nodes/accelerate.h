@@ -156,7 +156,7 @@ static inline int ggml_nd_accelerate(struct ggml_cgraph * graph) {
 }
 
 // As ggml_nd_accelerate, and it also takes nodes whose faster kernels round differently: their results change in the last
-// bits, as they do from one CPU to another.
+// bits, as they do from one CPU to another. A quantized product changes by as much as ggml's own rounding of its input.
 static inline int ggml_nd_accelerate_inexact(struct ggml_cgraph * graph) {
     return ggml_nd_i_accelerate(graph, ggml_nd_i_take_any);
 }

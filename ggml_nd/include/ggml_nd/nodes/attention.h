@@ -47,26 +47,38 @@ struct ggml_nd_i_tally {
 
 #if GGML_ND_VECTOR_BYTES
 GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_WEIGHING)
-#else
-static inline float ggml_nd_i_weigh_128(float * scores, const float * added, bool hides, int64_t count, float scale, struct ggml_nd_i_tally * tally) {
-    const float before = tally->most;
+#endif
+
+// The same for any compiler. One that reorders arithmetic would undo the rounding that the vectors' exponential relies on.
+static inline float ggml_nd_i_weigh(float * scores, const float * added, bool hides, int64_t count, float scale, struct ggml_nd_i_tally * tally) {
+#if GGML_ND_VECTOR_BYTES
+    if (GGML_ND_I_IS_STRICT) {
+        return GGML_ND_I_WIDEST(ggml_nd_i_weigh)(scores, added, hides, count, scale, tally);
+    }
+#endif
+    const float before = tally->most = ggml_nd_i_is_finite(tally->most) ? tally->most : -FLT_MAX;
     for (int64_t i = 0; i < count; i++) {
-        scores[i]   = hides && added[i] == -INFINITY ? -INFINITY : scores[i]*scale + (added ? added[i] : 0);
+        scores[i]   = hides && added[i] < -FLT_MAX ? added[i] : scores[i]*scale + (added ? added[i] : 0);
         tally->most = scores[i] > tally->most ? scores[i] : tally->most;
     }
-    const float top = tally->most == -INFINITY ? 0 : tally->most, factor = expf(before - top);
+    const float top = tally->most, factor = expf(before - top);
     tally->sum *= factor;
     for (int64_t i = 0; i < count; i++) {
         tally->sum += scores[i] = expf(scores[i] - top);
     }
     return factor;
 }
-#endif
 
 #define GGML_ND_I_DEFINE_SCALING(TARGET, bits)                                                                    \
     TARGET static inline void ggml_nd_i_scale_row_##bits(float * to, const float * from, int64_t count, float factor) { \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
         GGML_ND_I_ALONG(count, ggml_nd_i_store_##bits(to + i, ggml_nd_i_load_##bits(from + i, n)*factor, n))      \
+    }                                                                                                             \
+    TARGET static inline bool ggml_nd_i_are_finite_##bits(const float * x, int64_t count) {                       \
+        GGML_ND_I_WITH_VECTORS(bits);                                                                             \
+        vector zeros = GGML_ND_I_ALL(0.0f);                                                                       \
+        GGML_ND_I_ALONG(count, zeros += ggml_nd_i_load_##bits(x + i, n)*0.0f)                                     \
+        return ggml_nd_i_is_finite(ggml_nd_i_sum_lanes_##bits(zeros));                                            \
     }
 
 GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_SCALING)
@@ -105,8 +117,26 @@ static inline struct ggml_nd_i_range ggml_nd_i_visible(struct ggml_nd_i_matrix m
     return seen;
 }
 
-// `rows` queries from `first` on meet the chunk of `count` keys from `start` on, which lies in the panels.
-static inline void ggml_nd_i_attend(const struct ggml_nd_i_head * h, int64_t first, int64_t rows, int64_t start, int64_t count) {
+// The product of `all`, without the rows of the panel whose weight is 0.
+static inline void ggml_nd_i_add_weighted_rows(const struct ggml_nd_i_outer * all) {
+    struct ggml_nd_i_outer t = *all;
+    t.rows = 1;
+    for (int64_t row = 0; row < all->rows; row++, t.start.data = t.y.data += t.y.stride) {
+        const float * weights = all->x.data + row*all->x.stride;
+        for (int64_t key = 0; key < all->depth; key += t.depth + 1) {
+            for (t.depth = 0; key + t.depth < all->depth && weights[key + t.depth] != 0; ) {
+                t.depth++;
+            }
+            t.x     = ggml_nd_i_sheet_at(weights + key, 0);
+            t.panel = ggml_nd_i_sheet_at(all->panel.data + key*all->panel.stride, all->panel.stride);
+            GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
+        }
+    }
+}
+
+// `rows` queries from `first` on meet the chunk of `count` keys from `start` on, which lies in the panels. With
+// `skips_hidden`, a hidden key's value is not read.
+static inline void ggml_nd_i_attend(const struct ggml_nd_i_head * h, int64_t first, int64_t rows, int64_t start, int64_t count, bool skips_hidden) {
     const struct ggml_nd_i_matrix mask = h->mask.data ? ggml_nd_i_corner(h->mask, first, start) : h->mask;
     const struct ggml_nd_i_range seen = h->hides ? ggml_nd_i_visible(mask, rows, count) : ggml_nd_i_span(0, count);
     const int64_t length = seen.end - seen.begin;
@@ -122,7 +152,7 @@ static inline void ggml_nd_i_attend(const struct ggml_nd_i_head * h, int64_t fir
     }
     for (int64_t row = 0; row < rows; row++) {
         const float * added = mask.data ? ggml_nd_i_floats_of(ggml_nd_i_corner(mask, row, seen.begin), 1, length, h->stage).data : NULL;
-        const float factor = GGML_ND_I_WIDEST(ggml_nd_i_weigh)(
+        const float factor = ggml_nd_i_weigh(
             h->scores.data + row*h->scores.stride, added, h->hides, length, h->scale, &h->tallies[first + row]);
         float * sums = h->sums.data + (first + row)*h->sums.stride;
         if (start > 0 && factor != 1) {
@@ -135,7 +165,7 @@ static inline void ggml_nd_i_attend(const struct ggml_nd_i_head * h, int64_t fir
         t.columns = ggml_nd_i_rest_of_panel(column, h->value_size);
         t.panel   = ggml_nd_i_panel_at(h->value_panels, h->value_size, count, column, seen.begin);
         t.y = t.start = ggml_nd_i_sheet_at(h->sums.data + first*h->sums.stride + column, h->sums.stride);
-        GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
+        skips_hidden ? ggml_nd_i_add_weighted_rows(&t) : GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
     }
 }
 
@@ -160,8 +190,9 @@ static inline void ggml_nd_i_attend_head(const struct ggml_nd_i_head * h, int64_
                 ggml_nd_i_widen(panel.data + key*panel.stride, values.type, values.data + key*values.stride, columns);
             }
         }
+        const bool may_hide_nan = h->hides && !GGML_ND_I_WIDEST(ggml_nd_i_are_finite)(h->value_panels, ggml_nd_i_packed_floats(h->value_size, count));
         for (int64_t first = 0; first < queries; first += GGML_ND_I_QUERIES) {
-            ggml_nd_i_attend(h, first, ggml_nd_i_min(GGML_ND_I_QUERIES, queries - first), start, count);
+            ggml_nd_i_attend(h, first, ggml_nd_i_min(GGML_ND_I_QUERIES, queries - first), start, count, may_hide_nan);
         }
     }
     for (int64_t query = 0; query < queries; query++) {  // a query that sees no key gives 0 in ggml, and NaN in a softmax

@@ -108,7 +108,7 @@ static inline bool ggml_nd_i_is_channelwise(const struct ggml_nd_i_windows * w) 
 static inline bool ggml_nd_i_aim_strip(struct ggml_nd_i_strip * s, int64_t line, int64_t left, int64_t together) {
     const struct ggml_nd_i_windows * w = s->windows;
     const int64_t top = line % w->out_height*w->stride[1] - w->pad[1], start = left*w->stride[0] - w->pad[0], across = w->kernel[0]/together;
-    const int64_t step = together > 1 ? 1 : w->stride[0], span = (GGML_ND_I_STRIP_PIXELS - 1)*w->stride[0]/step + together;
+    const int64_t step = together > 1 ? 1 : w->stride[0], span = (GGML_ND_I_STRIP_PIXELS - 1)*(w->stride[0]/step) + together;
     const struct ggml_nd_i_range rows = ggml_nd_i_inside(top, w->dilation[1], w->kernel[1], w->height);
     const float ** to = s->pixels;
     for (int64_t row = rows.begin, first = line/w->out_height*w->height + top; row < rows.end; row++) {
@@ -122,7 +122,7 @@ static inline bool ggml_nd_i_aim_strip(struct ggml_nd_i_strip * s, int64_t line,
     return start >= 0;
 }
 
-// Of a thread's strips, which lie line after line.
+// Computes a thread's strips, which lie line after line.
 static inline void ggml_nd_i_run_strips(
         const struct ggml_tensor * dst, const struct ggml_nd_i_fusion * fusion, struct ggml_nd_i_strip * s, struct ggml_nd_i_range strips) {
     const struct ggml_nd_i_windows * w = s->windows;
@@ -136,7 +136,7 @@ static inline void ggml_nd_i_run_strips(
     for (int64_t strip = strips.begin, finished = pixel; strip < strips.end; strip++) {
         const int64_t right = left*w->stride[0] + reach;
         if (can_shift && right < w->width - last_pixels) {
-            s->shift += GGML_ND_I_STRIP_PIXELS*w->stride[0]*w->channels;
+            s->shift += w->channels*w->stride[0]*GGML_ND_I_STRIP_PIXELS;
         } else {
             const int64_t bottom = line % w->out_height*w->stride[1] - w->pad[1] + (int64_t) (w->kernel[1] - 1)*w->dilation[1];
             const int64_t last = (line/w->out_height*w->height + ggml_nd_i_min(bottom, w->height - 1))*w->width + ggml_nd_i_min(right, w->width - 1);

@@ -27,7 +27,7 @@ static inline int ggml_nd_i_reads_of_member(const struct ggml_nd_i_members * m, 
     return reads;
 }
 
-// There always is one: each value that waits beside the first needs a step of two operands to join it.
+// A slot is always free: each value that waits beside the first needs a step of two operands to join it.
 static inline uint8_t ggml_nd_i_free_slot(struct ggml_nd_i_draft * d, int reads) {
     uint8_t slot = 0;
     while (d->reads_left[slot] > 0) {
@@ -97,7 +97,7 @@ static inline void ggml_nd_i_choose_packs(struct ggml_nd_i_fusion * f, const str
     if (f->maker == ggml_nd_i_conv) {
         const struct ggml_nd_i_windows w = ggml_nd_i_windows_of(maker);
         const bool suits = ggml_nd_i_suits_winograd(&w) && !ggml_nd_i_integers_for(weights->type) && ggml_nd_i_has_fast_products();
-        if (suits && (f->packed = ggml_nd_i_packed(packs, weights, 0))) {
+        if (suits && (f->packed = ggml_nd_i_packed(packs, weights, GGML_ND_I_FOR_WINOGRAD))) {
             f->maker = ggml_nd_i_winograd;
         }
         groups = ggml_nd_i_is_channelwise(&w) ? 1 : w.groups;
@@ -151,23 +151,12 @@ static inline bool ggml_nd_i_join(struct ggml_context * ctx, const struct ggml_n
     return true;
 }
 
-// For a profile, before the node is fused.
-static inline const char * ggml_nd_i_name_of(const struct ggml_tensor * node) {
-    if (ggml_nd_i_is_own_op(node, GGML_ND_I_CONV)) {
-        const struct ggml_nd_i_windows w = ggml_nd_i_windows_of(node);
-        return ggml_nd_i_is_channelwise(&w) ? "ND_CONV channelwise" : ggml_nd_i_suits_winograd(&w) ? "ND_CONV 3x3" :
-               ggml_nd_i_is_pointwise(&w) ? "ND_CONV 1x1" : "ND_CONV";
-    }
-    return ggml_nd_i_is_own_op(node, GGML_ND_I_GROUP_NORM) ? "ND_GROUP_NORM" : ggml_nd_i_is_own_op(node, GGML_ND_I_ATTENTION) ? "ND_ATTENTION" :
-           node->op == GGML_OP_CUSTOM ? "ND_PERMUTE" : ggml_op_desc(node);
-}
-
 // As ggml_nd_accelerate_inexact, and it also computes each run of elementwise nodes in one pass, as a part of the product,
 // convolution or norm that makes its input. Returns how many nodes it drops from the graph. Those become empty, so mark
 // each one that you read with ggml_set_output first. Call it once the graph is complete, and before it is allocated.
 //
 // Each fused node keeps its steps in `ctx`. Budget four ggml_tensor_overhead() for it: without room, it is not fused.
-// `packs` may be NULL. It gets copies of weights, which are the tensors in buffers of GGML_BACKEND_BUFFER_USAGE_WEIGHTS.
+// `packs` may be NULL. It gets copies of the loaded weights, which are the tensors in buffers of GGML_BACKEND_BUFFER_USAGE_WEIGHTS.
 static inline int ggml_nd_fuse(struct ggml_context * ctx, struct ggml_cgraph * graph, struct ggml_nd_packs * packs) {
     struct ggml_tensor ** nodes = ggml_graph_nodes(graph);
     const int n_nodes = ggml_graph_n_nodes(graph);
@@ -176,6 +165,7 @@ static inline int ggml_nd_fuse(struct ggml_context * ctx, struct ggml_cgraph * g
     int * counts = (int *) (void *) graph, kept = 0;
     const bool is_known = version >= GGML_ND_I_OLDEST_GGML && version <= GGML_ND_I_NEWEST_GGML &&
                           counts[0] == ggml_graph_size(graph) && counts[1] == n_nodes;
+    packs = ggml_nd_i_writes_weights(nodes, n_nodes) ? NULL : packs;
     const struct ggml_nd_i_readers readers = ggml_nd_i_count_readers(nodes, n_nodes);
     for (int i = is_known && readers.items && ggml_nd_i_runs_on_cpu(graph) ? n_nodes - 1 : -1; i >= 0; i--) {
         if (!nodes[i]) {

@@ -62,8 +62,8 @@ static inline ggml_custom_op_t ggml_nd_i_for_gelu_erf(const struct ggml_tensor *
     return GGML_ND_VECTOR_BYTES && suits && has_runs ? ggml_nd_i_gelu_erf : NULL;
 }
 
-// ggml_gelu_erf in vectors, where ggml calls erff for each element. The two differ by at most 1e-6, except that -inf
-// gives 0 here and NaN there. x is f32 with any strides, and the result is contiguous. For the CPU only.
+// ggml_gelu_erf in vectors, where ggml calls erff for each element. The two differ by at most 1e-6.
+// x is f32 with any strides, and the result is contiguous. For the CPU only.
 static inline struct ggml_tensor * ggml_nd_gelu_erf(struct ggml_context * ctx, struct ggml_tensor * x) {
     GGML_ASSERT(x->type == GGML_TYPE_F32 && "ggml_nd_gelu_erf: x must be f32");
     return ggml_custom_4d(ctx, x->type, x->ne[0], x->ne[1], x->ne[2], x->ne[3], &x, 1, ggml_nd_i_gelu_erf, GGML_N_TASKS_MAX, NULL);

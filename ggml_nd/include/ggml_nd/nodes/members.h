@@ -27,7 +27,7 @@ static inline int * ggml_nd_i_readers_of(struct ggml_nd_i_readers readers, const
     return &readers.items[at].count;
 }
 
-// It has no items if memory ran out.
+// The table has no items if memory ran out.
 static inline struct ggml_nd_i_readers ggml_nd_i_count_readers(struct ggml_tensor * const * nodes, int n_nodes) {
     struct ggml_nd_i_readers readers = { NULL, 15 };
     while (readers.mask < 2*(size_t) n_nodes) {
@@ -112,11 +112,6 @@ static inline void ggml_nd_i_try_member(struct ggml_nd_i_members * m, struct ggm
     m->n_operands += is_step && node->src[1];
     m->maker       = is_maker ? node : m->maker;
     m->columns     = columns ? columns : m->columns;
-}
-
-static inline bool ggml_nd_i_is_write(const struct ggml_tensor * node) {
-    const enum ggml_op op = node->op;
-    return node->view_src && op != GGML_OP_RESHAPE && op != GGML_OP_VIEW && op != GGML_OP_PERMUTE && op != GGML_OP_TRANSPOSE;
 }
 
 // The group that ends with nodes[last]. Nodes of later groups are NULL.

@@ -6,11 +6,13 @@
 #    define GGML_ND_PACKS_BYTES (1 << 30)  // past this, weights are packed on each run
 #endif
 
+#define GGML_ND_I_FOR_WINOGRAD 0  // in place of a number of groups
+
 struct ggml_nd_i_kept {
     struct ggml_nd_i_kept * next;
     const void            * weights;
     enum ggml_type          type;
-    int64_t                 length, rows, groups;  // no groups stand for Winograd's form
+    int64_t                 length, rows, groups;
 };
 
 // Copies of weights in the order in which the kernels read them. It starts as zeros, and serves any number of graphs, which
@@ -33,13 +35,27 @@ static inline float * ggml_nd_i_floats_in(struct ggml_nd_i_kept * pack) {
     return ggml_nd_i_take(&rest, 0);
 }
 
+static inline bool ggml_nd_i_is_write(const struct ggml_tensor * node) {
+    const enum ggml_op op = node->op;
+    return node->view_src && op != GGML_OP_NONE && op != GGML_OP_RESHAPE && op != GGML_OP_VIEW && op != GGML_OP_PERMUTE && op != GGML_OP_TRANSPOSE;
+}
+
 static inline bool ggml_nd_i_is_weight(const struct ggml_tensor * x) {
     const struct ggml_tensor * owner = x->view_src ? x->view_src : x;
     return x->data && owner->op == GGML_OP_NONE && owner->buffer && ggml_is_matrix(x) && ggml_is_contiguous(x) &&
            ggml_backend_buffer_get_usage(owner->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
 }
 
-// The panels of each group in turn, or with no groups Winograd's. NULL if there is no room, or if x may change.
+static inline bool ggml_nd_i_writes_weights(struct ggml_tensor * const * nodes, int n_nodes) {
+    bool is_found = false;
+    for (int i = 0; i < n_nodes; i++) {
+        const ggml_backend_buffer_t buffer = ggml_nd_i_is_write(nodes[i]) ? nodes[i]->view_src->buffer : NULL;
+        is_found = is_found || (buffer && ggml_backend_buffer_get_usage(buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    }
+    return is_found;
+}
+
+// The panels of each of the `groups` in turn, or Winograd's. It returns NULL if there is no room, or if x may change.
 static inline const float * ggml_nd_i_packed(struct ggml_nd_packs * packs, const struct ggml_tensor * x, int64_t groups) {
     if (!packs || !ggml_nd_i_is_weight(x)) {
         return NULL;
@@ -50,7 +66,7 @@ static inline const float * ggml_nd_i_packed(struct ggml_nd_packs * packs, const
             return ggml_nd_i_floats_in(old);
         }
     }
-    const int64_t floats = groups ? ggml_nd_i_packed_floats(rows/groups, length) : ggml_nd_i_packed_floats(rows, 4*length);
+    const int64_t floats = groups != GGML_ND_I_FOR_WINOGRAD ? ggml_nd_i_packed_floats(rows/groups, length) : ggml_nd_i_packed_floats(rows, 4*length);
     const size_t bytes = (size_t) (floats*ggml_nd_i_max(groups, 1))*sizeof(float) + sizeof(struct ggml_nd_i_kept) + GGML_ND_I_LINE;
     struct ggml_nd_i_kept * pack = packs->bytes + bytes <= GGML_ND_PACKS_BYTES ? (struct ggml_nd_i_kept *) malloc(bytes) : NULL;
     if (!pack) {
@@ -61,7 +77,7 @@ static inline const float * ggml_nd_i_packed(struct ggml_nd_packs * packs, const
     float stage[GGML_ND_I_STAGE];
     *(packs->first = pack) = made;
     packs->bytes += bytes;
-    if (!groups) {
+    if (groups == GGML_ND_I_FOR_WINOGRAD) {
         ggml_nd_i_pack_winograd(ggml_nd_i_floats_in(pack), matrix, rows, length/9);
     }
     for (int64_t group = 0; group < groups; group++) {

@@ -9,7 +9,7 @@ struct ggml_nd_i_windows {
     const int32_t * kernel, * stride, * pad, * dilation;  // each across, and then down
 };
 
-// Of a node of ggml_nd_conv.
+// The node must be one of ggml_nd_conv.
 static inline struct ggml_nd_i_windows ggml_nd_i_windows_of(const struct ggml_tensor * node) {
     const struct ggml_tensor * x = node->src[1];
     const int32_t * params = ggml_nd_i_params(node);
@@ -77,7 +77,7 @@ static inline void ggml_nd_i_copy_runs(
     }
 }
 
-// Of the windows of some pixels, the elements in `part`. They are ordered by the kernel's row, its column, and the channel.
+// Copies the elements in `part` of some pixels' windows. They are ordered by the kernel's row, its column, and the channel.
 // Each row of `to` needs room for one more vector.
 static inline void ggml_nd_i_gather_windows(
         struct ggml_nd_i_sheet to, const struct ggml_nd_i_windows * w, int64_t group, struct ggml_nd_i_range pixels, struct ggml_nd_i_range part) {

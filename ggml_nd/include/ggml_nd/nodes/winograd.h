@@ -73,7 +73,7 @@
                 }                                                                                                 \
             }                                                                                                     \
         }                                                                                                         \
-        return ggml_nd_i_sum_lanes_##bits(total)*0 == 0;                                                          \
+        return ggml_nd_i_is_finite(ggml_nd_i_sum_lanes_##bits(total));                                            \
     }                                                                                                             \
     /* Of `count` floats for each of the nine taps. */                                                            \
     TARGET static inline void ggml_nd_i_transform_taps_##bits(float * to, const float * taps, int64_t count) {    \

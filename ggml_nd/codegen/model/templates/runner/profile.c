@@ -97,17 +97,18 @@ static struct runner_tally * tally_named(struct runner_tally tallies[], const ch
     return &tallies[i];
 }
 
-static bool is_own_conv(const struct ggml_tensor * node) {
-    return node->op == GGML_OP_CUSTOM && node->src[1] && !node->src[2]; // the ops of ggml_nd.h differ in their numbers of sources
-}
-
 static double flops_of(const struct ggml_tensor * node) {
     const double results = (double) ggml_nelements(node);
     const int64_t * a = node->src[0] ? node->src[0]->ne : node->ne;
-    if (node->op == GGML_OP_FLASH_ATTN_EXT || (node->op == GGML_OP_CUSTOM && node->src[2])) {
-        return 2 * results / (double) node->ne[0] * (double) node->src[1]->ne[node->op == GGML_OP_CUSTOM ? 2 : 1] * (double) (a[0] + node->ne[0]);
+#if ${NAME}_IS_NATIVE
+    if (node->op == GGML_OP_CUSTOM) {
+        return 2 * results * ggml_nd_i_multiply_adds_of(node);
     }
-    const bool is_product = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID || is_own_conv(node);
+#endif
+    if (node->op == GGML_OP_FLASH_ATTN_EXT) {
+        return 2 * results / (double) node->ne[0] * (double) node->src[1]->ne[1] * (double) (a[0] + node->ne[0]);
+    }
+    const bool is_product = node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
     return 2 * results * (double) (is_product ? a[0] : node->op == GGML_OP_CONV_2D ? a[0] * a[1] * a[2] : node->op == GGML_OP_CONV_2D_DW ? a[0] * a[1] : 0);
 }
 
@@ -123,10 +124,11 @@ static double bytes_of(const struct ggml_tensor * node) {
 }
 
 static void name_op(char name[64], const struct ggml_tensor * node) {
-    const bool has_weights = node->op == GGML_OP_MUL_MAT || is_own_conv(node);
+    bool has_weights = node->op == GGML_OP_MUL_MAT;
     const char * op = ggml_op_desc(node);
 #if ${NAME}_IS_NATIVE
     op = ggml_nd_i_name_of(node);
+    has_weights |= ggml_nd_i_is_own_op(node, GGML_ND_I_CONV);
 #endif
     snprintf(name, 64, "%.32s %.16s", op, has_weights ? ggml_type_name(node->src[0]->type) : "");
 }

@@ -1,10 +1,10 @@
 //
-// Norms and pools whose sums run in vectors of floats, and so round differently from ggml's
+// ggml_nd_group_norm
 //
 
 #define GGML_ND_I_SUMMED_ROWS 256  // in floats, before their sum joins the total
 
-// Of `width` columns of some rows.
+// These work on `width` columns of some rows.
 #define GGML_ND_I_DEFINE_STATISTICS(TARGET, bits)                                                                 \
     /* The sums of x - centre, or of its squares. Four vectors at a time fill each other's waits. */              \
     TARGET GGML_ND_I_INLINE void ggml_nd_i_sum_vectors_##bits(float * sums, struct ggml_nd_i_sheet x, int64_t rows, \
@@ -41,64 +41,11 @@
             GGML_ND_I_ALONG(width, ggml_nd_i_store_##bits(y + at + i,                                             \
                 (ggml_nd_i_load_##bits(x + at + i, n) - ggml_nd_i_load_##bits(centres + i, n))*ggml_nd_i_load_##bits(factors + i, n), n)) \
         }                                                                                                         \
-    }                                                                                                             \
-    /* Centring on the row's first number keeps the mean exact where that drowns the rest. */                     \
-    TARGET static inline void ggml_nd_i_normalize_##bits(float * y, const float * x, int64_t length, bool is_centred, float eps) { \
-        GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        const float share = 1/(float) length;                                                                     \
-        float mean = 0, lanes_on[2*lanes];                                                                        \
-        GGML_ND_I_FOR(k, 2*lanes) { lanes_on[k] = k < lanes ? 1.0f : 0.0f; }                                      \
-        vector sum = GGML_ND_I_ALL(0.0f), squares = sum;                                                          \
-        if (is_centred) {                                                                                         \
-            GGML_ND_I_ALONG(length, sum += ggml_nd_i_load_##bits(x + i, n) - x[0]**(const vector *) (lanes_on + lanes - n)) \
-            mean = x[0] + ggml_nd_i_sum_lanes_##bits(sum)*share;                                                  \
-        }                                                                                                         \
-        GGML_ND_I_ALONG(length,                                                                                   \
-            const vector d = ggml_nd_i_load_##bits(x + i, n) - mean**(const vector *) (lanes_on + lanes - n);     \
-            squares += d*d)                                                                                       \
-        const float factor = 1/sqrtf(ggml_nd_i_sum_lanes_##bits(squares)*share + eps);                            \
-        GGML_ND_I_ALONG(length, ggml_nd_i_store_##bits(y + i, (ggml_nd_i_load_##bits(x + i, n) - mean)*factor, n)) \
     }
 
 GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_STATISTICS)
 
-//
-// norm and rms_norm
-//
-
-static inline void ggml_nd_i_normalize_rows(struct ggml_tensor * dst, int ith, int nth, const void * fusion, bool is_centred) {
-    const int64_t length = dst->ne[0], together = ggml_nd_i_ceil_div(GGML_ND_I_PIECE, length);
-    int64_t row = ggml_nd_i_share(ggml_nrows(dst), ith, nth), finished = row;
-    GGML_ND_I_EACH_ROW(r, dst->ne) {
-        GGML_ND_I_WIDEST(ggml_nd_i_normalize)(
-            ggml_nd_i_row(dst, r.i1, r.i2, r.i3), ggml_nd_i_row(dst->src[0], r.i1, r.i2, r.i3), length, is_centred, ggml_nd_i_float_param(dst, 0));
-        if (++row - finished == together || r.left == 1) {
-            ggml_nd_i_finish(dst, (const struct ggml_nd_i_fusion *) fusion, ggml_nd_i_span(finished, row), ggml_nd_i_span(0, length));
-            finished = row;
-        }
-    }
-}
-
-GGML_ND_I_KERNEL(layer_norm) {
-    ggml_nd_i_normalize_rows(dst, ith, nth, userdata, true);
-}
-
-GGML_ND_I_KERNEL(rms_norm) {
-    ggml_nd_i_normalize_rows(dst, ith, nth, userdata, false);
-}
-
-// Longer rows need ggml's doubles.
-static inline ggml_custom_op_t ggml_nd_i_for_row_norm(const struct ggml_tensor * node) {
-    const bool suits = ggml_nd_i_has_f32_rows(node->src[0]) && ggml_is_contiguous(node) && ggml_nd_i_has_rows(node) &&
-                       node->ne[0] <= 1 << 14 && !ggml_nd_i_has_params_from(node, 1);
-    return !suits || !ggml_nd_i_has_fast_products() ? NULL : node->op == GGML_OP_NORM ? ggml_nd_i_layer_norm : ggml_nd_i_rms_norm;
-}
-
-//
-// ggml_nd_group_norm
-//
-
-// Of some groups of one image. Each block of rows gives its own mean and the squares about that, so x is fetched once.
+// Normalizes some groups of one image. Each block of rows gives its own mean and the squares about that, so x is fetched once.
 static inline void ggml_nd_i_normalize_groups(
         struct ggml_tensor * dst, const struct ggml_nd_i_fusion * fusion, int64_t image, struct ggml_nd_i_range columns, int64_t group) {
     const int64_t stride = dst->ne[0], rows = dst->ne[1], width = columns.end - columns.begin, first = image*rows*stride + columns.begin;
@@ -153,65 +100,4 @@ static inline struct ggml_tensor * ggml_nd_group_norm(struct ggml_context * ctx,
     const uint32_t params[] = { (uint32_t) n_groups, ggml_nd_i_bits(eps) };
     return ggml_nd_i_own_op(ggml_custom_4d(ctx, GGML_TYPE_F32, x->ne[0], x->ne[1], x->ne[2], 1, &x, 1, ggml_nd_i_pixel_groups, GGML_N_TASKS_MAX, NULL),
                             GGML_ND_I_GROUP_NORM, params, sizeof(params));
-}
-
-//
-// pool_2d down the rows alone, which is how an image is pooled whose channels lie innermost
-//
-
-#ifdef GGML_ND_I_HAS_STEPS
-
-#define GGML_ND_I_DEFINE_LARGEST(TARGET, bits)                                                                    \
-    TARGET static inline void ggml_nd_i_largest_of_columns_##bits(float * y, struct ggml_nd_i_sheet x, int64_t rows, int64_t width) { \
-        GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        GGML_ND_I_WITH_MASKS(bits);                                                                               \
-        GGML_ND_I_ALONG(width,                                                                                    \
-            vector most = GGML_ND_I_ALL(-FLT_MAX);                                                                \
-            for (int64_t row = 0; row < rows; row++) {                                                            \
-                const vector v = ggml_nd_i_load_##bits(x.data + row*x.stride + i, n);                             \
-                most = GGML_ND_I_MAX_##bits(most, v);                                                             \
-            }                                                                                                     \
-            ggml_nd_i_store_##bits(y + i, most, n))                                                               \
-    }                                                                                                             \
-    TARGET static inline void ggml_nd_i_mean_of_columns_##bits(float * y, struct ggml_nd_i_sheet x, int64_t rows, int64_t width, float share) { \
-        GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        for (int64_t first = 0; first == 0 || first < rows; first += GGML_ND_I_SUMMED_ROWS) {                     \
-            const int64_t end = ggml_nd_i_min(first + GGML_ND_I_SUMMED_ROWS, rows);                               \
-            GGML_ND_I_ALONG(width,                                                                                \
-                vector sum = GGML_ND_I_ALL(0.0f);                                                                 \
-                for (int64_t row = first; row < end; row++) { sum += ggml_nd_i_load_##bits(x.data + row*x.stride + i, n); } \
-                ggml_nd_i_store_##bits(y + i, (first ? ggml_nd_i_load_##bits(y + i, n) : ggml_nd_i_zeros_##bits()) + sum*share, n)) \
-        }                                                                                                         \
-    }
-
-GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_LARGEST)
-
-GGML_ND_I_KERNEL(pool_rows) {
-    const struct ggml_tensor * x = dst->src[0];
-    const int32_t * params = ggml_nd_i_params(dst), taps = params[2], step = params[4], pad = params[6];
-    const struct ggml_nd_i_part own = ggml_nd_i_own_part(ggml_nrows(dst), ggml_nd_i_ceil_div(dst->ne[0], 16), 4, 0, ith, nth);
-    const struct ggml_nd_i_range columns = ggml_nd_i_columns_in(own.columns, 16, dst->ne[0]);
-    for (int64_t row = own.rows.begin; row < own.rows.end; row++) {
-        const int64_t top = row % dst->ne[1]*step - pad, first = ggml_nd_i_min(ggml_nd_i_max(top, 0), x->ne[1] - 1);
-        const int64_t count = ggml_nd_i_max(ggml_nd_i_min(top + taps, x->ne[1]) - ggml_nd_i_max(top, 0), 0);
-        const struct ggml_nd_i_sheet from = ggml_nd_i_sheet_at((const float *) x->data + (row/dst->ne[1]*x->ne[1] + first)*x->ne[0] + columns.begin, x->ne[0]);
-        float * y = (float *) dst->data + row*dst->ne[0] + columns.begin;
-        params[0] == GGML_OP_POOL_MAX ? GGML_ND_I_WIDEST(ggml_nd_i_largest_of_columns)(y, from, count, columns.end - columns.begin)
-                                      : GGML_ND_I_WIDEST(ggml_nd_i_mean_of_columns)(y, from, count, columns.end - columns.begin, 1/(float) taps);
-    }
-    GGML_UNUSED(userdata);
-}
-
-#endif
-
-static inline ggml_custom_op_t ggml_nd_i_for_pool_rows(const struct ggml_tensor * node) {
-    const int32_t * params = node->op_params;
-    if (!ggml_nd_i_suits_pool_2d(node) || params[1] != 1 || params[3] != 1 || params[5] != 0 || ggml_is_empty(node->src[0])) {
-        return NULL;
-    }
-#ifdef GGML_ND_I_HAS_STEPS
-    return ggml_nd_i_pool_rows;
-#else
-    return NULL;
-#endif
 }

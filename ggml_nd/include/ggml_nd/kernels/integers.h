@@ -29,7 +29,7 @@ struct ggml_nd_i_integers {
         GGML_ND_I_WITH_MASKS(bits);                                                                               \
         vector square[lanes];                                                                                     \
         for (int b = 0; b < lanes; b++) {                                                                         \
-            mask most = (mask) GGML_ND_I_ALL(0.0f);  /* compared as integers, so that a NaN wins */               \
+            mask most = { 0 };  /* compared as integers, so that a NaN wins */                                    \
             for (int i = 0; b < count && i < block; i += lanes) {                                                 \
                 most = GGML_ND_I_MOST_##bits(most, *(const mask *) (x + b*block + i) & 0x7fffffff);               \
             }                                                                                                     \
@@ -43,7 +43,7 @@ struct ggml_nd_i_integers {
         *(vector *) factors = 127.0f/(vector) most;                                                               \
         int8_t * bytes = (int8_t *) (to->bytes.data + row*to->bytes.stride) + first*block;                        \
         for (int b = 0; b < count; b++) {                                                                         \
-            mask sum = (mask) GGML_ND_I_ALL(0.0f);                                                                \
+            mask sum = { 0 };                                                                                     \
             for (int i = b*block; i < (b + 1)*block; i += lanes) {                                                \
                 sum += ggml_nd_i_store_bytes_##bits(bytes + i, *(const vector *) (x + i)*factors[b]);             \
             }                                                                                                     \
@@ -115,7 +115,7 @@ typedef int32_t ggml_nd_i_four_bytes __attribute__((may_alias));
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
         GGML_ND_I_WITH_MASKS(bits);                                                                               \
         mask (* const add_dots)(mask, mask, mask) = ggml_nd_i_add_dots_##name;                                    \
-        const mask none = (mask) GGML_ND_I_ALL(0.0f);                                                             \
+        const mask none = { 0 };                                                                                  \
         const int64_t width = ggml_nd_i_ceil_div(t->columns, lanes), last = t->columns - (width - 1)*lanes;       \
         const int64_t rows = t->rows, blocks = t->depth/block, panel_stride = t->panel.stride;                    \
         GGML_ND_I_EACH_TILE(rows, height,                                                                         \

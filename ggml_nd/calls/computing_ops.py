@@ -280,14 +280,14 @@ def _flash_attention(op: str, q: Node, k: Node, v: Node, mask: Node | None, *_: 
     return F32, (v.ne[0], q.ne[2], q.ne[1], q.ne[3])
 
 
-@define("nd_attention", "tensor*4, float", nonempty=every_extent)
+@define("nd_attention", "tensor*4, float", nonempty=lambda node: (*node.ne[:2], *node.sources[1].ne))
 def _own_attention(op: str, q: Node, k: Node, v: Node, bias: Node, _: Number) -> Result:
     """The heads lie inside the tokens."""
     for operand in (q, k, v):
         need_type(op, operand, [F32] if operand is q else [F32, F16])
         need_rows(op, operand)
     _need_dense_f32(op, bias)
-    need_elements(op, q, k, v, bias)
+    need_elements(op, k, v)
     is_unfit = any(map(differ, (q.ne[0], q.ne[3], bias.ne[0], *v.ne[1:]), (k.ne[0], k.ne[3], k.ne[2], *k.ne[1:])))
     is_unfit |= any(map(uneven, (q.ne[1], q.ne[1], q.ne[3]), (k.ne[1], *bias.ne[2:])))
     is_unfit |= bias.ne[1] != 1 and differ(bias.ne[1], q.ne[2])

@@ -107,6 +107,30 @@ def test_a_value_that_is_not_finite_spreads_no_farther_than_in_pytorch(value):
     np.testing.assert_allclose(program(x), results_of(module, [x])[0], atol=1e-5)
 
 
+@pytest.mark.parametrize(("size", "padding"), [(21, 1), (22, 1), (23, 1), (24, 1), (23, 0), (23, 2), (22, 2)])
+def test_faint_windows_keep_their_own_precision(size, padding):
+    conv = nn.Conv2d(16, 16, 3, padding=padding, bias=False)
+    module, x = Net(lambda self, x: F.normalize(self.conv(x), dim=1), conv=conv), noise(2, 16, size, size)
+    program = native(module, x)
+    x[0, :, 3:6, 7:10] = x[0, :, -3:, -3:] = x[0, :, 9:14, :2] = x[0, :, -2:, :5] = 0
+    x[1, :, 5:12, 6:9] *= 1e-4
+    x[1, 2, 15, 15] = 1e6
+    assert_matches(program, module, x)
+
+
+def test_a_filter_of_ones_counts_exactly():
+    module = Net(lambda self, x: F.conv2d(x, self.ones, padding=1), ones=torch.ones(16, 16, 3, 3))
+    x = (noise(1, 16, 20, 20) > 0).float()
+    np.testing.assert_array_equal(native(module, x)(x), results_of(module, [x])[0])
+
+
+def test_attention_with_no_queries():
+    module = Net(lambda self, q: F.scaled_dot_product_attention(q, self.k, self.k, self.bias))
+    module.k, module.bias = noise(2, 3, 30, 8), noise(2, 1, 1, 30)
+    program = native(module, noise(2, 3, 20, 8), open_axes=[(2,)])
+    assert "ggml_nd_attention(" in program.to_c() and program(noise(2, 3, 0, 8)).shape == (2, 3, 0, 8)
+
+
 @pytest.mark.parametrize("bias_shape", [(1, 3, 49, 49), (4, 3, 49, 49), (4, 1, 1, 49), (49, 49)], ids=str)
 def test_attention_with_a_bias_that_f16_would_round(bias_shape):
     def attend(self, x):

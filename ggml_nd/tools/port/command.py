@@ -141,7 +141,7 @@ def write_port(job: PortTask) -> bool:
         raise GgmlNdError(
             f"the checkpoint lacks weights that the model reads, which would be random: {some_of(random, 20)}"
         )
-    progress(f"lowering it for the target {job.target}")
+    progress(f"lowering it for the target {'cpu' if job.native else job.target}")
     subject = subjects.with_samples_for(subject, entries.is_plain)
     series = [sample_checking.series_of(entries, sample) for sample in subject.samples]
     port = Port(replace(entries, samples=series), name, job.target, job.weights, job.keep_weights, job.error, progress)

@@ -276,7 +276,7 @@ static inline struct ggml_tensor * ggml_nd_attention(
                 bias->type == GGML_TYPE_F32 && ggml_nd_i_has_float_rows(bias) && "ggml_nd_attention: an operand has another type, or gaps in its rows");
     GGML_ASSERT(!ggml_is_empty(k) && q->ne[0] == k->ne[0] && q->ne[1] % k->ne[1] == 0 && q->ne[3] == k->ne[3] &&
                 k->ne[1] == v->ne[1] && k->ne[2] == v->ne[2] && k->ne[3] == v->ne[3] && "ggml_nd_attention: q, k and v do not fit each other");
-    GGML_ASSERT(!ggml_is_empty(bias) && bias->ne[0] == k->ne[2] && (bias->ne[1] == 1 || bias->ne[1] == q->ne[2]) &&
+    GGML_ASSERT(bias->ne[2] > 0 && bias->ne[3] > 0 && bias->ne[0] == k->ne[2] && (bias->ne[1] == 1 || bias->ne[1] == q->ne[2]) &&
                 q->ne[1] % bias->ne[2] == 0 && q->ne[3] % bias->ne[3] == 0 && "ggml_nd_attention: the bias does not fit the scores");
     struct ggml_tensor * sources[] = { q, k, v, bias };
     return ggml_nd_i_own_op(ggml_custom_4d(ctx, GGML_TYPE_F32, v->ne[0], q->ne[1], q->ne[2], q->ne[3], sources, 4,

@@ -13,6 +13,7 @@ struct ggml_nd_i_kept {
     const void            * weights;
     enum ggml_type          type;
     int64_t                 length, rows, groups;
+    bool                    is_refused;  // and so holds no floats
 };
 
 // Copies of weights in the order in which the kernels read them. It starts as zeros, and serves any number of graphs, which
@@ -55,7 +56,8 @@ static inline bool ggml_nd_i_writes_weights(struct ggml_tensor * const * nodes, 
     return is_found;
 }
 
-// The panels of each of the `groups` in turn, or Winograd's. It returns NULL if there is no room, or if x may change.
+// The panels of each of the `groups` in turn, or Winograd's. It returns NULL if there is no room, if x may change, or if
+// Winograd does not suit its values.
 static inline const float * ggml_nd_i_packed(struct ggml_nd_packs * packs, const struct ggml_tensor * x, int64_t groups) {
     if (!packs || !ggml_nd_i_is_weight(x)) {
         return NULL;
@@ -63,25 +65,26 @@ static inline const float * ggml_nd_i_packed(struct ggml_nd_packs * packs, const
     const int64_t length = x->ne[0], rows = x->ne[1];
     for (struct ggml_nd_i_kept * old = packs->first; old; old = old->next) {
         if (old->weights == x->data && old->type == x->type && old->length == length && old->rows == rows && old->groups == groups) {
-            return ggml_nd_i_floats_in(old);
+            return old->is_refused ? NULL : ggml_nd_i_floats_in(old);
         }
     }
-    const int64_t floats = groups != GGML_ND_I_FOR_WINOGRAD ? ggml_nd_i_packed_floats(rows/groups, length) : ggml_nd_i_packed_floats(rows, 4*length);
+    const struct ggml_nd_i_matrix matrix = ggml_nd_i_matrix_of(x, 0, 0);
+    const bool    is_winograd = groups == GGML_ND_I_FOR_WINOGRAD, is_refused = is_winograd && ggml_nd_i_look_designed(matrix, rows, length);
+    const int64_t floats = is_refused ? 0 : is_winograd ? ggml_nd_i_packed_floats(rows, 4*length) : ggml_nd_i_packed_floats(rows/groups, length);
     const size_t bytes = (size_t) (floats*ggml_nd_i_max(groups, 1))*sizeof(float) + sizeof(struct ggml_nd_i_kept) + GGML_ND_I_LINE;
     struct ggml_nd_i_kept * pack = packs->bytes + bytes <= GGML_ND_PACKS_BYTES ? (struct ggml_nd_i_kept *) malloc(bytes) : NULL;
     if (!pack) {
         return NULL;
     }
-    const struct ggml_nd_i_kept made = { packs->first, x->data, x->type, length, rows, groups };
-    const struct ggml_nd_i_matrix matrix = ggml_nd_i_matrix_of(x, 0, 0);
+    const struct ggml_nd_i_kept made = { packs->first, x->data, x->type, length, rows, groups, is_refused };
     float stage[GGML_ND_I_STAGE];
     *(packs->first = pack) = made;
     packs->bytes += bytes;
-    if (groups == GGML_ND_I_FOR_WINOGRAD) {
+    if (is_winograd && !is_refused) {
         ggml_nd_i_pack_winograd(ggml_nd_i_floats_in(pack), matrix, rows, length/9);
     }
     for (int64_t group = 0; group < groups; group++) {
         ggml_nd_i_pack_whole(ggml_nd_i_floats_in(pack) + group*floats, ggml_nd_i_corner(matrix, rows/groups*group, 0), rows/groups, length, stage);
     }
-    return ggml_nd_i_floats_in(pack);
+    return is_refused ? NULL : ggml_nd_i_floats_in(pack);
 }

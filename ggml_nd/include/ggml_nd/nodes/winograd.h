@@ -5,10 +5,14 @@
 // results are transformed into 4 x 4 pixels: 36 products in place of 144. The transforms evaluate polynomials at 0, +-a,
 // +-b and infinity. With these a and b, the error is a few times that of the plain sums.
 //
+// That error is relative to the whole tile, and no result is exact. So plain sums serve for a tile that has a much fainter
+// part or a NaN, and for weights that look designed rather than learned.
+//
 
 #define GGML_ND_I_POINT_A 0.625f
 #define GGML_ND_I_POINT_B 1.5f
 #define GGML_ND_I_POINTS  36
+#define GGML_ND_I_UNEVEN  (256.0f*GGML_ND_I_POINTS)  // a tile's sum of squares, over that of a pixel in each window
 
 // Both work in place on six vectors that lie `step` apart. The second leaves its four results in the first four.
 #define GGML_ND_I_DEFINE_WINOGRAD(TARGET, bits)                                                                   \
@@ -34,13 +38,23 @@
         m[2*step] = a*a*even_a + b*b*even_b;                                                                      \
         m[3*step] = m[5*step] + a*a*a*odd_a + b*b*b*odd_b;                                                        \
     }                                                                                                             \
-    /* Each point has a row in `to`. */                                                                           \
-    TARGET static inline void ggml_nd_i_transform_tile_##bits(struct ggml_nd_i_sheet to, const float * const * pixels, int64_t channels) { \
+    TARGET static inline float ggml_nd_i_squares_##bits(const float * pixel, int64_t channels) {                  \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
+        vector sum = GGML_ND_I_ALL(0.0f);                                                                         \
+        GGML_ND_I_ALONG(channels, const vector v = ggml_nd_i_load_##bits(pixel + i, n); sum = GGML_ND_I_FMA_##bits(v, v, sum)) \
+        return ggml_nd_i_sum_lanes_##bits(sum);                                                                   \
+    }                                                                                                             \
+    /* Each point has a row in `to`. It returns the tile's sum of squares. */                                     \
+    TARGET static inline float ggml_nd_i_transform_tile_##bits(struct ggml_nd_i_sheet to, const float * const * pixels, int64_t channels) { \
+        GGML_ND_I_WITH_VECTORS(bits);                                                                             \
+        vector squares[2] = { GGML_ND_I_ALL(0.0f), GGML_ND_I_ALL(0.0f) };                                         \
         for (int64_t i = 0; i < channels; i += lanes) {                                                           \
             vector d[GGML_ND_I_POINTS];                                                                           \
             for (int column = 0; column < 6; column++) {                                                          \
-                GGML_ND_I_FOR(row, 6) { d[6*row + column] = ggml_nd_i_load_##bits(pixels[6*row + column] + i, channels - i); } \
+                GGML_ND_I_FOR(row, 6) {                                                                           \
+                    const vector v = d[6*row + column] = ggml_nd_i_load_##bits(pixels[6*row + column] + i, channels - i); \
+                    squares[row % 2] = GGML_ND_I_FMA_##bits(v, v, squares[row % 2]);                              \
+                }                                                                                                 \
                 ggml_nd_i_to_points_##bits(d + column, 6);                                                        \
             }                                                                                                     \
             for (int row = 0; row < 6; row++) {                                                                   \
@@ -50,12 +64,12 @@
                 GGML_ND_I_FOR(k, 6) { *(vector *) (to.data + (6*row + k)*to.stride + i) = line[k]; }              \
             }                                                                                                     \
         }                                                                                                         \
+        return ggml_nd_i_sum_lanes_##bits(squares[0] + squares[1]);                                               \
     }                                                                                                             \
-    /* `y` is the tile's first pixel, and `size` its part within the image. It returns whether all is finite. */  \
-    TARGET static inline bool ggml_nd_i_restore_tile_##bits(struct ggml_nd_i_sheet y, int64_t line_stride,        \
+    /* `y` is the tile's first pixel, and `size` what lies within the image of it, across and down. */            \
+    TARGET static inline void ggml_nd_i_restore_tile_##bits(struct ggml_nd_i_sheet y, int64_t line_stride,        \
             const int64_t * size, struct ggml_nd_i_sheet from, const float * bias, int64_t channels) {            \
         GGML_ND_I_WITH_VECTORS(bits);                                                                             \
-        vector total = GGML_ND_I_ALL(0.0f);                                                                       \
         for (int64_t i = 0; i < channels; i += lanes) {                                                           \
             const vector offset = bias ? ggml_nd_i_load_##bits(bias + i, channels - i) : ggml_nd_i_zeros_##bits(); \
             vector m[4][6];                                                                                       \
@@ -67,13 +81,11 @@
             }                                                                                                     \
             for (int row = 0; row < size[1]; row++) {                                                             \
                 ggml_nd_i_from_points_##bits(m[row], 1);                                                          \
-                total += m[row][0] + m[row][3];  /* which together depend on every point */                       \
                 GGML_ND_I_FOR(k, 4) {                                                                             \
                     if (k < size[0]) { ggml_nd_i_store_##bits(y.data + row*line_stride + k*y.stride + i, m[row][k] + offset, channels - i); } \
                 }                                                                                                 \
             }                                                                                                     \
         }                                                                                                         \
-        return ggml_nd_i_is_finite(ggml_nd_i_sum_lanes_##bits(total));                                            \
     }                                                                                                             \
     /* Of `count` floats for each of the nine taps. */                                                            \
     TARGET static inline void ggml_nd_i_transform_taps_##bits(float * to, const float * taps, int64_t count) {    \
@@ -104,6 +116,22 @@ static inline bool ggml_nd_i_suits_winograd(const struct ggml_nd_i_windows * w) 
            ggml_nd_i_min(w->out_width, w->out_height) >= 3;
 }
 
+// Whether a quarter of the weights are zeros, or have only a few bits. Such a filter may be meant to count or to select exactly.
+static inline bool ggml_nd_i_look_designed(struct ggml_nd_i_matrix m, int64_t rows, int64_t length) {
+    float room[GGML_ND_I_MOST_DEPTH];
+    int64_t simple = 0;
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t start = 0; start < length; start += GGML_ND_I_MOST_DEPTH) {
+            const int64_t count = ggml_nd_i_min(GGML_ND_I_MOST_DEPTH, length - start);
+            const float * weights = ggml_nd_i_floats_of(ggml_nd_i_corner(m, row, start), 1, count, room).data;
+            for (int64_t i = 0; i < count; i++) {
+                simple += (ggml_nd_i_bits(weights[i]) & 0xfffff) == 0;
+            }
+        }
+    }
+    return 4*simple > rows*length;
+}
+
 // The result is a packed matrix whose rows have 36 points in place of 9 taps.
 static inline void ggml_nd_i_pack_winograd(float * packed, struct ggml_nd_i_matrix m, int64_t rows, int64_t channels) {
     const int64_t width = GGML_ND_I_WIDEST(ggml_nd_i_panel_width);
@@ -127,7 +155,20 @@ static inline struct ggml_nd_i_corner_of_tile ggml_nd_i_find_tile(const struct g
     return corner;
 }
 
-static inline void ggml_nd_i_transform_tiles(
+// Whether each window of a tile has a pixel that is not far fainter than the whole. One of the middle four lies in each.
+static inline bool ggml_nd_i_is_even(const struct ggml_nd_i_windows * w, struct ggml_nd_i_corner_of_tile at, const float * const * pixels, float squares) {
+    const int64_t across = ggml_nd_i_min(w->out_width - at.left, 4), down = ggml_nd_i_min(w->out_height - at.top, 4);
+    bool is_even = ggml_nd_i_is_finite(squares);
+    for (int64_t row = ggml_nd_i_min(down, 2); row <= (down == 4 ? 3 : ggml_nd_i_min(down, 2)); row++) {
+        for (int64_t column = ggml_nd_i_min(across, 2); column <= (across == 4 ? 3 : ggml_nd_i_min(across, 2)); column++) {
+            is_even = is_even && squares <= GGML_ND_I_UNEVEN*GGML_ND_I_WIDEST(ggml_nd_i_squares)(pixels[6*row + column], w->channels);
+        }
+    }
+    return is_even;
+}
+
+// Notes for each tile whether it needs plain sums.
+static inline void ggml_nd_i_transform_tiles(bool * is_uneven,
         struct ggml_nd_i_sheet points, int64_t stride, const struct ggml_nd_i_windows * w, struct ggml_nd_i_range tiles, const float * zeros) {
     for (int64_t tile = tiles.begin; tile < tiles.end; tile++, points.data += stride) {
         const struct ggml_nd_i_corner_of_tile at = ggml_nd_i_find_tile(w, tile);
@@ -135,19 +176,18 @@ static inline void ggml_nd_i_transform_tiles(
         for (int64_t row = 0; row < 6; row++) {
             ggml_nd_i_list_pixels(pixels + 6*row, w, ggml_nd_i_line_of(w, at.image, at.top - w->pad[1] + row), at.left - w->pad[0], 1, 6, zeros);
         }
-        GGML_ND_I_WIDEST(ggml_nd_i_transform_tile)(points, pixels, w->channels);
+        *is_uneven++ = !ggml_nd_i_is_even(w, at, pixels, GGML_ND_I_WIDEST(ggml_nd_i_transform_tile)(points, pixels, w->channels));
     }
 }
 
-static inline bool ggml_nd_i_restore_tiles(const struct ggml_tensor * dst, const struct ggml_nd_i_fusion * fusion,
+static inline void ggml_nd_i_restore_tiles(const struct ggml_tensor * dst, const struct ggml_nd_i_fusion * fusion,
         const struct ggml_nd_i_windows * w, struct ggml_nd_i_sheet points, int64_t stride, struct ggml_nd_i_range tiles, struct ggml_nd_i_range columns) {
     const float * bias = ggml_nd_i_bias_of(dst, fusion);
-    bool is_finite = true;
     for (int64_t tile = tiles.begin, waiting = 0; tile < tiles.end; tile++, points.data += stride) {
         const struct ggml_nd_i_corner_of_tile at = ggml_nd_i_find_tile(w, tile);
         const int64_t size[] = { ggml_nd_i_min(4, w->out_width - at.left), ggml_nd_i_min(4, w->out_height - at.top) };
         const int64_t pixel = (at.image*w->out_height + at.top)*w->out_width + at.left;
-        is_finite &= GGML_ND_I_WIDEST(ggml_nd_i_restore_tile)(ggml_nd_i_sheet_at((float *) dst->data + pixel*w->group_out + columns.begin, w->group_out),
+        GGML_ND_I_WIDEST(ggml_nd_i_restore_tile)(ggml_nd_i_sheet_at((float *) dst->data + pixel*w->group_out + columns.begin, w->group_out),
             w->out_width*w->group_out, size, points, bias ? bias + columns.begin : NULL, columns.end - columns.begin);
         waiting += size[0];
         if (waiting >= 16 || tile + 1 == tiles.end || at.left + size[0] == w->out_width) {
@@ -157,10 +197,9 @@ static inline bool ggml_nd_i_restore_tiles(const struct ggml_tensor * dst, const
             waiting = 0;
         }
     }
-    return is_finite;
 }
 
-// Computes tiles again by plain sums. The transforms spread a NaN or an infinity over pixels whose windows do not hold it.
+// Computes tiles again by plain sums.
 static inline void ggml_nd_i_redo_tiles(const struct ggml_tensor * dst, struct ggml_nd_i_fusion fusion,
         const struct ggml_nd_i_windows * w, struct ggml_nd_i_range tiles, struct ggml_nd_i_range columns) {
     struct ggml_nd_i_product p = ggml_nd_i_product_of(dst, &fusion, w->group_out);
@@ -180,6 +219,8 @@ static inline void ggml_nd_i_redo_tiles(const struct ggml_tensor * dst, struct g
     free(memory);
 }
 
+#define GGML_ND_I_MOST_TILES 66
+
 // Only for a fused node, whose weights are packed.
 GGML_ND_I_KERNEL(winograd) {
     const struct ggml_nd_i_fusion * fusion = (const struct ggml_nd_i_fusion *) userdata;
@@ -192,7 +233,7 @@ GGML_ND_I_KERNEL(winograd) {
         return;
     }
     // More tiles at a time push their own values out of the second cache, which pays only where the weights are far.
-    const int64_t block = ggml_nd_i_even_part(own.rows.end - own.rows.begin, w.channels*w.group_out > 1 << 15 ? 66 : 30, GGML_ND_I_TILE_ROWS);
+    const int64_t block = ggml_nd_i_even_part(own.rows.end - own.rows.begin, w.channels*w.group_out > 1 << 15 ? GGML_ND_I_MOST_TILES : 30, GGML_ND_I_TILE_ROWS);
     const int64_t stride = ggml_nd_i_round_up(w.channels, 16), in_size = (block*stride) | 16, out_size = (block*width) | 16;
     const int64_t length = GGML_ND_I_POINTS*w.channels;
     struct ggml_nd_i_scratch scratch = ggml_nd_i_new_scratch(GGML_ND_I_POINTS*(in_size + out_size) + stride);
@@ -201,8 +242,8 @@ GGML_ND_I_KERNEL(winograd) {
     const float * zeros = ggml_nd_i_take_zeros(&scratch, stride);
     for (int64_t first = own.rows.begin; first < own.rows.end; first += block) {
         const struct ggml_nd_i_range tiles = ggml_nd_i_span(first, ggml_nd_i_min(first + block, own.rows.end));
-        bool is_finite = true;
-        ggml_nd_i_transform_tiles(in, stride, &w, tiles, zeros);
+        bool is_uneven[GGML_ND_I_MOST_TILES];
+        ggml_nd_i_transform_tiles(is_uneven, in, stride, &w, tiles, zeros);
         for (int64_t column = columns.begin, count; column < columns.end; column += count) {
             count = ggml_nd_i_rest_of_panel(column, columns.end);
             for (int64_t point = 0; point < GGML_ND_I_POINTS; point++) {
@@ -213,10 +254,15 @@ GGML_ND_I_KERNEL(winograd) {
                 t.ahead.next += (uintptr_t) (4*w.channels*panel.stride);
                 GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
             }
-            is_finite &= ggml_nd_i_restore_tiles(dst, fusion, &w, out, width, tiles, ggml_nd_i_span(column, column + count));
+            ggml_nd_i_restore_tiles(dst, fusion, &w, out, width, tiles, ggml_nd_i_span(column, column + count));
         }
-        if (!is_finite) {
-            ggml_nd_i_redo_tiles(dst, *fusion, &w, tiles, columns);
+        for (int64_t tile = first, end; tile < tiles.end; tile = end + 1) {
+            for (end = tile; end < tiles.end && is_uneven[end - first]; ) {
+                end++;
+            }
+            if (tile < end) {
+                ggml_nd_i_redo_tiles(dst, *fusion, &w, ggml_nd_i_span(tile, end), columns);
+            }
         }
     }
     free(scratch.memory);

@@ -34,6 +34,7 @@ struct ggml_nd_i_outer {
     int64_t                rows, columns, depth;
     struct ggml_nd_i_ahead ahead;
     const struct ggml_nd_i_scattered * scattered;  // in place of x, or NULL
+    const struct ggml_nd_i_step      * bound;      // for the sums in floats, or NULL
 };
 
 // Cuts `rows` into tiles of at most `most`, as evenly as can be, and runs a statement for each `row` and its `count`.
@@ -56,15 +57,18 @@ struct ggml_nd_i_outer {
     vector sums[height][vectors];                                                                                 \
     if (!(t)->start.data) {                                                                                       \
         GGML_ND_I_EACH_SUM(height, vectors, sums[j][v] = GGML_ND_I_ALL(0.0f))                                     \
+    } else if (!(t)->start.stride) {                                                                              \
+        GGML_ND_I_EACH_SUM(height, vectors, sums[j][v] = j ? sums[0][v] : ggml_nd_i_load_##bits((t)->start.data + v*lanes, n)) \
     } else {                                                                                                      \
         GGML_ND_I_EACH_SUM(height, vectors, sums[j][v] = ggml_nd_i_load_##bits(                                   \
             (t)->start.data + (row + ggml_nd_i_min(j, count - 1))*(t)->start.stride + v*lanes, n))                \
     }
 
 #define GGML_ND_I_STORE_SUMS(bits, height, vectors, t)                                                            \
-    const struct ggml_nd_i_sheet y = (t)->y;                                                                      \
+    const int64_t y_stride = (t)->y.stride;                                                                       \
+    float * y = (t)->y.data + row*y_stride;                                                                       \
     GGML_ND_I_EACH_SUM(height, vectors,                                                                           \
-        if (j < count) { ggml_nd_i_store_##bits(y.data + (row + j)*y.stride + v*lanes, sums[j][v], n); })
+        if (j < count) { y += j && !v ? y_stride : 0; ggml_nd_i_store_##bits(y + v*lanes, sums[j][v], n); })
 
 GGML_ND_I_INLINE void ggml_nd_i_fetch_ahead(const struct ggml_nd_i_ahead * ahead, int64_t sixteens) {
     for (int64_t row = 0; row < ahead->rows_per_tile; row++) {
@@ -73,9 +77,11 @@ GGML_ND_I_INLINE void ggml_nd_i_fetch_ahead(const struct ggml_nd_i_ahead * ahead
 }
 
 GGML_ND_I_INLINE void ggml_nd_i_move_ahead(struct ggml_nd_i_ahead * ahead) {
-    ahead->next += (uintptr_t) (ahead->rows_per_tile*ahead->stride);
-    ahead->rows -= ahead->rows_per_tile;
-    ahead->rows_per_tile = ggml_nd_i_min(ahead->rows_per_tile, ahead->rows);
+    if (ahead->rows_per_tile) {
+        ahead->next += (uintptr_t) (ahead->rows_per_tile*ahead->stride);
+        ahead->rows -= ahead->rows_per_tile;
+        ahead->rows_per_tile = ggml_nd_i_min(ahead->rows_per_tile, ahead->rows);
+    }
 }
 
 #if defined(GGML_ND_I_AVX2) && defined(__OPTIMIZE__)
@@ -93,7 +99,7 @@ GGML_ND_I_INLINE void ggml_nd_i_move_ahead(struct ggml_nd_i_ahead * ahead) {
             GGML_ND_I_FOR(j, height) { x[j] = starts[ggml_nd_i_min(j, count - 1)] + runs.shift; }                 \
             for (int64_t k = 0; k < length; ) {                                                                   \
                 ggml_nd_i_fetch_ahead(&t->ahead, (done + k) >> 4);                                                \
-                for (const int64_t end = ggml_nd_i_min(k + 16, length); k < end; k++, panel += panel_stride) {    \
+                for (const int64_t end = ggml_nd_i_min(k + chunk, length); k < end; k++, panel += panel_stride) { \
                     vector weights[vectors];                                                                      \
                     GGML_ND_I_FOR(v, vectors) {                                                                   \
                         weights[v] = ((const vector *) panel)[v];                                                 \
@@ -106,6 +112,7 @@ GGML_ND_I_INLINE void ggml_nd_i_move_ahead(struct ggml_nd_i_ahead * ahead) {
                 }                                                                                                 \
             }                                                                                                     \
         }                                                                                                         \
+        GGML_ND_I_BOUND(bits, t->bound, (height)*(vectors), sums[k/(vectors)][k % (vectors)])                     \
         GGML_ND_I_STORE_SUMS(bits, height, vectors, t)                                                            \
     }
 
@@ -124,7 +131,9 @@ GGML_ND_I_INLINE void ggml_nd_i_move_ahead(struct ggml_nd_i_ahead * ahead) {
         const int64_t rows = t->rows, depth = t->depth, length = runs.length, panel_stride = t->panel.stride;     \
         GGML_ND_I_EACH_TILE(rows, GGML_ND_I_TILE_ROWS,                                                            \
             const float * own[GGML_ND_I_TILE_ROWS], * const * starts = runs.starts ? runs.starts + row : own;     \
-            GGML_ND_I_FOR(j, GGML_ND_I_TILE_ROWS) { own[j] = t->x.data + (row + ggml_nd_i_min(j, count - 1))*t->x.stride; } \
+            const int64_t chunk = t->ahead.rows_per_tile ? 16 : length;                                           \
+            own[0] = t->x.data + row*t->x.stride;                                                                 \
+            GGML_ND_I_FOR(j, GGML_ND_I_TILE_ROWS - 1) { own[j + 1] = (const float *) ((uintptr_t) own[j] + (uintptr_t) (4*t->x.stride)); } \
             if      (count == 6) { GGML_ND_I_BY_VECTORS(GGML_ND_I_OUTER_TILE, bits, 6) }                          \
             else if (count > 2)  { GGML_ND_I_BY_VECTORS(GGML_ND_I_OUTER_TILE, bits, 5) }                          \
             else                 { GGML_ND_I_BY_VECTORS(GGML_ND_I_OUTER_TILE, bits, 2) }                          \

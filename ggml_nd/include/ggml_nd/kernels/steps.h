@@ -19,6 +19,16 @@ struct ggml_nd_i_step {
 #if GGML_ND_VECTOR_BYTES && defined(__OPTIMIZE__)
 #define GGML_ND_I_HAS_STEPS
 
+// Runs a step of GGML_ND_I_CLAMP or GGML_ND_I_RELU, if there is one, on `count` vectors in registers. `kth` names the one for k.
+#define GGML_ND_I_BOUND(bits, step, count, kth)                                                                   \
+    if (step) {                                                                                                   \
+        GGML_ND_I_WITH_MASKS(bits);                                                                               \
+        const bool   clamps = (step)->op == GGML_ND_I_CLAMP;                                                      \
+        const vector least = GGML_ND_I_ALL(clamps ? (step)->numbers[0] : 0.0f), most = GGML_ND_I_ALL((step)->numbers[1]); \
+        if (clamps) { GGML_ND_I_FOR(k, count) { kth = GGML_ND_I_MIN_##bits(kth, most); } }                        \
+        GGML_ND_I_FOR(k, count) { kth = GGML_ND_I_MAX_##bits(kth, least); }                                       \
+    }
+
 #define GGML_ND_I_STEP_CASE(bits, op, expression)                                                                 \
     case GGML_ND_I_##op:                                                                                          \
         for (int64_t row = 0; row < count; row++) {                                                               \
@@ -97,4 +107,6 @@ struct ggml_nd_i_step {
 
 GGML_ND_I_EACH_WIDTH(GGML_ND_I_DEFINE_STEPS)
 
+#else
+#define GGML_ND_I_BOUND(bits, step, count, kth)
 #endif

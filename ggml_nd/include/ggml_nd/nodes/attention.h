@@ -144,7 +144,7 @@ static inline void ggml_nd_i_attend(const struct ggml_nd_i_head * h, int64_t fir
         return;
     }
     struct ggml_nd_i_outer t = {
-        h->scores, { NULL, 0 }, { h->queries.data + first*h->queries.stride, h->queries.stride }, { NULL, 0 }, rows, 0, h->key_size, { 0, 0, 0, 0, 0 }, NULL };
+        h->scores, { NULL, 0 }, { h->queries.data + first*h->queries.stride, h->queries.stride }, { NULL, 0 }, rows, 0, h->key_size, { 0, 0, 0, 0, 0 }, NULL, NULL };
     for (int64_t key = seen.begin; key < seen.end; key += t.columns, t.y.data += t.columns) {
         t.columns = ggml_nd_i_rest_of_panel(key, seen.end);
         t.panel   = ggml_nd_i_panel_at(h->key_panels, count, h->key_size, key, 0);

@@ -10,6 +10,7 @@
 // The taps of a row of the kernel are taken `together` at a time, and those share their loads.
 struct ggml_nd_i_strip {
     const struct ggml_nd_i_windows * windows;
+    const struct ggml_nd_i_step    * bound;   // or NULL
     const float  * zeros, * weights, * bias;  // the weights are packed
     const float ** pixels;                    // for each such batch of taps, the pixels that it reads
     int64_t        together, shift;           // the shift is added to each pixel's address
@@ -62,6 +63,7 @@ static inline ggml_nd_i_f128 ggml_nd_i_pick_128(ggml_nd_i_f128 v, const int32_t 
                 }                                                                                                 \
                 for (int k = 0; picks && k < lanes; k++) { lane[k]++; }                                           \
             }                                                                                                     \
+            GGML_ND_I_BOUND(bits, s->bound, GGML_ND_I_STRIP_PIXELS, sums[k])                                      \
             float * y = s->y + column;                                                                            \
             GGML_ND_I_FOR(p, GGML_ND_I_STRIP_PIXELS) { if (p < count) { ggml_nd_i_store_##bits(y + p*channels, sums[p], end - column); } } \
         }                                                                                                         \
@@ -170,15 +172,15 @@ static inline void ggml_nd_i_channelwise(const struct ggml_tensor * dst, const s
     float * weights = ggml_nd_i_take(&scratch, room), * stage = ggml_nd_i_take(&scratch, GGML_ND_I_STAGE);
     const float * zeros = ggml_nd_i_take_zeros(&scratch, w->channels + lanes);
     struct ggml_nd_i_strip s = {
-        w, zeros, is_packed ? fusion->packed : weights, ggml_nd_i_bias_of(dst, fusion), (const float **) (void *) ggml_nd_i_take(&scratch, table),
-        0, 0, NULL, 0, { 0, 0 }, ggml_nd_i_columns_in(own.columns, lanes, channels) };
+        w, ggml_nd_i_sole_bound(fusion), zeros, is_packed ? fusion->packed : weights, ggml_nd_i_bias_of(dst, fusion),
+        (const float **) (void *) ggml_nd_i_take(&scratch, table), 0, 0, NULL, 0, { 0, 0 }, ggml_nd_i_columns_in(own.columns, lanes, channels) };
     for (int64_t column = s.columns.begin, count; !is_packed && column < s.columns.end; column += count) {
         const struct ggml_nd_i_sheet panel = ggml_nd_i_panel_at(weights, channels, length, column, 0);
         count = ggml_nd_i_rest_of_panel(column, s.columns.end);
         is_turned ? GGML_ND_I_WIDEST(ggml_nd_i_copy_rows)(panel, ggml_nd_i_sheet_at(matrix.data + 4*column, channels), length, count)
                   : ggml_nd_i_pack(panel, ggml_nd_i_corner(matrix, column, 0), count, length, stage);
     }
-    ggml_nd_i_run_strips(dst, fusion, &s, own.rows);
+    ggml_nd_i_run_strips(dst, s.bound ? NULL : fusion, &s, own.rows);
     free(scratch.memory);
 }
 

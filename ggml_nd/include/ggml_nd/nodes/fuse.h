@@ -87,7 +87,9 @@ static inline void ggml_nd_i_add_step(struct ggml_nd_i_draft * d, int member) {
         }
     }
     d->slot_of[member] = step.to = ggml_nd_i_free_slot(d, reads);
-    f->steps[f->n_steps++] = step;
+    if (node->op != GGML_OP_DUP || step.to != step.a) {
+        f->steps[f->n_steps++] = step;
+    }
 }
 
 // Only f32 is packed for a plain product: other types are chosen to save memory, and are widened on the way anyhow.

@@ -40,6 +40,11 @@ static inline const float * ggml_nd_i_bias_of(const struct ggml_tensor * dst, co
     return f && f->bias ? (const float *) dst->src[f->bias]->data : NULL;
 }
 
+// The only step, if that is one which a kernel can run as it stores its sums. Otherwise NULL.
+static inline const struct ggml_nd_i_step * ggml_nd_i_sole_bound(const struct ggml_nd_i_fusion * f) {
+    return f && f->n_steps == 1 && (f->steps[0].op == GGML_ND_I_RELU || f->steps[0].op == GGML_ND_I_CLAMP) ? f->steps : NULL;
+}
+
 static inline void ggml_nd_i_finish(
         const struct ggml_tensor * dst, const struct ggml_nd_i_fusion * f, struct ggml_nd_i_range rows, struct ggml_nd_i_range columns) {
     if (!f || !f->n_steps) {

@@ -110,7 +110,7 @@ static inline void ggml_nd_i_multiply_integers(const struct ggml_nd_i_product * 
         struct ggml_nd_i_outer minima = {
             t->y, t->y, { sums.data + row*sums.stride, sums.stride },
             { t->panel.data + (t->depth/4 + t->depth/block)*t->panel.stride, t->panel.stride },
-            t->rows, t->columns, t->depth/block, { 0, 0, 0, 0, 0 }, NULL };
+            t->rows, t->columns, t->depth/block, { 0, 0, 0, 0, 0 }, NULL, NULL };
         GGML_ND_I_WIDEST(ggml_nd_i_outer)(&minima);
     }
 }
@@ -128,6 +128,8 @@ static inline void ggml_nd_i_multiply_part(
     memset(&t, 0, sizeof(t));
     t.depth     = part.end - part.begin;
     t.scattered = p->listed ? &windows : NULL;
+    t.bound     = part.end == p->length && !p->integers ? ggml_nd_i_sole_bound(p->fusion) : NULL;
+    const bool finishes = part.end == p->length && !t.bound;
     for (int64_t column = columns.begin; column < columns.end; column += t.columns) {
         t.columns = ggml_nd_i_rest_of_panel(column, columns.end);
         t.panel   = ggml_nd_i_panel_of(p, column, t.columns, part);
@@ -150,12 +152,12 @@ static inline void ggml_nd_i_multiply_part(
             const struct ggml_nd_i_range down = ggml_nd_i_span(top + row, top + row + t.rows);
             const struct ggml_nd_i_range across = ggml_nd_i_span(p->first_column + column, p->first_column + column + t.columns);
             p->integers ? ggml_nd_i_multiply_integers(p, &t, row) : GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
-            if (part.end == p->length && !p->is_small) {
+            if (finishes && !p->is_small) {
                 ggml_nd_i_finish(p->dst, p->fusion, down, across);
             }
         }
     }
-    if (part.end == p->length && p->is_small) {
+    if (finishes && p->is_small) {
         ggml_nd_i_finish(p->dst, p->fusion, ggml_nd_i_span(top, top + count), ggml_nd_i_span(p->first_column + columns.begin, p->first_column + columns.end));
     }
 }

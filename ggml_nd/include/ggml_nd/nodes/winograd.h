@@ -250,7 +250,7 @@ GGML_ND_I_KERNEL(winograd) {
                 const struct ggml_nd_i_sheet panel = ggml_nd_i_panel_at(fusion->packed, w.group_out, length, column, point*w.channels);
                 struct ggml_nd_i_outer t = {
                     { out.data + point*out_size, width }, { NULL, 0 }, { in.data + point*in_size, stride }, panel,
-                    tiles.end - first, count, w.channels, ggml_nd_i_panel_ahead(panel, tiles.end - first, w.channels), NULL };
+                    tiles.end - first, count, w.channels, ggml_nd_i_panel_ahead(panel, tiles.end - first, w.channels), NULL, NULL };
                 t.ahead.next += (uintptr_t) (4*w.channels*panel.stride);
                 GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
             }

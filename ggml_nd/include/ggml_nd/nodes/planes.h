@@ -10,7 +10,7 @@ static inline void ggml_nd_i_gather_planes(
         const struct ggml_nd_i_product * p, struct ggml_nd_i_sheet panel, struct ggml_nd_i_range pixels, struct ggml_nd_i_range part) {
     const struct ggml_tensor * kernel = p->dst->src[0], * x = p->dst->src[1];
     const int32_t * stride = ggml_nd_i_params(p->dst), * pad = stride + 2, * dilation = stride + 4;
-    const int64_t taps = kernel->ne[0]*kernel->ne[1], channels = (part.end - part.begin)/taps, plane = x->ne[0]*x->ne[1];
+    const int64_t taps = p->taps, channels = (part.end - part.begin)/taps, plane = x->ne[0]*x->ne[1];
     const float * first = (const float *) (const void *) p->weights.data + part.begin/taps*plane;
     for (int64_t pixel = pixels.begin, count; pixel < pixels.end; pixel += count, panel.data += count) {
         const int64_t left = pixel % p->dst->ne[0], top = pixel/p->dst->ne[0];

@@ -122,7 +122,7 @@ static inline void ggml_nd_i_multiply_part(
     const float * bias = ggml_nd_i_bias_of(p->dst, p->fusion);
     const int64_t count = rows.end - rows.begin, tiles = ggml_nd_i_ceil_div(count, GGML_ND_I_TILE_ROWS);
     const int64_t most_tiles = p->is_small ? tiles : GGML_ND_I_FINISHED_ROWS/GGML_ND_I_TILE_ROWS, run = p->listed ? p->windows->group_in : 1;
-    const int64_t top = p->first_row + rows.begin, listed = part.begin/run*p->block_rows;
+    const int64_t top = p->first_row + rows.begin, left = p->first_column, listed = part.begin/run*p->block_rows;
     struct ggml_nd_i_scattered windows = { NULL, p->block_rows, run, p->group*run };
     struct ggml_nd_i_outer t;
     memset(&t, 0, sizeof(t));
@@ -147,18 +147,16 @@ static inline void ggml_nd_i_multiply_part(
             t.rows  = ggml_nd_i_min(own*GGML_ND_I_TILE_ROWS - taken, count - row);
             t.x     = ggml_nd_i_sheet_at(x.data + row*x.stride, x.stride);
             t.y     = ggml_nd_i_sheet_at(p->y.data + (rows.begin + row)*p->y.stride + column, p->y.stride);
-            t.start = part.begin ? t.y : ggml_nd_i_sheet_at(bias ? bias + p->first_column + column : NULL, 0);
+            t.start = part.begin ? t.y : ggml_nd_i_sheet_at(bias ? bias + left + column : NULL, 0);
             windows.starts = p->listed ? p->listed + listed + row : NULL;
-            const struct ggml_nd_i_range down = ggml_nd_i_span(top + row, top + row + t.rows);
-            const struct ggml_nd_i_range across = ggml_nd_i_span(p->first_column + column, p->first_column + column + t.columns);
             p->integers ? ggml_nd_i_multiply_integers(p, &t, row) : GGML_ND_I_WIDEST(ggml_nd_i_outer)(&t);
             if (finishes && !p->is_small) {
-                ggml_nd_i_finish(p->dst, p->fusion, down, across);
+                ggml_nd_i_finish(p->dst, p->fusion, ggml_nd_i_span(top + row, top + row + t.rows), ggml_nd_i_span(left + column, left + column + t.columns));
             }
         }
     }
     if (finishes && p->is_small) {
-        ggml_nd_i_finish(p->dst, p->fusion, ggml_nd_i_span(top, top + count), ggml_nd_i_span(p->first_column + columns.begin, p->first_column + columns.end));
+        ggml_nd_i_finish(p->dst, p->fusion, ggml_nd_i_span(top, top + count), ggml_nd_i_span(left + columns.begin, left + columns.end));
     }
 }
 

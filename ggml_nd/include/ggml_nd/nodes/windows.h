@@ -88,10 +88,11 @@ static inline void ggml_nd_i_gather_windows(
         int64_t skipped = part.begin % run, column = part.begin/run % across, row = part.begin/run/across;
         count = ggml_nd_i_min(w->out_width - left, pixels.end - pixel);
         for (int64_t k = part.begin, length; k < part.end; k += length, skipped = 0) {
-            const int64_t y = top*w->stride[1] - w->pad[1] + row*w->dilation[1], x = left*w->stride[0] - w->pad[0] + column*w->dilation[0];
+            const int64_t line = ggml_nd_i_line_of(w, image, top*w->stride[1] - w->pad[1] + row*w->dilation[1]);
+            const int64_t x = left*w->stride[0] - w->pad[0] + column*w->dilation[0];
             length = ggml_nd_i_min(run - skipped, part.end - k);
             ggml_nd_i_copy_runs(ggml_nd_i_sheet_at(to.data + (k - part.begin), to.stride),
-                                y >= 0 && y < w->height ? w->x + (image*w->height + y)*size : NULL, size,
+                                line >= 0 ? w->x + line*size : NULL, size,
                                 x*w->channels + group*w->group_in + skipped, w->stride[0]*w->channels, count, length);
             if (++column == across) {
                 column = 0;

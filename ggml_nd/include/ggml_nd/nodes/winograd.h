@@ -155,12 +155,18 @@ static inline struct ggml_nd_i_corner_of_tile ggml_nd_i_find_tile(const struct g
     return corner;
 }
 
-// Whether each window of a tile has a pixel that is not far fainter than the whole. One of the middle four lies in each.
+// The middle rows or columns of a tile with `count` results that way. Each window holds one of them.
+static inline struct ggml_nd_i_range ggml_nd_i_middle_of_tile(int64_t count) {
+    const int64_t first = ggml_nd_i_min(count, 2);
+    return ggml_nd_i_span(first, count >= 4 ? 4 : first + 1);
+}
+
+// Whether each window of a tile has a pixel that is not far fainter than the whole.
 static inline bool ggml_nd_i_is_even(const struct ggml_nd_i_windows * w, struct ggml_nd_i_corner_of_tile at, const float * const * pixels, float squares) {
-    const int64_t across = ggml_nd_i_min(w->out_width - at.left, 4), down = ggml_nd_i_min(w->out_height - at.top, 4);
+    const struct ggml_nd_i_range rows = ggml_nd_i_middle_of_tile(w->out_height - at.top), columns = ggml_nd_i_middle_of_tile(w->out_width - at.left);
     bool is_even = ggml_nd_i_is_finite(squares);
-    for (int64_t row = ggml_nd_i_min(down, 2); row <= (down == 4 ? 3 : ggml_nd_i_min(down, 2)); row++) {
-        for (int64_t column = ggml_nd_i_min(across, 2); column <= (across == 4 ? 3 : ggml_nd_i_min(across, 2)); column++) {
+    for (int64_t row = rows.begin; row < rows.end; row++) {
+        for (int64_t column = columns.begin; column < columns.end; column++) {
             is_even = is_even && squares <= GGML_ND_I_UNEVEN*GGML_ND_I_WIDEST(ggml_nd_i_squares)(pixels[6*row + column], w->channels);
         }
     }
